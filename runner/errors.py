@@ -1,0 +1,58 @@
+"""Failures that end a job with a verdict and one line for the user, in place of a traceback."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+from runner.result import Stage, Verdict
+
+
+class JobError(Exception):
+    verdict: Verdict = "error"
+    stage: Stage | None = None  # None: the stage that the job had reached
+
+
+class InvalidInput(JobError):
+    """The config, or a file that it names, is wrong."""
+
+    verdict: Verdict = "invalid"
+
+
+class DeviceUnavailable(JobError):
+    """The device cannot be used here."""
+
+    verdict: Verdict = "unavailable"
+
+
+class DeviceAbsent(DeviceUnavailable):
+    """This machine has no trace of the device. Only this permits a stand-in."""
+
+
+class ExportError(JobError):
+    """The step cannot be written as a graph."""
+
+    stage: Stage | None = "export"
+
+
+def describe(error: BaseException) -> str:
+    """One line that says what went wrong."""
+    if isinstance(error, JobError):
+        return " ".join(str(error).split())
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def suggest(typed: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid names nearest to a mistyped one."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(typed, names, n=3)
+    if nearest:
+        return f"Did you mean {' or '.join(nearest)}?"
+    return f"Nearest names: {', '.join(difflib.get_close_matches(typed, names, n=12, cutoff=0))}."
+
+
+def listing(names: Iterable[object], shown: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    texts = sorted(map(str, names))
+    return ", ".join(texts[:shown]) + (f" and {len(texts) - shown} more" if texts[shown:] else "")

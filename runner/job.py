@@ -1,0 +1,82 @@
+"""One job as plain data: what the supervisor hands to the worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from runner.optimizer import Optimizer
+
+Exporter = Literal["fx2onnx", "legacy"]
+LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A device, model or dataset: the class to build, and the config keys that are its own."""
+
+    name: str
+    target: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """The keys that all devices share. None leaves the choice to the device."""
+
+    index: int | None = None
+    precision: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for the compiler
+    exporter: Exporter = "fx2onnx"
+
+
+@dataclass(frozen=True)
+class WeightsSource:
+    pretrained: bool = False
+    checkpoint: str | None = None
+    cache_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class Mode:
+    """All modes share these keys, so that a sweep can cross modes. The metadata holds their ranges."""
+
+    name: Literal["infer", "train"]
+    exporter: Exporter = "fx2onnx"
+    steps: int | None = field(default=None, metadata={"gt": 0})
+    epochs: int | None = field(default=None, metadata={"gt": 0})
+    repeat_batch: bool | None = None
+    eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
+    min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
+    tolerance: float | None = field(default=None, metadata={"ge": 0})
+
+
+@dataclass(frozen=True)
+class Job:
+    device: Plugin
+    settings: DeviceSettings
+    stand_in: Plugin | None  # runs the job if the machine has no trace of the device
+    allow_fallback: bool
+    model: Plugin
+    weights: WeightsSource
+    data: Plugin
+    data_workers: int
+    mode: Mode
+    optimizer: Optimizer
+    batch_size: int
+    seed: int
+    folder: str
+    import_paths: list[str]
+    main_versions: dict[str, str]  # of the supervisor's environment, whichever interpreter runs the worker
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> Job:
+        fields = json.loads(text)
+        parts: dict[str, Any] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
+        parts.update(settings=DeviceSettings, weights=WeightsSource, mode=Mode, optimizer=Optimizer)
+        return cls(**{**fields, **{key: part(**fields[key]) for key, part in parts.items() if fields[key]}})

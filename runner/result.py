@@ -1,0 +1,100 @@
+"""What a job found: the content of result.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from runner.files import write_text
+
+FORMAT = 1
+
+Verdict = Literal[
+    "passed", "failed", "invalid", "unavailable", "error", "crashed", "timeout", "mismatch", "interrupted"
+]
+Evidence = Literal["matched", "ran", "compiled", "lowered"]
+Stage = Literal["setup", "data", "export", "compile", "run", "check"]
+
+EXIT_CODES: dict[Verdict, int] = {
+    "passed": 0,
+    "failed": 1,
+    "invalid": 2,
+    "unavailable": 3,
+    "error": 4,
+    "crashed": 4,
+    "timeout": 4,
+    "mismatch": 5,
+    "interrupted": 130,
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool | None
+    value: float | None = None
+    limit: float | None = None
+    reason: str | None = None  # why it failed or was not run; on a pass, what `value` measures
+    notes: list[str] = field(default_factory=list)  # what it left out, or did differently
+
+    @classmethod
+    def not_run(cls, reason: str) -> Check:
+        return cls(passed=None, reason=reason)
+
+
+@dataclass(frozen=True)
+class Placement:
+    requested: str
+    executed_on: str | None = None
+    stand_in: bool = False
+
+
+@dataclass(frozen=True)
+class Crash:
+    """What is left of a worker that died or hung."""
+
+    signal: str | None
+    exit_status: int | None
+    stack: str
+    stderr_tail: list[str]
+
+
+@dataclass
+class Result:
+    device: Placement
+    model: str
+    mode: str
+    format: int = FORMAT
+    verdict: Verdict = "crashed"  # until the worker says otherwise
+    evidence: Evidence | None = None
+    stage: Stage | None = "setup"
+    message: str | None = None
+    checks: dict[str, Check] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    crash: Crash | None = None
+    cache_hit: bool = False
+    mlflow_run_id: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def save(self, path: Path) -> None:
+        fields = _without_non_finite(dataclasses.asdict(self))
+        write_text(path, json.dumps({"format": self.format, **fields}, indent=2, allow_nan=False) + "\n")
+
+
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,95 @@
+"""What a device is asked to compute, and the state that it carries from one step to the next."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Dict, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from runner.optimizer import Optimizer, Schedule
+
+Tensors = Dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Tensors  # parameters and buffers, by their names in the user's model
+    slots: Tensors = field(default_factory=dict)  # the optimizer's tensors, by `slot_name`
+    step: int = 0  # steps taken so far
+
+
+def slot_name(parameter: str, slot: str) -> str:
+    return f"{parameter}:{slot}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass and, given an optimizer, the backward pass and the update. Shapes are the sample's."""
+
+    module: nn.Module  # takes the sample's keys as keywords; returns named tensors, with `loss` when training
+    sample: Tensors
+    optimizer: Optimizer | None = None
+    schedule: Schedule = field(default_factory=lambda: Schedule(0.0))
+    seed: int = 0
+    root: str = ""  # where the user's model sits inside `module`
+
+    @property
+    def training(self) -> bool:
+        return self.optimizer is not None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.module.get_submodule(self.root)
+
+    def weights(self) -> Tensors:
+        """The model's own parameters and buffers. A tied tensor appears once."""
+        return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+
+    def trainable(self) -> Tensors:
+        if not self.training:
+            return {}
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The trainable parameters by weight decay, in the form that torch.optim takes."""
+        assert self.optimizer
+        by_decay: dict[float, list[Tensor]] = {}
+        for parameter in self.trainable().values():
+            by_decay.setdefault(self.optimizer.decay(parameter.ndim), []).append(parameter)
+        return [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
+
+    def clip_gradients(self) -> None:
+        if self.optimizer and self.optimizer.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self.module.parameters(), self.optimizer.max_grad_norm)
+
+    def initial_state(self) -> State:
+        slots = self.optimizer.slots if self.optimizer else ()
+        zeros = {slot_name(name, slot): torch.zeros_like(p) for name, p in self.trainable().items() for slot in slots}
+        return State(snapshot(self.weights()), zeros)
+
+    def copy(self) -> Step:
+        """This step on a module of its own, in training or evaluation mode to suit."""
+        module = copy.deepcopy(self.module)
+        module.train(self.training)
+        return dataclasses.replace(self, module=module)
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
+    """Contiguous copies on the host."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    """Copy `values` into the tensors of the same names."""
+    with torch.no_grad():
+        for name, value in values.items():
+            # A buffer that is an expanded view cannot be written, but then it never changes either.
+            if not torch.equal(targets[name].cpu(), value):
+                targets[name].copy_(value)
