@@ -1,0 +1,133 @@
+"""ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from runner.devices.base import Device, Executable, HostDriven
+from runner.errors import DeviceUnavailable, InvalidInput, suggest
+from runner.export import fx2onnx, program
+from runner.export.graph import Array
+from runner.export.program import BATCH, NEXT, OUTPUT, STATE
+from runner.job import DeviceSettings
+from runner.step import State, Step, Tensors
+
+CPU = "CPUExecutionProvider"
+ERRORS_ONLY = 3
+
+
+class OnnxRuntime(Device):
+    features = frozenset({"warmup", "max_grad_norm", "randomness_switch"})
+
+    def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
+        super().__init__(settings)
+        self.choose_precision("fp32")
+        onnxruntime.disable_telemetry_events()
+        self.providers = list(providers)
+        for provider in self.providers:
+            if provider not in (known := onnxruntime.get_all_providers()):
+                raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
+            if provider not in (built_in := onnxruntime.get_available_providers()):
+                raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        return OnnxExecutable(self, step, fx2onnx.export(step), folder / "step.onnx")
+
+    def versions(self) -> dict[str, str]:
+        return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+
+    def details(self) -> dict[str, str]:
+        return {"exporter": self.settings.exporter, "providers": ", ".join(self.providers)}
+
+    def load(self, path: Path) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = ERRORS_ONLY
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin on after a run would compete with the reference's.
+        entries = {"session.force_spinning_stop": 1, **self.settings.options}
+        for key, value in entries.items():
+            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+        board = {} if self.settings.index is None else {"device_id": self.settings.index}
+        providers = [(name, {} if name == CPU else board) for name in self.providers]
+        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        # A provider that fails to start is dropped with no more than a line in the log.
+        if dropped := set(self.providers) - set(session.get_providers()):
+            raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
+        return session
+
+
+class OnnxExecutable(HostDriven):
+    """Keeps two copies of the state that changes: each step reads one and writes the other."""
+
+    def __init__(self, device: OnnxRuntime, step: Step, model: onnx.ModelProto, path: Path) -> None:
+        super().__init__(step)
+        self._device, self._model, self._path = device, model, path
+        initial = step.initial_state()
+        self._weight_names = set(initial.weights)
+        self._state = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
+        self._outputs = _named(model.graph.output, OUTPUT)
+        self._spare = {name: np.empty_like(self._state[name]) for name in _named(model.graph.output, NEXT)}
+        # In inference the weights are constants, so that the runtime can fold and repack them.
+        self._frozen = set() if step.training else self._state.keys() - self._spare.keys()
+        self._scalars: dict[str, Array] = {
+            "learning_rate": np.zeros((), np.float32),
+            "step": np.zeros((), np.int64),
+            "seed": np.array(step.seed, np.int64),
+            "randomness": np.ones((), bool),
+        }
+        self._load()
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        for name, value in (("learning_rate", rate), ("step", self.step_number), ("randomness", randomness)):
+            self._scalars[name][()] = value
+        binding = next(self._bindings)
+        inputs = {BATCH + key: tensor.contiguous().numpy() for key, tensor in batch.items()}
+        outputs = {key: _allocate(info) for key, info in self._outputs.items()}
+        _bind(binding, inputs, {OUTPUT + key: array for key, array in outputs.items()})
+        self._session.run_with_iobinding(binding)
+        self._state, self._spare = self._state | self._spare, {name: self._state[name] for name in self._spare}
+        return {key: torch.from_numpy(array) for key, array in outputs.items()}
+
+    def read_state(self) -> State:
+        tensors = {name: torch.tensor(array) for name, array in self._state.items()}
+        weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
+        return State(weights, tensors, self.step_number)
+
+    def write_state(self, state: State) -> None:
+        for name, tensor in (state.weights | state.slots).items():
+            self._state[name][...] = tensor.numpy()
+        self.step_number = state.step
+        if self._frozen & state.weights.keys():
+            self._load()
+
+    def _load(self) -> None:
+        program.save(self._model, self._path, {STATE + name: self._state[name] for name in sorted(self._frozen)})
+        self._session = self._device.load(self._path)
+        variable = [name for name in _named(self._model.graph.input, STATE) if name not in self._frozen]
+        bindings = []
+        for now, following in ((self._state, self._spare), (self._state | self._spare, self._state)):
+            bindings.append(self._session.io_binding())
+            inputs = self._scalars | {STATE + name: now[name] for name in variable}
+            _bind(bindings[-1], inputs, {NEXT + name: following[name] for name in self._spare})
+        self._bindings = itertools.cycle(bindings)
+
+
+def _named(values: Sequence[onnx.ValueInfoProto], prefix: str) -> dict[str, onnx.ValueInfoProto]:
+    return {value.name.removeprefix(prefix): value for value in values if value.name.startswith(prefix)}
+
+
+def _allocate(info: onnx.ValueInfoProto) -> Array:
+    tensor = info.type.tensor_type
+    return np.empty([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+
+
+def _bind(binding: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in arrays.items():
+            bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)

@@ -1,0 +1,189 @@
+"""Convolution, normalization, pooling and interpolation, forward and backward."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.export import arrays, normalization, resampling
+from runner.export.convolution import Convolution
+from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers
+from runner.export.graph import Array, Shape, Value
+
+Sizes = Sequence[int]
+
+
+def _per_axis(rank: int, *options: Sizes) -> list[list[int]]:
+    """torch lets one number stand for all spatial axes."""
+    return [list(option) * (rank // len(option)) for option in options]
+
+
+def _geometry(weight: Value, strides: Sizes, padding: Sizes, dilations: Sizes, groups: int) -> Convolution:
+    strides, padding, dilations = _per_axis(weight.rank - 2, strides, padding, dilations)
+    return Convolution(strides, padding, padding, dilations, groups)
+
+
+@lowers(aten.convolution)
+def convolution(site: Site, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    strides, padding, dilations, transposed, _, groups = options
+    geometry = _geometry(weight, strides, padding, dilations, groups)
+    if not transposed:
+        return geometry.forward(x, weight, bias)
+    y = geometry.input_gradient(x, weight, site.shape)
+    return y + arrays.along(bias, 1, y.rank) if bias else y
+
+
+@lowers(aten.convolution_backward)
+def convolution_backward(site: Site, dy: Value, x: Value, weight: Value, *options: Any) -> list[Value]:
+    _, strides, padding, dilations, transposed, _, groups, _ = options
+    geometry = _geometry(weight, strides, padding, dilations, groups)
+    if transposed:
+        return geometry.transposed_gradients(x, weight, dy)
+    return geometry.gradients(x, weight, dy)
+
+
+def _batch_norm(x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
+    channels = (x.shape[1],)
+    weight, bias = weight or x.graph.full(channels, 1, x.dtype), bias or x.graph.full(channels, 0, x.dtype)
+    return x.apply("BatchNormalization", weight, bias, mean, variance, epsilon=float(eps))
+
+
+@lowers(aten._native_batch_norm_legit_no_training)
+def batch_norm_inference(site: Site, *arguments: Any) -> list[Value]:
+    x, weight, bias, mean, variance, _, eps = arguments
+    nothing_saved = site.graph.constant([], x.dtype)
+    return [_batch_norm(x, weight, bias, mean, variance, eps), nothing_saved, nothing_saved]
+
+
+@lowers(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)
+def batch_norm_training(site: Site, x: Value, weight: Value | None, bias: Value | None, *options: Any) -> list[Value]:
+    *running, _, momentum, eps = options
+    mean, variance = (moment.reshape(-1) for moment in normalization.moments(x, [0, *range(2, x.rank)]))
+    results = [_batch_norm(x, weight, bias, mean, variance, eps), mean, normalization.inverse_deviation(variance, eps)]
+    if running:
+        results += normalization.running_moments(running, [mean, variance], x.size // mean.size, momentum)
+    return results
+
+
+@lowers(aten.native_batch_norm_backward)
+def batch_norm_backward(site: Site, dy: Value, x: Value, weight: Value | None, *options: Any) -> list[Value]:
+    running_mean, running_variance, mean, inverse_deviation, training, eps, _ = options
+    if not training:
+        mean, inverse_deviation = running_mean, normalization.inverse_deviation(running_variance, eps)
+    return normalization.batch_norm_gradients(dy, x, weight, mean, inverse_deviation, training)
+
+
+@lowers(aten.native_layer_norm)
+def layer_norm(site: Site, x: Value, shape: Sizes, weight: Value | None, bias: Value | None, eps: float) -> list[Value]:
+    weight = weight or site.graph.full(shape, 1, x.dtype)
+    return site.graph.multi("LayerNormalization", 3, x, weight, bias, axis=-len(shape), epsilon=float(eps))
+
+
+@lowers(aten.native_layer_norm_backward)
+def layer_norm_backward(site: Site, dy: Value, x: Value, shape: Sizes, *saved: Any) -> list[Value]:
+    mean, inverse_deviation, weight, _, _ = saved
+    return normalization.layer_norm_gradients(dy, x, weight, mean, inverse_deviation, len(shape))
+
+
+def _max_pool(rank: int) -> Rule:
+    def rule(site: Site, x: Value, kernel: Sizes, strides: Sizes, padding: Sizes, dilations: Sizes, _: bool) -> Any:
+        kernel, strides, padding, dilations = _per_axis(rank, kernel, strides or kernel, padding, dilations)
+        space, pooled = x.shape[-rank:], site.shape[-rank:]
+        # torch's ceil_mode is not ONNX's, so the end is padded for as many windows as torch makes.
+        reach = np.multiply(strides, np.subtract(pooled, 1)) + np.multiply(dilations, np.subtract(kernel, 1)) + 1
+        pads = [*padding, *np.maximum(reach - space - padding, padding).tolist()]
+        options = {"kernel_shape": kernel, "strides": strides, "pads": pads, "dilations": dilations}
+        batched = x if x.rank == rank + 2 else x.reshape(1, *x.shape)
+        if not any(user.args[1] for user in site.node.users):  # without indices the runtime is much faster
+            return [batched.apply("MaxPool", **options).reshape(*site.shape)]
+        y, positions = site.graph.multi("MaxPool", 2, batched, **options)
+        return [y.reshape(*site.shape), positions.apply("Mod", math.prod(space)).reshape(*site.shape)]
+
+    return rule
+
+
+def _max_pool_backward(rank: int) -> Rule:
+    def rule(site: Site, dy: Value, x: Value, *options: Any) -> Value:
+        planes = math.prod(x.shape[:-rank])
+        positions, updates = options[-1].reshape(planes, -1), dy.reshape(planes, -1)
+        scattered = (
+            site.full(0).reshape(planes, -1).apply("ScatterElements", positions, updates, axis=1, reduction="add")
+        )
+        return scattered.reshape(*x.shape)
+
+    return rule
+
+
+def _adaptive_max_pool(rank: int) -> Rule:
+    """Gather each window, its last element repeated to make all of one length, and take the maximum."""
+
+    def rule(site: Site, x: Value, pooled: Sizes) -> list[Value]:
+        space = x.shape[-rank:]
+        positions = np.zeros([1] * 2 * rank, np.int64)
+        for axis, (length, count) in enumerate(zip(space, site.shape[-rank:], strict=True)):
+            starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+            windows = np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1)
+            positions = positions * length + np.expand_dims(windows, [a for a in range(2 * rank) if a % rank != axis])
+        positions = positions.reshape(math.prod(positions.shape[:rank]), -1)
+        values = x.reshape(-1, math.prod(space)).apply("Gather", positions, axis=1)
+        best = values.apply("ArgMax", axis=2, keepdims=0) + np.arange(len(positions)) * positions.shape[1]
+        chosen = site.graph.op("Gather", positions.ravel(), best)
+        return [arrays.reduce("ReduceMax", values, [2]).reshape(*site.shape), chosen.reshape(*site.shape)]
+
+    return rule
+
+
+def _matrices(operator: Any, space: Shape, *options: Any) -> list[Array]:
+    return resampling.measure(lambda x: operator(torch.from_numpy(x), *options).numpy(), space)
+
+
+def _resample(operator: Any, rank: int) -> Rule:
+    return lambda site, x, *options: resampling.forward(x, _matrices(operator, x.shape[-rank:], *options))
+
+
+def _average_pool(operator: Any, rank: int) -> Rule:
+    def rule(site: Site, x: Value, *options: Any) -> Value:
+        kernel, strides, padding, ceil_mode, count_padding, divisor = options
+        if ceil_mode or divisor or x.rank != rank + 2:  # where ONNX's operator differs from torch's
+            return _resample(operator, rank)(site, x, *options)
+        kernel, strides, padding = _per_axis(rank, kernel, strides or kernel, padding)
+        return x.apply(
+            "AveragePool", kernel_shape=kernel, strides=strides, pads=padding * 2, count_include_pad=int(count_padding)
+        )
+
+    return rule
+
+
+def _average_pool_backward(operator: Any, rank: int) -> Rule:
+    def rule(site: Site, dy: Value, x: Value, *options: Any) -> Value:
+        # Adaptive pooling has one option, the size of its result, which its backward operator is not given.
+        return resampling.gradient(dy, _matrices(operator, x.shape[-rank:], *options or [dy.shape[-rank:]]))
+
+    return rule
+
+
+def _upsample_backward(operator: Any, rank: int) -> Rule:
+    def rule(site: Site, dy: Value, size: Sizes, input_shape: Sizes, *options: Any) -> Value:
+        return resampling.gradient(dy, _matrices(operator, tuple(input_shape[-rank:]), size, *options))
+
+    return rule
+
+
+for _rank in (2, 3):
+    _fixed, _adaptive = getattr(aten, f"avg_pool{_rank}d"), getattr(aten, f"_adaptive_avg_pool{_rank}d")
+    RULES |= {
+        getattr(aten, f"max_pool{_rank}d_with_indices"): _max_pool(_rank),
+        getattr(aten, f"max_pool{_rank}d_with_indices_backward"): _max_pool_backward(_rank),
+        getattr(aten, f"adaptive_max_pool{_rank}d"): _adaptive_max_pool(_rank),
+        getattr(aten, f"adaptive_max_pool{_rank}d_backward"): _max_pool_backward(_rank),
+        _fixed: _average_pool(_fixed, _rank),
+        getattr(aten, f"avg_pool{_rank}d_backward"): _average_pool_backward(_fixed, _rank),
+        _adaptive: _resample(_adaptive, _rank),
+        getattr(aten, f"_adaptive_avg_pool{_rank}d_backward"): _average_pool_backward(_adaptive, _rank),
+    }
+
+for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    RULES[getattr(aten, _name).default] = _resample(getattr(aten, _name), 2)
+    RULES[getattr(aten, f"{_name}_backward")] = _upsample_backward(getattr(aten, _name), 2)

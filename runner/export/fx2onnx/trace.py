@@ -1,0 +1,132 @@
+"""Trace a step's forward and backward passes into one FX graph of ATen operators without side effects.
+
+torch's private tracing interfaces are used in this file alone.
+"""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from runner.errors import describe
+from runner.export.fx2onnx.rules import find_rule
+from runner.export.graph import Origin
+from runner.export.origins import Whereabouts, is_user_code
+from runner.export.program import cannot_export
+from runner.step import Step
+
+_DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`module` takes the weights and then the batch, and returns the tensors named here, in this order."""
+
+    module: torch.fx.GraphModule
+    outputs: list[str]
+    buffers: list[str]
+    gradients: list[str]
+
+
+def trace(step: Step) -> Trace:
+    weights, trainable = step.weights(), step.trainable()
+    buffers = [name for name, _ in step.model.named_buffers()]
+    prefix = f"{step.root}." if step.root else ""
+    labeller = _Labeller(Whereabouts(step.model))
+    outputs: list[str] = []
+    differentiated: list[str] = []
+
+    def passes(*tensors: Tensor) -> list[Tensor]:
+        # Clones, so that what the model changes in place becomes a new value of the graph.
+        state = {
+            prefix + name: tensor.detach().requires_grad_() if name in trainable else tensor.clone()
+            for name, tensor in zip(weights, tensors, strict=False)
+        }
+        batch = {key: tensor.clone() for key, tensor in zip(step.sample, tensors[len(weights) :], strict=True)}
+        gradients = {}
+        with labeller, labeller.whereabouts.following(), torch.set_grad_enabled(step.training):
+            results = torch.func.functional_call(step.module, state, kwargs=batch)
+            if step.training:
+                found = torch.autograd.grad(results["loss"], [state[prefix + n] for n in trainable], allow_unused=True)
+                gradients = {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+        outputs.extend(results)
+        differentiated.extend(gradients)
+        return [*results.values(), *(state[prefix + name] for name in buffers), *gradients.values()]
+
+    tracer = make_fx(
+        dispatch_functionalize(passes, FunctionalTensorMode()),
+        _decompositions(),
+        tracing_mode="fake",
+        _allow_non_fake_inputs=True,  # tensors kept as plain attributes become constants
+    )
+    # One tensor under two names would be traced as one input.
+    examples = [tensor.detach().contiguous() for tensor in (*weights.values(), *step.sample.values())]
+    try:
+        with (
+            enable_python_dispatcher(),
+            torch.fx.traceback.preserve_node_meta(),
+            # Fused kernels for attention and recurrent layers would hide the arithmetic.
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):
+            return Trace(tracer(*examples), outputs, buffers, differentiated)
+    except Exception as error:
+        raise labeller.blame(error) from error
+
+
+def label_of(node: torch.fx.Node) -> tuple[str, Origin]:
+    """The operator that the model called, before any decomposition, and where it did."""
+    return node.meta.get("custom", {}).get("label", (str(node.target), Origin()))
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's own definitions, in simpler operators, of those that have no rule."""
+    known: dict[Any, Callable[..., Any]] = {**decomposition_table, **core_aten_decompositions()}
+    return {operator: definition for operator, definition in known.items() if not find_rule(operator)}
+
+
+class _Labeller(TorchDispatchMode):
+    """Labels each operator with its origin. One of the backward pass takes that of the operator it differentiates."""
+
+    def __init__(self, whereabouts: Whereabouts) -> None:
+        super().__init__()
+        self.whereabouts = whereabouts
+        self._by_autograd_node: dict[int, Origin] = {}
+        self._unfinished: tuple[str, Origin] | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if autograd_node := torch._C._current_autograd_node():
+            forward = self._by_autograd_node.get(autograd_node._sequence_nr(), Origin())
+            origin = dataclasses.replace(forward, phase="backward")
+        else:
+            origin = self.whereabouts.origin()
+            # Autograd numbers its node before the operator gets here, and the number stays until the next node.
+            self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        self._unfinished = (str(func), origin)
+        with torch.fx.traceback.annotate({"label": self._unfinished}):
+            result = func(*args, **(kwargs or {}))
+        self._unfinished = None
+        return result
+
+    def blame(self, error: Exception) -> Exception:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
+        source = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        operator, origin = self._unfinished or ("the code", Origin(self.whereabouts.module, "forward", source))
+        data_dependent = isinstance(error, _DATA_DEPENDENT)
+        cause = "a shape or a branch depends on a tensor's values" if data_dependent else describe(error)
+        return cannot_export("fx2onnx", operator, origin, cause)

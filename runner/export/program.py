@@ -1,0 +1,101 @@
+"""The signature of an exported step, which both exporters fill in and the runtime binds.
+
+batch/KEY, state/NAME, learning_rate, step, seed, randomness  ->  output/KEY, next/NAME
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from runner.errors import ExportError
+from runner.export.graph import Array, Graph, Origin, Value
+from runner.export.randomness import Randomness
+from runner.export.update import update
+from runner.files import atomically
+from runner.step import Step, slot_name
+
+BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"
+PAGE = 65536  # ONNX Runtime maps external data at aligned offsets without copying it
+
+
+@dataclass(frozen=True)
+class Computed:
+    """What an exporter makes of a step's forward and backward passes."""
+
+    outputs: dict[str, Value]
+    buffers: dict[str, Value]  # the new value of each that changes
+    gradients: dict[str, Value]  # of each parameter that the loss depends on
+
+
+class Program:
+    """A graph under construction, with a step's inputs declared."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.graph = Graph()
+        self.batch = {key: self._declare(BATCH + key, tensor) for key, tensor in step.sample.items()}
+        self.weights = {name: self._declare(STATE + name, tensor) for name, tensor in step.weights().items()}
+        self.rate = self.graph.input("learning_rate", (), np.float32)
+        self.step_number = self.graph.input("step", (), np.int64)
+        seed, enabled = self.graph.input("seed", (), np.int64), self.graph.input("randomness", (), bool)
+        self.randomness = Randomness(seed, self.step_number, enabled)
+
+    def finish(self, computed: Computed) -> onnx.ModelProto:
+        changed = dict(computed.buffers)
+        if optimizer := self.step.optimizer:
+            trainable = self.step.trainable()
+            slots = {slot_name(name, slot): trainable[name] for name in computed.gradients for slot in optimizer.slots}
+            state = self.weights | {name: self._declare(STATE + name, like) for name, like in slots.items()}
+            changed |= update(optimizer, state, computed.gradients, self.rate, self.step_number)
+        outputs = {OUTPUT + key: value for key, value in computed.outputs.items()}
+        return self.graph.to_model(outputs | {NEXT + name: value for name, value in changed.items()})
+
+    def _declare(self, name: str, like: torch.Tensor) -> Value:
+        return self.graph.input(name, like.shape, numpy_dtype(like.dtype))
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise ExportError(f"tensors of type {dtype} cannot be exported") from None
+
+
+def cannot_export(exporter: str, operator: str, origin: Origin, cause: str) -> ExportError:
+    other = "legacy" if exporter == "fx2onnx" else "fx2onnx"
+    place = f"module {origin.module!r}" if origin.module else "the top module"
+    details = ", ".join(filter(None, [origin.phase, origin.source]))
+    return ExportError(
+        f"{exporter} cannot export {operator} in {place} ({details}): {cause.rstrip('.')}. Try mode.exporter={other}."
+    )
+
+
+def save(model: onnx.ModelProto, path: Path, frozen: Mapping[str, Array]) -> None:
+    """Write `model` with the inputs in `frozen` turned into constants, which the runtime can fold.
+
+    Their values go into a file beside it, so that no size of model meets protobuf's limit of 2 GB.
+    """
+    saved = onnx.ModelProto()
+    saved.CopyFrom(model)
+    del saved.graph.input[:]
+    saved.graph.input.extend(value for value in model.graph.input if value.name not in frozen)
+    if frozen:
+        data_path = path.with_suffix(".weights")
+        with atomically(data_path) as partial, partial.open("wb") as file:
+            for name, array in frozen.items():
+                if array.nbytes < PAGE:
+                    saved.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+                    continue
+                offset = file.seek(-file.tell() % PAGE, 1)
+                file.write(np.ascontiguousarray(array).data)
+                tensor = saved.graph.initializer.add(name=name, dims=array.shape, data_location="EXTERNAL")
+                tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+                for key, value in {"location": data_path.name, "offset": offset, "length": array.nbytes}.items():
+                    tensor.external_data.add(key=key, value=str(value))
+    with atomically(path) as partial:
+        partial.write_bytes(saved.SerializeToString())
