@@ -1,0 +1,76 @@
+"""`parity` and `top5` for inference, gathered one batch at a time."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from runner.checks.comparison import Difference, Observed, Subject, compare, conclude
+from runner.checks.reference import Reference
+from runner.checks.rounding import roundings
+from runner.devices.base import Arithmetic
+from runner.result import Check
+from runner.step import Tensors
+
+TOP = 5
+LOGITS = Subject("output", "logits")
+
+
+class InferenceParity:
+    def __init__(
+        self, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None, *, classifier: bool
+    ) -> None:
+        self._reference, self._arithmetic, self._tolerance = reference, arithmetic, tolerance
+        self._classifier = classifier
+        self._differences: list[Difference] = []
+        self._batches = 0
+        self._misranked: list[str] = []
+
+    def add(self, batch: Tensors, outputs: Tensors, names: list[str]) -> Tensors:
+        """Compare one batch, whose rows beyond `names` are padding. Returns the reference's outputs."""
+        self._batches += 1
+        expected = self._reference.run(batch)
+        # Logits that hardly depend on the input would match with two samples swapped.
+        contrasted = self._classifier and bool((batch["input"] != batch["input"][0]).any())
+
+        def observe(tensors: Tensors) -> Observed:
+            observed = {Subject("output", key): tensor for key, tensor in tensors.items()}
+            if contrasted and "logits" in tensors:
+                logits = tensors["logits"].double().nan_to_num(neginf=0.0)
+                observed[Subject("contrast", "logits")] = logits - logits.mean(0)
+            return observed
+
+        missing = {key: tensor.new_empty(0, 0) for key, tensor in expected.items() if key not in outputs}
+        differences = compare(
+            observe({**outputs, **missing}),
+            observe(expected),
+            (observe(self._reference.run(batch, rounding=rounding)) for rounding in roundings(self._arithmetic)),
+            tolerance=self._tolerance,
+            when=f" in batch {self._batches}",
+        )
+        self._differences += differences
+        if self._classifier:
+            limit = next(difference.limit for difference in differences if difference.subject == LOGITS)
+            agreed = _ranked_alike(outputs["logits"], expected["logits"], limit)
+            self._misranked += [name for name, agrees in zip(names, agreed) if not agrees]
+        return expected
+
+    def parity(self, notes: list[str]) -> Check:
+        return conclude(self._differences, self._arithmetic, self._tolerance, notes)
+
+    def top5(self) -> Check:
+        if self._misranked:
+            reason = f"the top-5 differs from the reference's for {len(self._misranked)}, first {self._misranked[0]}"
+            return Check(False, len(self._misranked), 0, reason)
+        if (parity := self.parity([])).passed is None:
+            return parity
+        return Check(True, 0, 0, "inputs whose top-5 differs from the reference's")
+
+
+def _ranked_alike(actual: Tensor, expected: Tensor, limit: float) -> list[bool]:
+    """For each row, whether every rank holds the reference's class, or one that the reference puts as high."""
+    count = min(TOP, expected.shape[1])
+    near_tie = (limit if math.isfinite(limit) else 0.0) * expected.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    chosen, best = expected.gather(1, actual.topk(count).indices), expected.topk(count).values
+    return (((chosen == best) | ((chosen - best).abs() <= near_tie)).all(1) & ~actual.isnan().any(1)).tolist()

@@ -1,0 +1,55 @@
+"""`loss_decreased` and `accuracy`: whether training achieved anything."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import Sequence
+
+from runner.data import BatchSource
+from runner.devices.base import Executable
+from runner.optimizer import Schedule
+from runner.result import Check
+from runner.step import State, Tensors
+
+SMALLEST_FALL = 1e-3  # of the loss: far above rounding, far below any learning
+RANDOM_REPEATS = 16
+STANDARD_ERRORS = 5
+
+
+def measure_loss(
+    executable: Executable, source: BatchSource, batches: int, weights: Tensors, *, stays_random: bool
+) -> list[float]:
+    """The mean loss over the first batches under `weights`, with nothing learned and randomness off.
+
+    That is one exact number, unless the model stays random: then it is measured repeatedly.
+    """
+    original = executable.read_state()
+    executable.write_state(State(weights, step=original.step))
+    losses = []
+    for _ in range(RANDOM_REPEATS if stays_random else 1):
+        outcomes = executable.run(source, batches, schedule=Schedule(0.0), randomness=False)
+        losses.append(sum(float(outcome.outputs["loss"]) for outcome in outcomes) / batches)
+    executable.write_state(original)
+    return losses
+
+
+def loss_decreased(before: Sequence[float], after: Sequence[float], losses: Sequence[float]) -> Check:
+    """`before` and `after` come from `measure_loss`. The training curve itself is too noisy to judge by."""
+    for index, loss in enumerate(losses):
+        if not math.isfinite(loss):
+            return Check(False, reason=f"the loss is {loss} at step {index + 1}")
+    if not all(map(math.isfinite, [*before, *after])):
+        return Check(False, reason=f"the loss went from {before[0]:.4g} to {after[0]:.4g}")
+    start, end = statistics.fmean(before), statistics.fmean(after)
+    spread = math.sqrt(sum(statistics.variance(side) / len(side) for side in (before, after) if len(side) > 1))
+    limit = max(SMALLEST_FALL * abs(start), STANDARD_ERRORS * spread)
+    if start - end > limit:
+        return Check(True, start - end, limit, f"the loss fell from {start:.4g} to {end:.4g}")
+    return Check(
+        False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, which is no fall beyond noise"
+    )
+
+
+def accuracy(top1: float, minimum: float) -> Check:
+    return Check(top1 > minimum, top1, minimum, f"top-1 accuracy is {top1:.2%}; it must be above {minimum:.2%}")

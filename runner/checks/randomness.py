@@ -1,0 +1,83 @@
+"""Switching a model's randomness off, so that two runs of it can be compared.
+
+Each draw becomes its distribution's mean, which makes dropout the identity. Exported graphs do the same.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from runner.step import Step
+
+
+def without_randomness(step: Step) -> Step:
+    """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
+    calm = step.copy()
+    calm.module.forward = functools.partial(_call_with_means, calm.module.forward)
+    return calm
+
+
+def generator_states() -> tuple[bytes, ...]:
+    """Changes whenever torch, NumPy or Python draws a number from its global generator."""
+    return (torch.get_rng_state().numpy().tobytes(), pickle.dumps((np.random.get_state(), random.getstate())))
+
+
+def _call_with_means(forward: Callable[..., Any], **batch: Tensor) -> Any:
+    with _Means():
+        return forward(**batch)
+
+
+class _Means(TorchFunctionMode):
+    """Works on Python calls, above the level at which any vendor traces."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if func in _MEANS:
+            kwargs.pop("generator", None)
+            return _MEANS[func](*args, **kwargs)
+        if func in _DROPOUT_ARGUMENT:
+            position, keyword = _DROPOUT_ARGUMENT[func]
+            if keyword in kwargs:
+                kwargs[keyword] = 0.0
+            elif position < len(args) and isinstance(args[position], float):
+                args[position] = 0.0
+        return func(*args, **kwargs)
+
+
+def _identity(input: Tensor, *_: Any, **__: Any) -> Tensor:  # noqa: A002
+    return input
+
+
+def _uniform_mean(x: Tensor, *bounds: float, **named: float) -> Tensor:
+    low, high = (*bounds, *(named.get("from", 0.0), named.get("to", 1.0))[len(bounds) :])
+    return x.fill_((low + high) / 2)
+
+
+_MEANS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys([functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d], _identity),
+    torch.dropout: _identity,
+    torch.rand: lambda *size, **options: torch.zeros(*size, **options) + 0.5,
+    torch.rand_like: lambda x, **options: torch.full_like(x, 0.5, **options),
+    torch.randn: torch.zeros,
+    torch.randn_like: torch.zeros_like,
+    **dict.fromkeys([torch.bernoulli, Tensor.bernoulli], lambda x, p=None: x.detach() if p is None else x * 0 + p),
+    Tensor.bernoulli_: lambda x, p=0.5: x.copy_(p) if isinstance(p, Tensor) else x.fill_(p),
+    Tensor.normal_: lambda x, mean=0.0, std=1.0: x.fill_(mean),
+    Tensor.uniform_: _uniform_mean,
+}
+
+# Functions with dropout inside them: the position and the name of its probability.
+_DROPOUT_ARGUMENT: dict[Any, tuple[int, str]] = {
+    functional.scaled_dot_product_attention: (4, "dropout_p"),
+    functional.multi_head_attention_forward: (10, "dropout_p"),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),
+}

@@ -1,0 +1,60 @@
+"""Eager PyTorch on a copy of the model: what every device is held against."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from runner.checks.randomness import generator_states, without_randomness
+from runner.checks.rounding import Rounding
+from runner.devices.eager import EagerExecutable
+from runner.errors import InvalidInput, JobError, describe
+from runner.step import State, Step, Tensors, snapshot
+
+_THREADS = torch.get_num_threads()  # before an SDK changes it
+
+
+class Reference:
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.sample_outputs, self.is_random = rehearse(step.copy())
+        self.stays_random = False  # even with its randomness switched off
+        if self.is_random:
+            self.sample_outputs, self.stays_random = rehearse(without_randomness(step))
+        self._executable = EagerExecutable(without_randomness(step) if self.is_random else step.copy())
+
+    def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
+        with ExitStack() as stack:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(_THREADS)
+            if rounding:
+                stack.enter_context(rounding)
+            return self._executable.call(batch, rate, randomness=False)
+
+    def read_state(self) -> State:
+        return self._executable.read_state()
+
+    def write_state(self, state: State) -> None:
+        self._executable.write_state(state)
+
+
+def rehearse(step: Step) -> tuple[Tensors, bool]:
+    """Run the forward pass, so that a model's own fault is never blamed on a device. Also says whether it is random."""
+    before = generator_states()
+    try:
+        with torch.set_grad_enabled(step.training):
+            outputs = step.module(**snapshot(step.sample))
+    except JobError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in step.sample.items())
+        raise InvalidInput(f"the model fails in eager PyTorch on a batch of {shapes}: {describe(error)}") from error
+    if not (isinstance(outputs, dict) and outputs and all(isinstance(value, Tensor) for value in outputs.values())):
+        raise InvalidInput("the model must return a dict of tensors")
+    if step.training and not ("loss" in outputs and outputs["loss"].numel() == 1):
+        raise InvalidInput(f"to be trained, the model must return one number named loss; it returns {list(outputs)}")
+    if step.training and not outputs["loss"].requires_grad:
+        raise InvalidInput("the model's loss depends on no trainable parameter")
+    return snapshot(outputs), generator_states() != before
