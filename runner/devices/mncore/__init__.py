@@ -1,0 +1,104 @@
+"""MN-Core 2 through PFN's MLSDK: a board, its emulator, and its CPU graph runner.
+
+Written from PFN's published examples and tested against a double. It has not run on the real SDK.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+from runner.devices.base import Device, Executable, Feature
+from runner.devices.mncore import sdk
+from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
+from runner.errors import DeviceUnavailable, InvalidInput, describe
+from runner.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
+from runner.step import Step
+
+PRESETS = ("debug", "O0", "O1", "O2", "O3", "O4")
+FLOAT_DTYPES = {"mixed": "mixed", "fp32": "float"}
+
+
+class MNCore(Device):
+    def __init__(
+        self, settings: DeviceSettings, option_json: str | None = None, num_compiler_threads: int | None = None
+    ) -> None:
+        super().__init__(settings)
+        float_dtype = FLOAT_DTYPES[self.choose_precision(*FLOAT_DTYPES)]
+        self.sdk = sdk.find()
+        self.legacy = settings.exporter == "legacy"
+        if self.legacy != (os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1"):
+            raise InvalidInput(f"{LEGACY_EXPORTER_VARIABLE} contradicts mode.exporter={settings.exporter}")
+        self.options = {"float_dtype": float_dtype, **settings.options}
+        if option_json:
+            self.options["option_json"] = _option_file(option_json)
+        self.keywords = {} if num_compiler_threads is None else {"num_compiler_threads": num_compiler_threads}
+        self.arithmetic = "fp32" if self.options["float_dtype"] == "float" else "mncore_half"
+        features: dict[Feature, bool] = {
+            "warmup": self.sdk.rate_can_change(legacy=self.legacy),
+            "max_grad_norm": not self.legacy,
+        }
+        self.features = frozenset(feature for feature, present in features.items() if present)
+        self._numbers = itertools.count()
+
+    @abstractmethod
+    def address(self) -> str:
+        """What MNDevice calls this device."""
+
+    def open(self) -> None:
+        api = self.sdk.api
+        try:
+            self.context = api.Context(api.MNDevice(self.address()))
+        except Exception as error:
+            raise DeviceUnavailable(f"MLSDK cannot open {self.address()}: {describe(error)}") from error
+        api.Context.switch_context(self.context)
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        compiler = Compiler(self.sdk, self.context, self.options, self.keywords, folder)
+        return (LegacyExecutable if self.legacy else Fx2OnnxExecutable)(step, compiler, next(self._numbers))
+
+    def close(self) -> None:
+        if hasattr(self.context, "invalidate"):
+            self.context.invalidate()
+
+    def versions(self) -> dict[str, str]:
+        return {"mlsdk": self.sdk.version}
+
+    def details(self) -> dict[str, str]:
+        return {"exporter": self.settings.exporter, "accelerator": self.address()}
+
+
+class Board(MNCore):
+    def address(self) -> str:
+        default = 0 if self.sdk.early else "auto"
+        return f"mncore2:{default if self.settings.index is None else self.settings.index}"
+
+
+class Emulator(MNCore):
+    def address(self) -> str:
+        return "emu2"
+
+
+class Pfvm(MNCore):
+    def __init__(self, settings: DeviceSettings, backend: str = "cpu", **keys: Any) -> None:
+        super().__init__(settings, **keys)
+        self.arithmetic = "fp32"  # LibTorch runs the graph
+        self._backend = backend
+
+    def address(self) -> str:
+        return f"pfvm:{self._backend}"
+
+
+def _option_file(name: str) -> str:
+    path = sdk.preset(name) if name in PRESETS else Path(name).expanduser().absolute()
+    try:
+        json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InvalidInput(
+            f"device.option_json must be one of {', '.join(PRESETS)} or a JSON file in UTF-8; {path}: {describe(error)}"
+        ) from error
+    return str(path)

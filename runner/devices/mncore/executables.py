@@ -1,0 +1,202 @@
+"""A step registered and compiled in an MLSDK context, in the way that each of its two exporters wants."""
+
+from __future__ import annotations
+
+import inspect
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from runner.devices.base import HostDriven
+from runner.devices.eager import torch_optimizer
+from runner.devices.mncore.sdk import Sdk
+from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+
+Program = Callable[[Tensors], Any]
+ALIAS = "returned_"  # for an output named like an input; PFN's examples keep the two apart
+
+
+@dataclass(frozen=True)
+class Compiler:
+    sdk: Sdk
+    context: Any
+    options: dict[str, Any]
+    keywords: dict[str, Any]  # of Context.compile
+    folder: Path
+
+    def compile(self, function: Program, sample: Tensors, name: str, options: dict[str, Any], **keywords: Any) -> Any:
+        if self.sdk.early:
+            keywords["name"] = name
+        codegen_dir = self.sdk.api.storage.path(str(self.folder / name))
+        options = {**self.options, **options}
+        return self.context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
+
+
+class _Registered(HostDriven):
+    """The model's tensors live on the device. Their host copies are stale until the context synchronizes."""
+
+    legacy: bool
+
+    def __init__(self, step: Step, compiler: Compiler, number: int) -> None:
+        super().__init__(step)
+        self.compiler, self.api, self.context = compiler, compiler.sdk.api, compiler.context
+        # A device's executables share one context, in which names must be unique.
+        self.model_name, self.optimizer_name = f"model{number or ''}", f"optimizer{number or ''}"
+        self.optimizer: Any = None
+        self.rate = step.schedule.rate(0)
+        self.rate_is_compiled_in = step.training and not compiler.sdk.rate_can_change(legacy=self.legacy)
+        self._programs: dict[float | None, Program] = {}
+        for buffer in step.module.buffers():  # fx2onnx fails on a buffer that is a view
+            buffer.data = buffer.clone(memory_format=torch.contiguous_format)
+        self.register()
+        self._program()
+
+    @abstractmethod
+    def register(self) -> None:
+        """Register the model's tensors and, in training, create and register `self.optimizer`."""
+
+    @abstractmethod
+    def compile_training(self, name: str) -> Program: ...
+
+    @abstractmethod
+    def send_rate(self, changed: bool) -> Tensors:
+        """Get `self.rate` to the device. Returns any further inputs that this takes."""
+
+    def slots(self) -> Tensors:
+        return {}
+
+    def forward(self, batch: Tensors) -> Tensors:
+        outputs = self.step.module(**batch)
+        return {ALIAS + key if key in batch else key: tensor for key, tensor in outputs.items()}
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        changed, self.rate = rate != self.rate, rate
+        further = self.send_rate(changed) if self.step.training and not self.rate_is_compiled_in else {}
+        proxies = self._program()({**batch, **further})
+        aliases = {ALIAS + key: key for key in batch}
+        # Reading waits for the device. On pfvm:cuda the first `.cpu()` gives a tensor on the GPU.
+        return snapshot({aliases.get(key, key): proxy.cpu().cpu() for key, proxy in proxies.items()})
+
+    def read_state(self) -> State:
+        self.context.synchronize()
+        return State(snapshot(self.step.weights()), snapshot(self.slots()), self.step_number)
+
+    def write_state(self, state: State) -> None:
+        self.context.synchronize()
+        registered = {**self.step.weights(), **self.slots()}
+        for name, value in {**state.weights, **state.slots}.items():
+            if not torch.equal(registered[name], value):
+                assign(registered, {name: value})
+                self.context.get_registered_value_proxy(registered[name]).load_from(value, clone=True)
+        self.step_number = state.step
+
+    def _program(self) -> Program:
+        """Where the SDK compiles the learning rate in, each rate has a program of its own over the same tensors."""
+        key = self.rate if self.rate_is_compiled_in else None
+        if key not in self._programs:
+            name = f"codegen{len(self._programs) or ''}"
+            if self.step.training:
+                for group in self.optimizer.param_groups:
+                    group["lr"] = self.rate
+                self._programs[key] = self.compile_training(name)
+            else:
+                self._programs[key] = self.compiler.compile(self._infer, self.step.sample, name, {})
+        return self._programs[key]
+
+    def _infer(self, batch: Tensors) -> Tensors:
+        with torch.no_grad():
+            return self.forward(batch)
+
+
+class Fx2OnnxExecutable(_Registered):
+    """The backward pass and the update are traced, so the optimizer is one of the SDK's."""
+
+    legacy = False
+
+    def register(self) -> None:
+        module = self.step.module
+        self.api.set_tensor_name_in_module(module, self.model_name)
+        for parameter in module.parameters():
+            self.context.register_param(parameter)
+        for buffer in module.buffers():
+            self.context.register_buffer(buffer)
+        if self.step.training:
+            # At a rate of 1, the scheduler's factor is the rate itself.
+            self.optimizer = self._sdk_optimizer(rate=1.0)
+            self.api.set_buffer_name_in_optimizer(self.optimizer, self.optimizer_name)
+            self.context.register_optimizer_buffers(self.optimizer)
+            if not self.rate_is_compiled_in:
+                scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: self.rate)
+                self._scheduler = self.api.MNCoreLRScheduler(scheduler, self.context)
+                self._rate_sent = False
+
+    def compile_training(self, name: str) -> Program:
+        return self.compiler.compile(self._train, self.step.sample, name, {})
+
+    def send_rate(self, changed: bool) -> Tensors:
+        if changed or not self._rate_sent:
+            self._scheduler.step()
+            self._rate_sent = True
+        return {}
+
+    def slots(self) -> Tensors:
+        kept = getattr(self.optimizer, "state", {})
+        return {
+            slot_name(name, slot): value
+            for name, parameter in self.step.trainable().items()
+            for slot, value in kept.get(parameter, {}).items()
+            if isinstance(value, torch.Tensor)
+        }
+
+    def _train(self, batch: Tensors) -> Tensors:
+        self.optimizer.zero_grad()
+        outputs = self.forward(batch)
+        outputs["loss"].backward()
+        self.step.clip_gradients()
+        self.optimizer.step()
+        return outputs
+
+    def _sdk_optimizer(self, rate: float) -> Any:
+        spec, groups = self.step.optimizer, self.step.parameter_groups()
+        assert spec
+        # No example of PFN's uses parameter groups, so they are passed only where the decay differs.
+        parameters, decay = (groups if groups[1:] else groups[0]["params"]), groups[0]["weight_decay"]
+        if spec.name == "sgd" and hasattr(self.api, "MNCoreSGD"):
+            return self.api.MNCoreSGD(parameters, lr=rate, momentum=spec.momentum, dampening=0.0, weight_decay=decay)
+        if spec.name == "sgd":  # its keywords are unknown: the rate, the decay, the momentum, the gradient's weight
+            return self.api.MNCoreMomentumSGD(parameters, rate, decay, spec.momentum, 1.0)
+        if "learning_rate" in inspect.signature(self.api.MNCoreAdamW).parameters:
+            keywords: dict[str, Any] = {"learning_rate": rate, "beta1": spec.beta1, "beta2": spec.beta2}
+        else:
+            keywords = {"lr": rate, "betas": (spec.beta1, spec.beta2)}
+        return self.api.MNCoreAdamW(parameters, eps=spec.eps, weight_decay=decay, **keywords)
+
+
+class LegacyExecutable(_Registered):
+    """Only the loss is traced. The compiler adds the rest from a torch optimizer, and keeps its state to itself."""
+
+    legacy = True
+
+    def register(self) -> None:
+        self.context.registry.register(self.model_name, self.step.module)
+        if self.step.training:
+            self.optimizer = torch_optimizer(self.step)
+            self.context.registry.register(self.optimizer_name, self.optimizer)
+
+    def compile_training(self, name: str) -> Program:
+        return self.compiler.compile(
+            self._loss, self.step.sample, name, {"backprop": True}, optimizers=[self.optimizer]
+        )
+
+    def send_rate(self, changed: bool) -> Tensors:
+        inputs = {"mncore_grad_scale_factor": torch.tensor(1.0)}
+        for group in range(len(self.optimizer.param_groups)):
+            inputs[f"{self.optimizer_name}@{group}@mncore_learning_rate"] = torch.tensor(self.rate)
+            inputs[f"{self.optimizer_name}@{group}@mncore_global_step"] = torch.tensor(self.step_number)
+        return inputs
+
+    def _loss(self, batch: Tensors) -> Tensors:
+        return {"loss": self.forward(batch)["loss"]}

@@ -1,0 +1,68 @@
+"""Finding PFN's MLSDK, and telling its generations apart."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.errors import DeviceAbsent, DeviceUnavailable, describe
+
+ROOT = Path("/opt/pfn/pfcomp")
+DEVICE_NODES = Path("/dev")
+# Two unrelated packages on PyPI also import as `mlsdk`.
+HALLMARKS = ("Context", "MNDevice", "storage", "set_tensor_name_in_module")
+
+
+@dataclass(frozen=True)
+class Sdk:
+    api: Any
+    version: str
+
+    @property
+    def early(self) -> bool:
+        """Before 0.4, by the test that PFN's own examples use."""
+        return "codegen_base_dir" in inspect.signature(self.api.Context.compile).parameters
+
+    def rate_can_change(self, *, legacy: bool) -> bool:
+        if legacy:  # the rate became an input of the program in 0.7
+            return not self.early and not re.match(r"v?0\.[0-6]\b", self.version)
+        return hasattr(self.api, "MNCoreLRScheduler")
+
+
+def find() -> Sdk:
+    activate = f"set device.activate={ROOT}/codegen/build/codegen_pythonpath.sh"
+    if importlib.util.find_spec("mlsdk"):
+        with contextlib.suppress(Exception):
+            importlib.import_module("mncore")  # SDKs before 0.7 want this first
+        try:
+            api = importlib.import_module("mlsdk")
+        except Exception as error:
+            raise DeviceUnavailable(
+                f"MLSDK is present but does not import ({describe(error)}); it needs its own image's Python and torch"
+            ) from error
+        if all(hasattr(api, name) for name in HALLMARKS):
+            return Sdk(api, _read("VERSION") or _read("image_date.txt") or "unknown")
+    if ROOT.exists():
+        raise DeviceUnavailable(f"MLSDK is installed in {ROOT} but not activated; {activate}")
+    if has_board():
+        raise DeviceUnavailable(f"this machine has an MN-Core board, but MLSDK cannot be imported; {activate}")
+    raise DeviceAbsent("this machine has no MLSDK and no MN-Core board")
+
+
+def has_board() -> bool:
+    return any(DEVICE_NODES.glob("mnc*")) or shutil.which("gpfn3-smi") is not None
+
+
+def preset(name: str) -> Path:
+    return ROOT / "codegen" / "preset_options" / f"{name}.json"
+
+
+def _read(name: str) -> str | None:
+    return (ROOT / name).read_text().strip() if (ROOT / name).is_file() else None
