@@ -1,0 +1,1 @@
+"""Hydra finds the YAML files through this package."""

@@ -1,0 +1,73 @@
+# The keys that every option of a group shares, so that a sweep can set them across options.
+# runner/supervisor/schema.py gives their types, and docs/configuration.md their meaning.
+defaults:
+  - _self_
+  - device: onnxruntime
+  - data: samples # before the model, which may choose others
+  - optimizer: sgd
+  - model: resnet18
+  - mode: infer
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+batch_size: 8
+seed: 0
+timeout: null
+
+device:
+  python: null
+  activate: null
+  env: {}
+  index: null
+  precision: null
+  options: {}
+  stand_in: null
+  allow_fallback: true
+
+model:
+  pretrained: false
+  checkpoint: null
+  cache_dir: null
+
+data:
+  workers: 0
+
+optimizer:
+  weight_decay: 0.0
+  warmup: null
+  max_grad_norm: null
+
+mode:
+  exporter: ${runner.default_exporter:}
+  steps: null
+  epochs: null
+  repeat_batch: null
+  eval_batch_size: null
+  min_accuracy: null
+  tolerance: null
+
+hydra:
+  job:
+    name: runner
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  help:
+    template: |
+      Compile a PyTorch model for a device, check it against eager PyTorch, and record the verdict in MLflow.
+
+        python -m runner [GROUP=OPTION ...] [KEY=VALUE ...]
+        python -m runner device=mncore2 mode=train
+        python -m runner ui [--port PORT]
+
+      Groups and their options:
+
+      $APP_CONFIG_GROUPS
+      Keys, with the values that this command line gives them:
+
+      $CONFIG
+      Exit codes: 0 passed, 1 a check failed, 2 invalid config or input, 3 device unavailable,
+      4 error, crash or timeout, 130 interrupted. --hydra-help lists Hydra's own flags.

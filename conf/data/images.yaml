@@ -1,0 +1,3 @@
+_target_: runner.datasets.images.Images
+path: ???
+workers: 1

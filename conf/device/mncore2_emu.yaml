@@ -1,0 +1,5 @@
+_target_: runner.devices.mncore.Emulator
+python: ${oc.env:RUNNER_MNCORE_PYTHON,null}
+activate: ${oc.env:RUNNER_MNCORE_ACTIVATE,null}
+option_json: null # a file, or one of the SDK's presets: debug, O0 to O4
+num_compiler_threads: null

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /model: timm
+  - override /mode: train
+
+model:
+  name: resnet50.a1_in1k

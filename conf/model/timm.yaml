@@ -1,0 +1,4 @@
+_target_: runner.models.timm_zoo.Timm
+name: ???
+pretrained: true
+num_classes: null

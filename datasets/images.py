@@ -1,0 +1,84 @@
+"""Image files: one, a folder of them, or a folder for each class."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+from PIL import Image
+from timm.data import create_transform
+
+from runner.data import DataRequest, Dataset
+from runner.errors import InvalidInput, listing
+from runner.images import read_rgb
+from runner.step import Tensors
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+HELD_OUT = ("val", "validation", "valid", "test")
+
+
+class Images(Dataset):
+    def __init__(self, request: DataRequest, path: str) -> None:
+        shape = request.inputs.shape
+        if len(shape) != 3 or shape[0] not in (1, 3):
+            takes = f"inputs of shape {list(shape)}" if shape else "a batch of its own"
+            raise InvalidInput(f"images need a model whose input is [1 or 3, height, width]; this one takes {takes}")
+        self._grey = shape[0] == 1
+        unnamed = {"input_size": shape, "mean": (0.5,), "std": (0.5,)} if self._grey else {"input_size": shape}
+        self._transform = create_transform(**request.inputs.preprocessing or unnamed)
+
+        root = _split(Path(path), request.training)
+        self.description = str(root)
+        self.files = [root] if root.is_file() else _find_images(root)
+        if not self.files:
+            raise InvalidInput(f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))})")
+        folders = [file.relative_to(root).parts[:-1][:1] for file in self.files]
+        if all(folders):
+            self.classes = sorted({name for (name,) in folders})
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            self.labels = [numbers[name] for (name,) in folders]
+        elif any(folders):
+            loose = listing(file.name for file, folder in zip(self.files, folders) if not folder)
+            log.warning(f"The folders in {root} are not taken for classes, because images lie beside them: {loose}.")
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def name(self, index: int) -> str:
+        return str(self.files[index])
+
+    def example(self, index: int) -> Tensors:
+        image = self.image(index)
+        return {"input": self._transform(image.convert("L") if self._grey else image)}
+
+    def image(self, index: int) -> Image.Image:
+        return read_rgb(self.files[index])
+
+
+def _split(root: Path, training: bool) -> Path:
+    if not (root / "train").is_dir():
+        return root
+    held_out = [root / name for name in HELD_OUT if (root / name).is_dir()]
+    if not held_out and any(
+        folder.is_dir() and _visible(folder.name) for folder in set(root.iterdir()) - {root / "train"}
+    ):
+        return root  # a class of things on rails
+    return held_out[0] if held_out and not training else root / "train"
+
+
+def _find_images(root: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise InvalidInput(f"cannot list the images in {error.filename}: {error.strerror}")
+
+    files = []
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        subfolders[:] = filter(_visible, subfolders)
+        files += [Path(folder, name) for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
+    return sorted(files)
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))

@@ -1,0 +1,45 @@
+"""The user's own model, from a function that `model.factory` names."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Sequence
+
+from torch import Tensor, nn
+
+from runner.dispatch import resolve
+from runner.errors import InvalidInput, describe
+from runner.model import InputSpec, Model
+
+
+class Custom(Model):
+    def __init__(self, factory: str, input_shape: Sequence[int], num_classes: int | None = None) -> None:
+        self._name, self._factory = factory, resolve(factory)
+        if not callable(self._factory):
+            raise InvalidInput(f"model.factory={factory} is not a function")
+        self.num_classes = num_classes
+        self.initial_source = f"{factory}()"
+        self._module, batch = self._call(num_classes)
+        self.inputs = InputSpec(tuple(input_shape)) if batch is None else InputSpec(batch=batch)
+
+    def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
+        return self._module if num_classes == self.num_classes else self._call(num_classes)[0]
+
+    def _call(self, num_classes: int | None) -> tuple[nn.Module, dict[str, Tensor] | None]:
+        sized = num_classes is not None and "num_classes" in inspect.signature(self._factory).parameters
+        try:
+            made: Any = self._factory(num_classes=num_classes) if sized else self._factory()
+        except Exception as error:
+            raise InvalidInput(f"{self._name}() raised {describe(error)}") from error
+        if isinstance(made, nn.Module):
+            return made, None
+        if isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], nn.Module) and _is_batch(made[1]):
+            return made[0], {key: tensor.detach() for key, tensor in made[1].items()}
+        raise InvalidInput(
+            f"{self._name}() must return an nn.Module, or a pair of one and a dict of tensors, "
+            f"not {type(made).__name__}"
+        )
+
+
+def _is_batch(batch: object) -> bool:
+    return isinstance(batch, dict) and all(isinstance(tensor, Tensor) for tensor in batch.values())

@@ -1,0 +1,76 @@
+"""Run the model over the data beside the reference, then time it alone."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+from runner.checks.inference_parity import InferenceParity
+from runner.checks.waking import woken_parameters
+from runner.data import BatchSource
+from runner.devices.base import Executable
+from runner.errors import listing
+from runner.modes.predictions import check_accuracy, one_pass, recording
+from runner.modes.timing import WARMUP_STEPS, timing_metrics
+from runner.modes.trial import Trial
+from runner.result import Check
+
+TIMED_STEPS = 10
+
+
+def infer(trial: Trial) -> None:
+    executable = trial.compile_step()
+    checked, notes = trial.program_for_checks(executable)
+    _predict(trial, checked, notes)
+    _time(trial, executable)
+
+
+def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
+    work, report = trial.work, trial.report
+    report.stage("run", "Predicting")
+    batches = min(work.steps, work.feed.batches_in(1)) if not work.repeat_batch else work.feed.batches_in(1)
+    parity = InferenceParity(
+        trial.reference, trial.device.arithmetic, trial.job.mode.tolerance, classifier=work.classes is not None
+    )
+    source = work.feed.source()
+    inputs = source.open()  # a second reading, since the device may do its own elsewhere
+    with_nan: set[str] = set()
+    losses = []
+    with ExitStack() as stack:
+        predictions = stack.enter_context(recording(trial, work.feed, work.classes)) if work.classes else None
+        outcomes = executable.run(source, batches, randomness=False)
+        for done, (outcome, indices) in enumerate(zip(outcomes, one_pass(work.feed, batches)), start=1):
+            outputs = outcome.outputs
+            expected = outputs if trial.device.is_reference else {}
+            if not trial.why_no_parity:
+                expected = parity.add(next(inputs), outputs, [work.feed.dataset.name(index) for index in indices])
+            if predictions:
+                predictions.add(indices, outputs["logits"], expected.get("logits"))
+            if "loss" in outputs:
+                losses.append(float(outputs["loss"].mean()))
+            with_nan.update(key for key, tensor in outputs.items() if tensor.isnan().any())
+            report.progress("Predicting", done, batches)
+
+    metrics = predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
+    report.record(evidence="ran", metrics=metrics)
+    trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
+    not_run = Check.not_run(trial.why_no_parity) if trial.why_no_parity else None
+    trial.check("parity", not_run or parity.parity([*notes, *_dormant_note(trial)]))
+    if predictions:
+        trial.check("top5", not_run or parity.top5())
+    check_accuracy(trial, metrics)
+
+
+def _dormant_note(trial: Trial) -> list[str]:
+    dormant = [name for name in woken_parameters(trial.work.step) if not name.endswith("bias")]
+    return [f"weights that are next to zero hide what feeds them: {listing(dormant)}"] if dormant else []
+
+
+def _time(trial: Trial, executable: Executable) -> None:
+    """On one batch in memory, with neither the reference nor a decoder competing for the cores."""
+    work = trial.work
+    steps = WARMUP_STEPS + (work.steps if work.repeat_batch else TIMED_STEPS)
+    seconds = []
+    for outcome in executable.run(BatchSource.repeating(work.step.sample), steps):
+        seconds.append(outcome.seconds)
+        trial.report.progress("Timing", len(seconds), steps)
+    trial.report.record(metrics=timing_metrics(seconds, work.feed.batch_size))

@@ -1,0 +1,86 @@
+"""A classifier's top-5 for each input, beside the reference's, and its accuracy."""
+
+from __future__ import annotations
+
+import csv
+from contextlib import contextmanager
+from typing import Any, Iterator, Sequence
+
+from torch import Tensor
+from torch.nn import functional
+
+from runner.checks import learning
+from runner.checks.inference_parity import TOP
+from runner.data import Feed
+from runner.files import atomically
+from runner.modes.trial import Classes, Trial
+
+KEPT_IN_RESULT = 1000
+COLUMNS = ["input", "target", "rank"] + [
+    side + column for side in ("", "reference_") for column in ("index", "label", "probability")
+]
+
+
+class Predictions:
+    def __init__(self, feed: Feed, classes: Classes, writer: Any) -> None:
+        self._feed, self._classes, self._writer = feed, classes, writer
+        self.kept: list[dict[str, Any]] = []
+        self._count = 0
+        self._sums = {"top1_accuracy": 0.0, "top5_accuracy": 0.0, "loss": 0.0}
+
+    def add(self, indices: Sequence[int], logits: Tensor, reference_logits: Tensor | None) -> None:
+        """Rows of the logits beyond `indices` are padding."""
+        for row, index in enumerate(indices):
+            target = None if self._feed.labels is None else self._feed.labels[index]
+            top5 = self._top(logits[row])
+            reference_top5 = None if reference_logits is None else self._top(reference_logits[row])
+            name = self._feed.dataset.name(index)
+            if len(self.kept) < KEPT_IN_RESULT:
+                self.kept.append({"input": name, "target": target, "top5": top5, "reference_top5": reference_top5})
+            for rank, entry in enumerate(top5):
+                beside = reference_top5[rank].values() if reference_top5 else [None] * len(entry)
+                self._writer.writerow(map(_as_text, [name, target, rank + 1, *entry.values(), *beside]))
+            if target is not None:
+                self._count += 1
+                self._sums["top1_accuracy"] += top5[0]["index"] == target
+                self._sums["top5_accuracy"] += any(entry["index"] == target for entry in top5)
+                self._sums["loss"] -= float(functional.log_softmax(logits[row].float(), 0)[target])
+
+    def metrics(self) -> dict[str, float]:
+        return {name: total / self._count for name, total in self._sums.items()} if self._count else {}
+
+    def _top(self, logits: Tensor) -> list[dict[str, Any]]:
+        indices = logits.topk(min(TOP, len(logits))).indices
+        probabilities = logits.float().softmax(0)[indices]
+        return [
+            {"index": index, "label": self._classes.labels[index], "probability": probability}
+            for index, probability in zip(indices.tolist(), probabilities.tolist())
+        ]
+
+
+@contextmanager
+def recording(trial: Trial, feed: Feed, classes: Classes) -> Iterator[Predictions]:
+    """Stream predictions into predictions.csv, and put the first of them into the result."""
+    with atomically(trial.folder / "predictions.csv") as path:  # noqa: SIM117
+        with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            writer = csv.writer(file)
+            writer.writerow(COLUMNS)
+            predictions = Predictions(feed, classes, writer)
+            yield predictions
+    trial.report.record(predictions=predictions.kept)
+
+
+def check_accuracy(trial: Trial, metrics: dict[str, float]) -> None:
+    if trial.job.mode.min_accuracy is not None:
+        trial.check("accuracy", learning.accuracy(metrics["top1_accuracy"], trial.job.mode.min_accuracy))
+
+
+def one_pass(feed: Feed, batches: int) -> Iterator[range]:
+    """The examples in each batch of an unshuffled feed. The rest of the last batch is padding."""
+    examples = range(len(feed.dataset))
+    return (examples[number * feed.batch_size :][: feed.batch_size] for number in range(batches))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a file or class name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

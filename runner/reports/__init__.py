@@ -1,0 +1,1 @@
+"""A result as people read it: in the terminal, in Markdown and in pictures."""

@@ -1,0 +1,50 @@
+"""The words that every report uses, so that a stand-in reads the same everywhere."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.result import Check, Result
+
+EVIDENCE = {"matched": "matched eager PyTorch", "ran": "ran, but was not compared with eager PyTorch"}
+
+
+def title(result: Result) -> str:
+    device = result.device
+    place = f"{device.executed_on} (STAND-IN for {device.requested})" if device.stand_in else device.requested
+    return f"{result.model} {result.mode} on {place}"
+
+
+def verdict_line(result: Result) -> str:
+    if result.verdict == "passed":
+        line = f"PASSED: {title(result)} {EVIDENCE[result.evidence or 'ran']}"
+    else:
+        line = f"{result.verdict.upper()}: {title(result)}, at stage {result.stage}: {result.message}"
+    if result.device.stand_in:
+        return f"{line.rstrip('.')}. A stand-in says nothing about {result.device.requested}."
+    return line
+
+
+def status(check: Check) -> str:
+    return {True: "passed", False: "failed", None: "not run"}[check.passed]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def guess(entry: dict[str, Any]) -> str:
+    return f"{entry['label']} {entry['probability']:.1%}"
+
+
+def ranks(prediction: dict[str, Any]) -> list[tuple[str, str]]:
+    """The device's guess beside the reference's, for each rank."""
+    beside = prediction["reference_top5"]
+    return [(guess(entry), guess(beside[rank]) if beside else "") for rank, entry in enumerate(prediction["top5"])]
+
+
+def top5_rows(predictions: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for prediction in predictions:
+        for rank, (device, reference) in enumerate(ranks(prediction), start=1):
+            yield {"rank": rank, "device": device, "reference": reference, "input": prediction["input"]}

@@ -1,0 +1,127 @@
+"""The config's types. Devices, models and datasets may have keys beyond these, which go to their classes."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from runner.errors import InvalidInput, suggest
+from runner.job import Mode, Plugin
+from runner.optimizer import Optimizer
+
+
+def _absolute(path: str) -> str:
+    if not path:
+        raise ValueError("the path is empty")
+    return str(Path(path).expanduser().absolute())
+
+
+def _existing(path: str) -> str:
+    if not Path(path).exists():
+        raise ValueError(f"{path} does not exist")
+    return path
+
+
+AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+ExistingPath = Annotated[AbsolutePath, AfterValidator(_existing)]
+EnvironmentValue = Annotated[
+    str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)
+]
+
+
+class _PluginConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    target: str = Field(alias="_target_")
+
+    def plugin(self, name: str, shared: type[BaseModel]) -> Plugin:
+        return Plugin(name, self.target, self.model_dump(exclude=set(shared.model_fields), exclude_unset=True))
+
+
+class SharedDeviceKeys(_PluginConfig):
+    python: str | None
+    activate: str | None
+    env: dict[str, EnvironmentValue | None]
+    index: NonNegativeInt | None
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "mixed"] | None
+    options: dict[str, Any]
+    stand_in: str | None
+    allow_fallback: bool
+
+
+class DeviceConfig(SharedDeviceKeys):
+    providers: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
+    option_json: str | None = None
+    num_compiler_threads: int | None = None
+
+
+class SharedModelKeys(_PluginConfig):
+    pretrained: bool
+    checkpoint: ExistingPath | None
+    cache_dir: AbsolutePath | None
+
+
+class ModelConfig(SharedModelKeys):
+    name: str | None = None
+    factory: str | None = None
+    input_shape: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
+    num_classes: PositiveInt | None = None
+
+
+class SharedDataKeys(_PluginConfig):
+    workers: NonNegativeInt
+
+
+class DataConfig(SharedDataKeys):
+    path: ExistingPath | None = None
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    device: DeviceConfig
+    model: ModelConfig
+    data: DataConfig
+    mode: Mode
+    optimizer: Optimizer
+    batch_size: PositiveInt
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    timeout: PositiveFloat | None
+
+    @model_validator(mode="after")
+    def _epochs_are_passes_over_the_data(self) -> Self:
+        if self.mode.name == "train" and self.mode.epochs and self.mode.repeat_batch:
+            raise ValueError("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
+        return self
+
+
+def validate(values: Any) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as invalid:
+        raise InvalidInput("; ".join(map(_complaint, invalid.errors()))) from invalid
+
+
+def _complaint(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        groups = {"mode": Mode, "optimizer": Optimizer}
+        keys = [f"{group}.{field.name}" for group, kind in groups.items() for field in dataclasses.fields(kind)]
+        return f"there is no key {key!r}. {suggest(key, [*Config.model_fields, *keys])}"
+    if error["type"] == "value_error":
+        return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
+    if error["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key}={error['input']}: {error['msg'].replace('Input should', 'it should')}"

@@ -1,0 +1,162 @@
+"""One job's MLflow run."""
+
+import dataclasses
+import logging
+import math
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import describe
+from runner.events import Event
+from runner.reports import markdown, wording
+from runner.result import Result
+from runner.supervisor.store import open_experiment
+
+log = logging.getLogger(__name__)
+
+STATUS = {"passed": "FINISHED", "interrupted": "KILLED"}  # any other verdict is FAILED
+FLUSH_EVERY_S = 10.0
+LONGEST_KEY, LONGEST_VALUE = 250, 5000
+SECRET_NAME = re.compile("token|secret|passw|credential|key|auth", re.IGNORECASE)
+
+Point = tuple[str, float, int, int]  # name, value, time in ms, step
+
+
+class Tracker:
+    """Talks to MLflow on a thread of its own, so that neither its import nor a slow store holds up the worker."""
+
+    def __init__(self, config: dict[str, Any], result: Result, folder: Path) -> None:
+        self._config, self._result, self._folder = _without_secrets(config), result, folder
+        self._thread = ThreadPoolExecutor(1, "mlflow")
+        self._started = _now()
+        self._points: list[Point] = []
+        self._flushed = time.monotonic()
+        self._failure: str | None = None
+        self._thread.submit(self._attempt, self._start)
+
+    def follow(self, event: Event) -> None:
+        if event["kind"] == "placement":
+            self._submit(lambda: self._log(tags=_tags_of_placement(self._result)))
+        elif event["kind"] == "step":
+            self._points += [(name, value, _now(), event["index"]) for name, value in event["metrics"].items()]
+            if time.monotonic() - self._flushed > FLUSH_EVERY_S:
+                self._flush()
+
+    def finish(self) -> str | None:
+        """Record the result and close the run. Returns what went wrong, if anything did."""
+        self._flush()
+        self._submit(self._log_result)
+        self._submit(self._log_files)
+        self._submit(self._log_pictures)
+        self._submit(lambda: self._client.set_terminated(self._run, STATUS.get(self._result.verdict, "FAILED")))
+        self._thread.shutdown()
+        return self._failure
+
+    def _submit(self, work: Callable[[], object]) -> None:
+        self._thread.submit(self._attempt, lambda: self._result.mlflow_run_id and work())
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            log.exception("MLflow failed")
+            self._failure = self._failure or describe(error)
+
+    def _flush(self) -> None:
+        points, self._points, self._flushed = self._points, [], time.monotonic()
+        self._submit(lambda: self._log(points))
+
+    def _start(self) -> None:
+        self._client, experiment = open_experiment()
+        tags = {"mlflow.source.name": "runner", **_tags_of_placement(self._result)}
+        self._run = self._result.mlflow_run_id = self._client.create_run(experiment, self._started, tags).info.run_id
+        self._log(params={key.removeprefix("choice."): value for key, value in _flattened(self._config)})
+        self._client.log_text(self._run, yaml.safe_dump(self._config, sort_keys=False), "config.yaml")
+
+    def _log_result(self) -> None:
+        result = self._result
+        metrics = {name: value for name, value in result.metrics.items() if not (name == "loss" and result.losses)}
+        tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message")}
+        tags |= dict(_flattened({"version": result.versions, "provenance": result.provenance}))
+        tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
+        for name, check in result.checks.items():
+            tags[f"check.{name}"] = wording.status(check)
+            numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
+            metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
+        self._log([(name, value, _now(), 0) for name, value in metrics.items()], tags=tags)
+
+    def _log_files(self) -> None:
+        self._result.save(self._folder / "result.json")
+        for name in ("result.json", "worker.log", "predictions.csv"):
+            if (self._folder / name).exists():
+                self._client.log_artifact(self._run, str(self._folder / name))
+        if self._result.checks:
+            checks = [{"check": name, **dataclasses.asdict(check)} for name, check in self._result.checks.items()]
+            self._log_table(checks, "checks.json")
+        if self._result.predictions:
+            self._log_table(list(wording.top5_rows(self._result.predictions)), "top5.json")
+
+    def _log_table(self, rows: list[dict[str, Any]], name: str) -> None:
+        self._client.log_table(self._run, {column: [row[column] for row in rows] for column in rows[0]}, name)
+
+    def _log_pictures(self) -> None:
+        if self._result.losses or self._result.predictions:
+            from runner.reports import pictures  # matplotlib takes a second to import
+
+            with tempfile.TemporaryDirectory() as folder:
+                pictures.draw(self._result, Path(folder))
+                self._client.log_artifacts(self._run, folder)
+
+    def _log(
+        self,
+        points: list[Point] | None = None,
+        params: Mapping[str, object] | None = None,
+        tags: Mapping[str, object] | None = None,
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        # A NaN breaks the run's page, and an infinity is stored as a finite number.
+        finite = [point for point in points or [] if math.isfinite(point[1])]
+        tags = {**(tags or {}), **{f"non_finite.{p[0]}": p[1] for p in points or [] if not math.isfinite(p[1])}}
+        self._client.log_batch(
+            self._run,
+            [Metric(_key(name), value, when, step) for name, value, when, step in finite],
+            [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
+            [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
+        )
+
+
+def _tags_of_placement(result: Result) -> dict[str, str]:
+    device = result.device
+    tags = {"mlflow.runName": wording.title(result), "device.requested": device.requested}
+    if device.executed_on:
+        tags |= {"device.executed_on": device.executed_on, "stand_in": str(device.stand_in).lower()}
+    return tags
+
+
+def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    env = {name: "***" if SECRET_NAME.search(name) else value for name, value in config["device"]["env"].items()}
+    return {**config, "device": {**config["device"], "env": env}}
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w.\- ]", "_", name)[:LONGEST_KEY]
+
+
+def _now() -> int:
+    return int(time.time() * 1000)

@@ -1,0 +1,38 @@
+"""`python -m runner ui`: MLflow's UI on the store that runs write to, for this machine alone."""
+
+import argparse
+import os
+import socket
+import sys
+from pathlib import Path
+
+from runner.reports import terminal
+from runner.result import EXIT_CODES
+from runner.supervisor.store import SQLITE, tracking_uri
+
+LOOPBACK = "127.0.0.1"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m runner ui", description="Open MLflow's UI on the runs.")
+    parser.add_argument("--port", type=int, default=5000)
+    port, uri = parser.parse_args(argv).port, tracking_uri()
+    if obstacle := _obstacle(uri, port):
+        terminal.mistake(obstacle)
+        return EXIT_CODES["invalid"]
+    print(f"MLflow's UI will be at http://{LOOPBACK}:{port} in a moment. Ctrl-C stops it.", flush=True)
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # a pool of processes that viewing never needs
+    server = ["server", "--backend-store-uri", uri, "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
+    return os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server])
+
+
+def _obstacle(uri: str, port: int) -> str | None:
+    if uri.startswith(("http://", "https://")):
+        return "MLFLOW_TRACKING_URI names a server, which has a UI of its own: open that address in a browser"
+    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
+        return f"there are no runs in {uri.removeprefix(SQLITE)}; run a job from this folder first"
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except (OSError, OverflowError):
+        return f"port {port} is not free; choose another with --port"
+    return None

@@ -1,0 +1,108 @@
+"""Files of weights: safetensors, which we also write, and torch's own, read without running their pickles."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from runner.errors import InvalidInput, describe, listing
+from runner.files import atomically
+from runner.step import Tensors, snapshot
+
+FORMAT = 1
+METADATA_KEY = "runner"
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    tensors: Tensors
+    classes: list[str] | None = None  # what the head's outputs stand for
+    source: str | None = None  # where cached weights first came from
+
+    def load_into(self, model: nn.Module, *, new_head: int | None = None, advice: str = "") -> None:
+        """Load every tensor or refuse. The tensors of a head with `new_head` outputs may keep their fresh values."""
+        own = model.state_dict()
+        reshaped = {name for name, tensor in self.tensors.items() if name in own and own[name].shape != tensor.shape}
+        head = {name for name in reshaped if own[name].shape[:1] == (new_head,)}
+        tensors = {**self.tensors, **{name: own[name] for name in head}}
+        loaded = {own[name].data_ptr() for name in tensors if name in own}  # a tied tensor may be stored once
+        missing = {name for name, tensor in own.items() if tensor.data_ptr() not in loaded}
+        faults = {
+            "missing": [name for name in missing if not name.endswith("num_batches_tracked")],
+            "not in the model": list(tensors.keys() - own.keys()),
+            "of another shape": [
+                f"{name} {list(tensors[name].shape)} (the model's is {list(own[name].shape)})"
+                for name in reshaped - head
+            ],
+        }
+        if any(faults.values()):
+            found = "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
+            raise InvalidInput(f"{self.path} does not fit the model. Tensors {found}. {advice}")
+        model.load_state_dict(tensors, strict=False)
+
+
+def read_weights(path: Path) -> WeightsFile:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
+        return _read_safetensors(path) if is_safetensors else _read_torch(path)
+    except pickle.UnpicklingError as error:
+        raise InvalidInput(f"{path} is neither safetensors nor a torch file of weights only") from error
+    except (OSError, EOFError, RuntimeError, ValueError, LookupError, safetensors.SafetensorError) as error:
+        raise InvalidInput(f"cannot read weights from {path}: {describe(error)}") from error
+
+
+def save_weights(
+    path: Path, model: nn.Module, *, classes: Sequence[str] | None = None, source: str | None = None
+) -> None:
+    ours = {"format": FORMAT, "classes": list(classes) if classes else None, "source": source}
+    with atomically(path) as partial:
+        metadata = {"format": "pt", METADATA_KEY: json.dumps(ours)}
+        safetensors.torch.save_file(snapshot(model.state_dict()), str(partial), metadata)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """SHA-256 of the names and values, whatever file they came from."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _read_safetensors(path: Path) -> WeightsFile:
+    with safetensors.safe_open(str(path), "pt") as file:
+        ours = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    if ours.get("format", FORMAT) > FORMAT:
+        raise InvalidInput(f"{path} has format {ours['format']}, from a newer runner; this one reads up to {FORMAT}")
+    return WeightsFile(
+        path, _unprefixed(safetensors.torch.load_file(str(path))), ours.get("classes"), ours.get("source")
+    )
+
+
+def _read_torch(path: Path) -> WeightsFile:
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    for wrapper in ("state_dict", "model", "model_state_dict"):
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    if not (isinstance(content, dict) and all(isinstance(value, torch.Tensor) for value in content.values())):
+        raise InvalidInput(f"{path} holds no state dict")
+    return WeightsFile(path, _unprefixed(content))
+
+
+def _unprefixed(tensors: Tensors) -> Tensors:
+    """Without the prefix that DataParallel adds."""
+    prefix = "module."
+    if all(name.startswith(prefix) for name in tensors):
+        return {name[len(prefix) :]: tensor for name, tensor in tensors.items()}
+    return tensors

@@ -1,0 +1,76 @@
+"""Run a job to its verdict. This file loads before torch does, so that a missing package is reported too."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+from runner.errors import DeviceUnavailable, JobError, describe
+from runner.events import Event, Reporter
+from runner.job import Job
+
+log = logging.getLogger(__name__)
+
+# What every worker needs, by import name and by the name to install.
+REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
+
+
+def main(job_file: Path, events_fd: int) -> None:
+    os.set_inheritable(events_fd, False)
+    with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
+
+        def send(event: Event) -> None:
+            channel.write(json.dumps(event) + "\n")
+
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+        logging.getLogger("runner").setLevel(logging.INFO)
+        job = Job.from_json(job_file.read_text(encoding="utf-8"))
+        sys.path[:0] = job.import_paths
+        run_to_verdict(job, Reporter(send))
+
+
+def run_to_verdict(job: Job, report: Reporter) -> None:
+    warnings = _WarningsToUser(report)
+    logging.getLogger("runner").addHandler(warnings)
+    try:
+        report.stage("setup", "Loading PyTorch")
+        _require_packages()
+        from runner.worker.execute import execute
+
+        execute(job, report)
+    except KeyboardInterrupt:
+        report.verdict("interrupted", "the worker was interrupted")
+    except (Exception, SystemExit) as error:
+        log.exception("The job stopped")
+        if isinstance(error, JobError) and error.stage:
+            report.record(stage=error.stage)
+        report.verdict(error.verdict if isinstance(error, JobError) else "error", describe(error))
+    else:
+        failures = [f"{name}: {check.reason}" for name, check in report.checks.items() if check.passed is False]
+        report.record(stage="check" if failures else None)
+        report.verdict("failed" if failures else "passed", failures[0] if failures else None)
+    finally:
+        logging.getLogger("runner").removeHandler(warnings)
+
+
+def _require_packages() -> None:
+    for module, package in REQUIRED_PACKAGES.items():
+        try:
+            __import__(module)
+        except ImportError as error:
+            raise DeviceUnavailable(f"{sys.executable} cannot import {module} ({error}); install {package}") from error
+
+
+class _WarningsToUser(logging.Handler):
+    """This project's own warnings reach the terminal and the result. Those of libraries stay in the log."""
+
+    def __init__(self, report: Reporter) -> None:
+        super().__init__()
+        self._report = report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            self._report.warning(record.getMessage())

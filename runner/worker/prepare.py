@@ -1,0 +1,136 @@
+"""From a job's model and data to the step that a device is given."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from runner.checks.reference import rehearse
+from runner.checks.waking import wake
+from runner.data import DataRequest, Dataset, Feed
+from runner.dispatch import instantiate
+from runner.errors import InvalidInput
+from runner.events import Reporter
+from runner.job import Job
+from runner.model import Classifier, Model
+from runner.modes.trial import Classes, Workload
+from runner.step import Step
+from runner.weights import fingerprint, read_weights
+from runner.worker.classes import classes_of_head, labels_for_head
+from runner.worker.initial_weights import build_network, seed_everything
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 12
+
+
+def prepare(job: Job, report: Reporter) -> Workload:
+    training = job.mode.name == "train"
+    report.stage("setup", "Loading the model")
+    seed_everything(job.seed)
+    model = instantiate(job.model, Model)
+    checkpoint = read_weights(Path(job.weights.checkpoint)) if job.weights.checkpoint else None
+
+    report.stage("data", "Reading the data")
+    feed = _open_feed(job, model, training)
+    dataset = feed.dataset
+
+    report.stage("setup", "Loading the weights")
+    ids = checkpoint.classes if checkpoint else None
+    # Training on classes gives the head one output for each of them.
+    new_head = training and bool(dataset.classes)
+    ids = list(dataset.classes) if new_head else ids
+    network, source = build_network(job, model, len(ids) if ids else model.num_classes, checkpoint, new_head=new_head)
+    weights = {"source": source, "sha256": fingerprint(network)}
+
+    report.stage("data", "Reading the first batch")
+    classes = None
+    if model.inputs.batch is None:
+        classes = _classes(network, feed, ids)
+        feed = _labelled(job, feed, classes)
+    step = _step(network, feed, classifier=classes is not None)
+    if woken := not training and source == "random":
+        wake(step)
+
+    repeat_batch = _repeats_batch(job, dataset)
+    steps = _count_steps(job, feed, repeat_batch)
+    if training:
+        step = dataclasses.replace(step, optimizer=job.optimizer, schedule=job.optimizer.schedule(steps))
+    evaluation = _evaluation(job, model, feed, classes) if training else None
+    if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels):
+        raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
+
+    data = {"source": dataset.description, "examples": len(dataset), "batch_size": feed.batch_size}
+    if evaluation:
+        data["evaluated_on"] = evaluation.dataset.description
+    if model.inputs.preprocessing:
+        data["preprocessing"] = model.inputs.preprocessing
+    report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
+    return Workload(step, feed, steps, repeat_batch, classes, evaluation)
+
+
+def _open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
+    different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
+    request = DataRequest(model.inputs, training, batch_size or job.batch_size, different_batches, job.seed)
+    dataset = instantiate(job.data, Dataset, request)
+    if not len(dataset):
+        raise InvalidInput(f"there are no examples in {dataset.description}")
+    size = dataset.batch_size or request.batch_size
+    if training and len(dataset) < size:
+        log.warning(f"With {len(dataset)} examples and batch_size={size}, each batch holds some of them twice.")
+    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
+
+
+def _step(network: nn.Module, feed: Feed, *, classifier: bool) -> Step:
+    module, root = (Classifier(network), "network") if classifier else (network, "")
+    return Step(module, feed.first_batch(), seed=feed.seed, root=root)
+
+
+def _classes(network: nn.Module, feed: Feed, ids: list[str] | None) -> Classes:
+    outputs, _ = rehearse(_step(network, feed, classifier=True).copy())
+    size = outputs["logits"].shape[1]
+    if ids and len(ids) > size:
+        raise InvalidInput(f"there are {len(ids)} classes, but the model has only {size} outputs")
+    # A head that cannot be resized keeps its spare outputs.
+    return classes_of_head(size, [*ids, *(f"unused {index}" for index in range(len(ids), size))] if ids else None)
+
+
+def _labelled(job: Job, feed: Feed, classes: Classes) -> Feed:
+    labels = labels_for_head(feed.dataset, classes)
+    if feed.training and labels is None:
+        if not _repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
+            raise InvalidInput(
+                f"training needs a folder for each class in {feed.dataset.description}; "
+                "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
+            )
+        # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.
+        labels = np.resize(np.random.RandomState(job.seed).permutation(len(classes.ids)), len(feed.dataset)).tolist()
+    return dataclasses.replace(feed, labels=labels)
+
+
+def _repeats_batch(job: Job, dataset: Dataset) -> bool:
+    if job.mode.repeat_batch is None:
+        return dataset.repeat_batch and not job.mode.epochs
+    return job.mode.repeat_batch
+
+
+def _count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
+    if feed.training and job.mode.epochs:
+        return feed.batches_in(job.mode.epochs)
+    return job.mode.steps or (DEFAULT_STEPS if feed.training or repeat_batch else feed.batches_in(1))
+
+
+def _evaluation(job: Job, model: Model, feed: Feed, classes: Classes | None) -> Feed | None:
+    if not (classes and feed.dataset.labels is not None and (job.mode.epochs or job.mode.min_accuracy is not None)):
+        return None
+    held_out = _open_feed(job, model, False, job.mode.eval_batch_size)
+    labels = labels_for_head(held_out.dataset, classes)
+    if held_out.dataset.description == feed.dataset.description:
+        log.warning(
+            "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
+        )
+    return None if labels is None else dataclasses.replace(held_out, labels=labels)
