@@ -1,6 +1,7 @@
 """ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 from runner.devices.base import Device, Executable, HostDriven
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
-from runner.export import fx2onnx, program
+from runner.export import fx2onnx, legacy, program
 from runner.export.graph import Array
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE
 from runner.job import DeviceSettings
@@ -20,6 +21,7 @@ from runner.step import State, Step, Tensors
 
 CPU = "CPUExecutionProvider"
 ERRORS_ONLY = 3
+EXPORTERS = {"fx2onnx": fx2onnx.export, "legacy": legacy.export}
 
 
 class OnnxRuntime(Device):
@@ -37,7 +39,7 @@ class OnnxRuntime(Device):
                 raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        return OnnxExecutable(self, step, fx2onnx.export(step), folder / "step.onnx")
+        return OnnxExecutable(self, step, EXPORTERS[self.settings.exporter](step), folder / "step.onnx")
 
     def versions(self) -> dict[str, str]:
         return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
@@ -50,16 +52,26 @@ class OnnxRuntime(Device):
         options.log_severity_level = ERRORS_ONLY
         options.intra_op_num_threads = torch.get_num_threads()
         # Threads that spin on after a run would compete with the reference's.
-        entries = {"session.force_spinning_stop": 1, **self.settings.options}
+        entries = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1}
+        entries |= self.settings.options
         for key, value in entries.items():
             options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
         board = {} if self.settings.index is None else {"device_id": self.settings.index}
-        providers = [(name, {} if name == CPU else board) for name in self.providers]
+        own_options = {CPU: {}, "CUDAExecutionProvider": {**board, "use_tf32": 0}}
+        providers = [(name, own_options.get(name, board)) for name in self.providers]
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
         # A provider that fails to start is dropped with no more than a line in the log.
         if dropped := set(self.providers) - set(session.get_providers()):
             raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
         return session
+
+    def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
+        """The kinds of nodes that no provider of the user's would take."""
+        if self.providers[0] == CPU:
+            return []
+        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
+        counts = Counter(node.op_type for part in parts for node in part.get_nodes())
+        return [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]
 
 
 class OnnxExecutable(HostDriven):
@@ -109,6 +121,7 @@ class OnnxExecutable(HostDriven):
     def _load(self) -> None:
         program.save(self._model, self._path, {STATE + name: self._state[name] for name in sorted(self._frozen)})
         self._session = self._device.load(self._path)
+        self.fallbacks = self._device.left_to_cpu(self._session)
         variable = [name for name in _named(self._model.graph.input, STATE) if name not in self._frozen]
         bindings = []
         for now, following in ((self._state, self._spare), (self._state | self._spare, self._state)):

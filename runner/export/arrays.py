@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from runner.export.graph import Shape, Value
+from runner.export.graph import Array, Shape, Value
 
 
 def reduce(operator: str, x: Value, axes: Iterable[int], keep: bool = True) -> Value:
@@ -103,3 +103,9 @@ def flat_positions(indices: Sequence[Value], lengths: Sequence[int]) -> Value:
         for axis, (index, length) in enumerate(zip(indices, lengths, strict=True))
     ]
     return sum(terms[1:], terms[0])
+
+
+def grid(counts: Iterable[int], steps: Iterable[int], space: Shape) -> Array:
+    """The flat positions in `space` of a regular grid that starts at the origin."""
+    axes = [np.arange(count) * step for count, step in zip(counts, steps, strict=True)]
+    return np.ravel_multi_index(np.meshgrid(*axes, indexing="ij"), space).ravel()

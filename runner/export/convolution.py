@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.export import arrays
-from runner.export.graph import Array, Shape, Value
+from runner.export.graph import Shape, Value
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Convolution:
         outputs, inputs, *kernel = weight_shape
         padded = arrays.pad(x, self.before, self.after)
         pixels = padded.reshape(x.shape[0], inputs, -1).transpose(0, 2, 1)
-        corners = _grid(dy.shape[2:], self.strides, padded.shape[2:])
-        taps = _grid(kernel, self.dilations, padded.shape[2:])
+        corners = arrays.grid(dy.shape[2:], self.strides, padded.shape[2:])
+        taps = arrays.grid(kernel, self.dilations, padded.shape[2:])
         if len(taps) > 1 or len(corners) != pixels.shape[1]:
             pixels = pixels.apply("Gather", x.graph.constant(corners[:, None]) + taps, axis=1)
         patches = pixels.reshape(-1, len(taps) * inputs)
@@ -96,9 +96,3 @@ def _corner(x: Value, shape: Shape) -> Value:
 
 def _per_channel(dy: Value) -> Value:
     return arrays.total(dy, [0, *range(2, dy.rank)], keep=False)
-
-
-def _grid(counts: Sequence[int], steps: Sequence[int], space: Shape) -> Array:
-    """The flat positions in `space` of a regular grid that starts at the origin."""
-    axes = [np.arange(count) * step for count, step in zip(counts, steps, strict=True)]
-    return np.ravel_multi_index(np.meshgrid(*axes, indexing="ij"), space).ravel()

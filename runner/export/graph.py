@@ -48,6 +48,12 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def static(self) -> Array:
+        """The content of a value that must be known at export."""
+        if self not in self.graph.constants:
+            raise Unsupported("it takes a shape or an option from a tensor's values")
+        return self.graph.constants[self]
+
     def apply(self, operator: str, *operands: "Operand", **attributes: Any) -> "Value":
         return self.graph.op(operator, self, *operands, **attributes)
 
@@ -162,6 +168,8 @@ class Graph:
     def multi(self, operator: str, count: int, *operands: Operand, **attributes: Any) -> list[Value]:
         """Add a node with `count` outputs. ONNX validates it and infers their shapes."""
         inputs = self._as_values(operands)
+        while inputs[-1] is None:  # ONNX Runtime's fusions crash on an empty last input
+            inputs.pop()
         name = f"{operator}_{len(self.nodes)}"
         names = [f"{name}.{index}" for index in range(count)]
         proto = helper.make_node(operator, [x.name if x else "" for x in inputs], names, name, **attributes)

@@ -1,8 +1,8 @@
 """Which module, and which line of the user's code, is running."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -21,9 +21,9 @@ class Whereabouts:
         self._paths = {module: path for path, module in model.named_modules()}
         self._running = [""]
 
-    @contextmanager
+    @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with ExitStack() as hooks:
+        with contextlib.ExitStack() as hooks:
             for module in self._paths:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter))
                 hooks.enter_context(module.register_forward_hook(self._leave))
@@ -47,4 +47,4 @@ class Whereabouts:
 
 
 def is_user_code(file: str) -> bool:
-    return not file.startswith((_TORCH, _EXPORTERS, "<"))
+    return not file.startswith((_TORCH, _EXPORTERS, contextlib.__file__, "<"))

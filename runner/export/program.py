@@ -20,6 +20,7 @@ from runner.files import atomically
 from runner.step import Step, slot_name
 
 BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"
+DATA_DEPENDENT = "a shape or a branch depends on a tensor's values"
 PAGE = 65536  # ONNX Runtime maps external data at aligned offsets without copying it
 
 

@@ -14,7 +14,7 @@ from runner.export.program import Program, cannot_export, numpy_dtype
 
 
 def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> list[Value]:
-    traced.graph.eliminate_dead_code(is_impure_node=lambda node: node.op in ("placeholder", "output"))
+    traced.graph.eliminate_dead_code(is_impure_node=_must_stay)
     values: dict[fx.Node, Any] = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in traced.graph.nodes:
         if node.op == "get_attr":
@@ -29,6 +29,12 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
             except Unsupported as error:
                 raise cannot_export("fx2onnx", called, origin, str(error)) from error
     return [values[result] for result in traced.graph.find_nodes(op="output")[0].args[0]]
+
+
+def _must_stay(node: fx.Node) -> bool:
+    # A few of torch's decompositions write in place. Nothing uses such a node, but to drop it would lose the write.
+    writes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return writes or node.op in ("placeholder", "output")
 
 
 def _lower_call(node: fx.Node, program: Program, values: dict[fx.Node, Any]) -> Any:

@@ -23,13 +23,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.errors import describe
+from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
 from runner.export.graph import Origin
 from runner.export.origins import Whereabouts, is_user_code
-from runner.export.program import cannot_export
+from runner.export.program import DATA_DEPENDENT, cannot_export
 from runner.step import Step
 
-_DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def trace(step: Step) -> Trace:
         }
         batch = {key: tensor.clone() for key, tensor in zip(step.sample, tensors[len(weights) :], strict=True)}
         gradients = {}
-        with labeller, labeller.whereabouts.following(), torch.set_grad_enabled(step.training):
+        with labeller, WholeLstmLayers(), labeller.whereabouts.following(), torch.set_grad_enabled(step.training):
             results = torch.func.functional_call(step.module, state, kwargs=batch)
             if step.training:
                 found = torch.autograd.grad(results["loss"], [state[prefix + n] for n in trainable], allow_unused=True)
@@ -127,6 +128,5 @@ class _Labeller(TorchDispatchMode):
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
         source = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         operator, origin = self._unfinished or ("the code", Origin(self.whereabouts.module, "forward", source))
-        data_dependent = isinstance(error, _DATA_DEPENDENT)
-        cause = "a shape or a branch depends on a tensor's values" if data_dependent else describe(error)
+        cause = DATA_DEPENDENT if isinstance(error, _NEEDS_VALUES) else describe(error)
         return cannot_export("fx2onnx", operator, origin, cause)

@@ -1,4 +1,4 @@
-"""Convolution, normalization, pooling and interpolation, forward and backward."""
+"""Convolution, normalization, the LSTM, pooling and interpolation, forward and backward."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ import torch
 
 from runner.export import arrays, normalization, resampling
 from runner.export.convolution import Convolution
+from runner.export.fx2onnx.lstm import LSTM, LSTM_BACKWARD
 from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers
 from runner.export.graph import Array, Shape, Value
+from runner.export.recurrent import Lstm
 
 Sizes = Sequence[int]
 
@@ -85,6 +87,16 @@ def layer_norm(site: Site, x: Value, shape: Sizes, weight: Value | None, bias: V
 def layer_norm_backward(site: Site, dy: Value, x: Value, shape: Sizes, *saved: Any) -> list[Value]:
     mean, inverse_deviation, weight, _, _ = saved
     return normalization.layer_norm_gradients(dy, x, weight, mean, inverse_deviation, len(shape))
+
+
+@lowers(LSTM)
+def lstm(site: Site, operands: Sequence[Value]) -> list[Value]:
+    return Lstm(*operands).forward()
+
+
+@lowers(LSTM_BACKWARD)
+def lstm_backward(site: Site, operands: Sequence[Value], *results: Value) -> list[Value]:
+    return list(vars(Lstm(*operands).gradients(*results)).values())
 
 
 def _max_pool(rank: int) -> Rule:

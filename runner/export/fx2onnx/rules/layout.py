@@ -123,10 +123,18 @@ def as_strided(site: Site, x: Value, *view: Any) -> Value:
 
 @lowers(aten.as_strided_scatter)
 def as_strided_scatter(site: Site, x: Value, new: Value, *view: Any) -> Value:
-    positions = _viewed_positions(site, *view).ravel()
-    if np.array_equal(positions, np.arange(x.size)):
+    return _overwrite_elements(x, _viewed_positions(site, *view), new)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(site: Site, x: Value, new: Value, *diagonal: int) -> Value:
+    return _overwrite_elements(x, np.arange(x.size).reshape(x.shape).diagonal(*diagonal), new)
+
+
+def _overwrite_elements(x: Value, positions: Array, new: Value) -> Value:
+    if np.array_equal(positions.ravel(), np.arange(x.size)):
         return new.reshape(*x.shape)
-    return arrays.put(x.reshape(-1), 0, site.graph.constant(positions), new.reshape(-1)).reshape(*x.shape)
+    return arrays.put(x.reshape(-1), 0, x.graph.constant(positions.ravel()), new.reshape(-1)).reshape(*x.shape)
 
 
 def _viewed_positions(site: Site, shape: Sequence[int], strides: Sequence[int], offset: int | None) -> Array:

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - timm_train
+  - _self_
+
+mode:
+  exporter: legacy

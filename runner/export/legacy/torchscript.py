@@ -1,0 +1,180 @@
+"""torch's deprecated TorchScript exporter, which is used in this file alone."""
+
+import inspect
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from runner.errors import ExportError, describe
+from runner.export.graph import OPSET, Origin
+from runner.export.origins import Whereabouts
+from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
+from runner.step import Step
+
+MARK = re.compile(r"call@(\d+)")
+SHAPE_QUERIES = {Tensor.size, Tensor.numel, torch.numel, Tensor.__len__, Tensor.shape.__get__}  # type: ignore[attr-defined]
+DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+TO_PYTHON = {"__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a torch function by the model."""
+
+    function: str
+    origin: Origin
+    tracked: bool = True  # by autograd
+
+
+@dataclass(frozen=True)
+class Forward:
+    """The forward pass as torch wrote it. Its outputs are the model's, and then each buffer's final value."""
+
+    graph: onnx.GraphProto
+    weights: dict[str, str]  # the name in the model of each input that is a weight
+    outputs: list[str]
+    calls: list[Call]
+
+    def call_behind(self, node: onnx.NodeProto) -> Call | None:
+        return _marked_call(node.name, self.calls)
+
+
+def export_forward(step: Step) -> Forward:
+    if "dynamo" not in inspect.signature(torch.onnx.export).parameters or not hasattr(torch.onnx, "TrainingMode"):
+        raise ExportError(
+            f"torch {torch.__version__} no longer has the TorchScript exporter. Use mode.exporter=fx2onnx."
+        )
+    traced = _Traced(step.copy())  # tracing runs the model, which moves its buffers
+    file = io.BytesIO()
+    try:
+        torch.onnx.export(
+            traced,
+            tuple(tensor.clone() for tensor in step.sample.values()),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[BATCH + key for key in step.sample],
+            training=torch.onnx.TrainingMode.PRESERVE,
+            export_params=False,
+            do_constant_folding=False,
+            keep_initializers_as_inputs=True,
+        )
+    except ExportError:
+        raise
+    except Exception as error:
+        call = traced.marker.blame(error)
+        raise cannot_export("legacy", call.function, call.origin, describe(error).partition(". ")[0]) from error
+    return Forward(onnx.load_from_string(file.getvalue()).graph, traced.weights, traced.outputs, traced.marker.calls)
+
+
+class _Traced(nn.Module):
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step, self.module, self.training = step, step.module, step.training
+        for module in step.module.modules():
+            module._non_persistent_buffers_set.clear()  # or they would be compiled in as constants
+        names = {id(tensor): name for name, tensor in step.weights().items()}
+        stored = self.state_dict(keep_vars=True)
+        self.weights = {key: names[id(tensor)] for key, tensor in stored.items() if id(tensor) in names}
+        self.marker = _Marker(Whereabouts(step.model))
+        self.outputs: list[str] = []
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        with torch.enable_grad(), self.marker, self.marker.whereabouts.following():
+            results = self.module(**dict(zip(self.step.sample, tensors, strict=True)))
+        buffers = dict(self.step.model.named_buffers())
+        self.outputs = [*(OUTPUT + key for key in results), *(NEXT + name for name in buffers)]
+        return *results.values(), *buffers.values()
+
+
+class _Marker(TorchFunctionMode):
+    """Opens a numbered scope around each torch call. The exporter keeps scopes in the names of its nodes."""
+
+    def __init__(self, whereabouts: Whereabouts) -> None:
+        super().__init__()
+        self.whereabouts = whereabouts
+        self.calls: list[Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, kwargs = torch._C._get_tracing_state(), kwargs or {}
+        if func in SHAPE_QUERIES:  # answered with plain numbers, as shapes are static
+            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+        # The tracer would keep the branch that the sample takes, and only warn.
+        if func.__name__ in TO_PYTHON and _depends_on_inputs(args[0]):
+            raise cannot_export("legacy", func.__name__, self.whereabouts.origin(), DATA_DEPENDENT)
+        if func in DETACHES:
+            return self._detached(args[0])
+        # Under no_grad, but not in the forward method of an autograd Function, which also turns forward mode off.
+        tracked = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
+        with self._scope(func.__name__, tracked):
+            spelled_out = {
+                functional.embedding: self._embedding,
+                functional.rms_norm: _rms_norm,
+                torch.rms_norm: _rms_norm,
+            }
+            return spelled_out.get(func, func)(*args, **kwargs)
+
+    def _embedding(self, tokens: Tensor, table: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
+        """The exporter forgets that the padding row gets no gradient."""
+        rows = functional.embedding(tokens, table, **options)
+        if padding_idx is None:
+            return rows
+        return torch.where((tokens == padding_idx % table.shape[0]).unsqueeze(-1), self._detached(rows), rows)
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        """The exporter drops `detach`, so it is marked by a node that changes nothing."""
+        with self._scope("detach", tracked=False):
+            return tensor.detach().neg().neg() if tensor.is_floating_point() else tensor
+
+    @contextmanager
+    def _scope(self, function: str, tracked: bool) -> Iterator[None]:
+        tracer = torch._C._get_tracing_state()
+        tracer.push_scope(f"runner::call@{len(self.calls)}")
+        self.calls.append(Call(function, self.whereabouts.origin(), tracked))
+        yield
+        tracer.pop_scope()
+
+    def blame(self, error: Exception) -> Call:
+        """torch's message quotes the traced node, scope included, or else names its operator."""
+        operator = re.search(r"aten::(\w+)|operator (\w+)", str(error))
+        named = (operator[1] or operator[2]) if operator else "the code"
+        alike = (call for call in self.calls if call.function.strip("_") in named or named in call.function)
+        return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.whereabouts.module)))
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """The exporter lacks it."""
+    mean_square = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
+    normalized = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return normalized if weight is None else normalized * weight
+
+
+def _marked_call(text: str, calls: list[Call]) -> Call | None:
+    """Of the first node that `text` names, the innermost call."""
+    marks = next(filter(None, map(MARK.findall, text.splitlines())), None)
+    return calls[int(marks[-1])] if marks else None
+
+
+def _depends_on_inputs(tensor: Tensor) -> bool:
+    pending, seen = [torch._C._get_value_trace(tensor)], set()  # type: ignore[attr-defined]
+    while pending:
+        value = pending.pop()
+        if value.node().kind() == "prim::Param":
+            return True
+        if value.unique() not in seen:
+            seen.add(value.unique())
+            pending += value.node().inputs()
+    return False

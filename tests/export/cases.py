@@ -1,0 +1,423 @@
+"""Uses of torch's operators, over generated shapes and attributes. Each gives a function and its operands."""
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+CASES = {}
+FX2ONNX_ONLY = set()  # what torch's TorchScript exporter cannot write, or writes with operators that lack a gradient
+
+
+class Draw:
+    def __init__(self, data):
+        self.draw = data.draw
+        torch.manual_seed(self.int(0, 99))
+
+    def int(self, low, high):
+        return self.draw(st.integers(low, high))
+
+    def ints(self, count, low, high):
+        return [self.int(low, high) for _ in range(count)]
+
+    def one_of(self, *options):
+        return self.draw(st.sampled_from(options))
+
+    def flag(self):
+        return self.draw(st.booleans())
+
+    def tensor(self, rank=None, low=2, high=4):
+        return torch.randn(self.ints(rank or self.int(1, 4), low, high))
+
+    def broadcastable(self, x):
+        return torch.randn([self.one_of(length, 1) for length in x.shape[self.int(0, x.ndim) :]])
+
+    def axis(self, x):
+        return self.int(-x.ndim, x.ndim - 1)
+
+    def axes(self, x):
+        return sorted(self.draw(st.sets(st.integers(0, x.ndim - 1), min_size=1)))
+
+
+def case(name=None, legacy=True):
+    def register(build):
+        CASES[name or build.__name__] = build
+        if not legacy:
+            FX2ONNX_ONLY.add(name or build.__name__)
+        return build
+
+    return register
+
+
+def table(build, legacy=True, **functions):
+    for name, function in functions.items():
+        case(name, legacy)(lambda d, function=function: build(d, function))
+
+
+def unary(d, function):
+    return function, [d.tensor() * 3]
+
+
+def binary(d, function):
+    x = d.tensor()
+    return function, d.draw(st.permutations([x, d.broadcastable(x)]))
+
+
+def on_matrices(d, function):
+    return function, [d.tensor(d.int(2, 4))]
+
+
+def on_an_axis(d, function):
+    x = d.tensor()
+    axis = d.axis(x)
+    return lambda x: function(x, axis), [x]
+
+
+def reduction(d, function):
+    x = d.tensor()
+    axes, keep = d.axes(x), d.flag()
+    return lambda x: function(x, dim=axes, keepdim=keep), [x]
+
+
+def on_images(d, function):
+    return function, [torch.randn(d.int(1, 2), 4, *(2 * half for half in d.ints(2, 2, 4)))]
+
+
+def each(*functions):
+    return lambda *operands: [function(*operands) for function in functions]
+
+
+def assign_slices(x):
+    y = x.clone()
+    y[..., 1:] = x[..., :-1] * 2
+    y[0] += 1
+    return y
+
+
+def without_gradient(x):
+    with torch.no_grad():
+        scale = x.exp()
+    return x * scale + x * x.detach()
+
+
+table(
+    unary,
+    relus=each(F.relu, F.relu6, F.hardtanh, lambda x: F.leaky_relu(x, 0.2), lambda x: F.relu(x * 2, inplace=True)),
+    exponential_units=each(F.elu, F.selu, lambda x: F.celu(x, 2.0), F.softplus, F.logsigmoid),
+    gates=each(torch.sigmoid, torch.tanh, F.silu, F.mish, F.hardsigmoid, F.hardswish),
+    gelu=each(F.gelu, lambda x: F.gelu(x, approximate="tanh")),
+    signs=each(torch.abs, torch.neg, torch.sign, torch.floor, torch.ceil, torch.round),
+    trigonometry=each(torch.sin, torch.cos, torch.atan, torch.erf, lambda x: (x.tanh()).tan()),
+    logarithms=lambda x: each(torch.log, torch.log2, torch.log1p, torch.sqrt, torch.rsqrt, torch.reciprocal)(x * x + 1),
+    powers=each(lambda x: (x / 4).exp(), torch.square, lambda x: (x / 4) ** 3, lambda x: 1.5**x, lambda x: 2 - x),
+    clamps=each(lambda x: x.clamp(-1, 2), lambda x: x.clamp(min=0.5), lambda x: x.masked_fill(x > 1, -2.0)),
+    casts=each(lambda x: (x.double() * 2).float(), lambda x: x.long() + x, lambda x: (x > 0) * x),
+    creations=lambda x: x * torch.full_like(x, 2) + torch.zeros_like(x) + x.new_ones(1) + torch.tensor([2.0]),
+    whole_reductions=each(torch.sum, torch.mean, torch.max, torch.min, lambda x: x.flatten().argmax()),
+    reshapes=each(
+        torch.flatten, lambda x: x[None].squeeze(0), lambda x: x.view(-1, 1), lambda x: x.expand(2, *x.shape)
+    ),
+    repeats=each(lambda x: x.repeat(2, *[3] * x.ndim), lambda x: x.repeat_interleave(2, 0)),
+    slices=each(lambda x: x[1:], lambda x: x[..., ::2], lambda x: x[-1], lambda x: x[:-1][:5]),
+    slice_assignment=assign_slices,
+    without_gradient=without_gradient,
+)
+table(
+    unary,
+    legacy=False,
+    inverse_trigonometry=lambda x: each(torch.asin, torch.acos, torch.sinh, torch.cosh, torch.expm1)(x.tanh() / 2),
+    truncation=each(
+        torch.trunc, lambda x: x.fmod(2), lambda x: x % 2, lambda x: x.detach() // 2, lambda x: x.long() // 2
+    ),
+    filling=each(lambda x: x.clone().fill_(2), lambda x: x.clone().fill_(x.sum()), lambda x: x.new_zeros(2)),
+    masked_assignment=lambda x: x.index_put((x > 0,), torch.tensor(2.0)),
+    number_tables=lambda x: x.sum() * torch.linspace(0, 1, 3) + torch.eye(3),
+)
+table(
+    binary,
+    arithmetic=each(torch.add, torch.sub, torch.mul, lambda a, b: a / (b * b + 1), lambda a, b: a.add(b, alpha=2)),
+    tensor_power=lambda a, b: (a * a + 0.5) ** b.tanh(),
+    extremes=each(torch.maximum, torch.minimum, lambda a, b: torch.where(a > b, a, 2 * b), lambda a, b: a.clamp(min=b)),
+    comparisons=each(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, lambda a, b: (a + b).isnan()),
+    logic=lambda a, b: each(
+        torch.logical_and, torch.logical_or, torch.logical_xor, lambda p, q: ~(p & q) ^ (p | q.logical_not())
+    )(a > 0, b > 0),
+)
+table(
+    reduction,
+    sum=torch.sum,
+    mean=torch.mean,
+    amax=torch.amax,
+    amin=torch.amin,
+    var=torch.var,
+    var_mean=lambda x, **options: torch.var_mean(x, unbiased=False, **options),
+    std=torch.std,
+    logsumexp=torch.logsumexp,
+    l1_norm=lambda x, **options: torch.linalg.vector_norm(x, 1, **options),
+    l2_norm=lambda x, **options: torch.linalg.vector_norm(x, 2, **options),
+)
+table(
+    on_an_axis,
+    softmax=each(torch.softmax, torch.log_softmax, lambda x, axis: F.normalize(x, dim=axis)),
+    cumsum=torch.cumsum,
+    max_with_position=lambda x, axis: [*x.max(axis), *x.min(axis), x.argmin(axis), (x > 0).any(axis)],
+    top_k=lambda x, axis: [*x.topk(2, axis), *x.sort(axis, descending=True)],
+    split_and_join=lambda x, axis: [torch.cat(x.split(1, axis)[::-1], axis), torch.stack(x.unbind(axis))],
+    flip_and_roll=each(lambda x, axis: x.flip(axis), lambda x, axis: x.roll(1, axis)),
+    index_select=lambda x, axis: x.index_select(axis, torch.tensor([1, 0, 1])),
+    windows=lambda x, axis: x.unfold(axis % x.ndim, 2, 1),
+)
+table(
+    on_matrices,
+    transposes=each(lambda x: x.transpose(0, -1), lambda x: x.permute(*range(1, x.ndim), 0)),
+    triangles=each(torch.tril, lambda x: x.triu(1)),
+    indexing=each(
+        lambda x: x[:, torch.tensor([[0, -1], [1, 1]])], lambda x: x[torch.tensor([0, 1]), torch.tensor([1])]
+    ),
+)
+table(on_matrices, legacy=False, diagonal=lambda x: x.diagonal(dim1=-1, dim2=-2))
+table(
+    on_images,
+    pixel_shuffle=each(lambda x: F.pixel_shuffle(x, 2), lambda x: F.pixel_unshuffle(x, 2)),
+    global_pools=each(lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: F.adaptive_max_pool2d(x, 2)),
+    channels_last_pool=lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
+    indices_apart=lambda x: x[:, torch.tensor([0, 3, 3]), :, torch.tensor([1, 2, 2])],
+)
+table(
+    on_images,
+    legacy=False,
+    accumulating_put=lambda x: x.index_put((torch.tensor([0, 0]), torch.tensor([1, 1])), x[0, :2], accumulate=True),
+)
+
+
+@case()
+def prelu(d):
+    x = d.tensor(d.int(2, 4))
+    return F.prelu, [x, torch.randn(d.one_of(1, x.shape[1]))]
+
+
+@case()
+def matmul(d):
+    inner, batch = d.int(1, 4), d.ints(2, 1, 3)
+    left = [*batch[d.int(0, 2) :], d.int(1, 3), inner] if d.int(0, 3) else [inner]
+    right = [*batch[d.int(0, 2) :], inner, d.int(1, 3)] if d.int(0, 3) else [inner]
+    return torch.matmul, [torch.randn(left), torch.randn(right)]
+
+
+@case()
+def linear(d):
+    x, outputs = d.tensor(d.int(2, 3)), d.int(1, 4)
+    return F.linear, [x, torch.randn(outputs, x.shape[-1]), *[torch.randn(outputs)] * d.int(0, 1)]
+
+
+@case()
+def scaled_products(d):
+    rows, inner, columns = d.ints(3, 1, 4)
+    operands = [torch.randn(columns), torch.randn(rows, inner), torch.randn(inner, columns)]
+    return lambda c, a, b: [torch.addmm(c, a, b, beta=0.5, alpha=2), torch.bmm(a[None], b[None])], operands
+
+
+@case()
+def einsum(d):
+    equation = d.one_of("bij,bjk->bik", "bij,k->bk", "...ij,kj->...ik", "ij->ji", "bhwc,hkc->bhwk")
+    lengths = {letter: d.int(2, 3) for letter in "bijkhwc."}
+    terms = equation.partition("->")[0].replace("...", ".").split(",")
+    return lambda *xs: torch.einsum(equation, *xs), [torch.randn([lengths[c] for c in term]) for term in terms]
+
+
+@case()
+def attention(d):
+    queries, keys, causal = d.int(2, 4), d.int(2, 4), d.flag()
+    operands = [torch.randn(2, 2, length, 4) for length in (queries, keys, keys)]
+    bias = [] if causal else [torch.randn(queries, keys)]
+    return lambda *xs: F.scaled_dot_product_attention(*xs, is_causal=causal), operands + bias
+
+
+@case()
+def gather_and_scatter(d):
+    x = d.tensor()
+    axis = d.axis(x)
+    distinct = torch.rand(x.shape).argsort(axis).narrow(axis, 0, 2)
+
+    def function(x, new, distinct, repeated):
+        return [
+            x.gather(axis, repeated),
+            x.scatter(axis, distinct, new),
+            x.scatter(axis, distinct, 2.0),
+            x.scatter_add(axis, repeated, new),
+        ]
+
+    return function, [x, torch.randn(distinct.shape), distinct, distinct % 2]
+
+
+@case()
+def embedding(d):
+    padding = d.one_of(None, 0, -1)
+    tokens = torch.randint(3, d.ints(d.int(1, 2), 3, 5))
+    return lambda table, tokens: F.embedding(tokens, table, padding), [torch.randn(3, d.int(1, 4)), tokens]
+
+
+@case()
+def classification_losses(d):
+    scores = d.tensor(d.int(2, 3), low=3)
+    labels = torch.randint(3, scores[:, 0].shape)
+    labels[0] = 0
+    options = {"reduction": d.one_of("mean", "sum", "none"), "ignore_index": d.one_of(-100, 1)}
+    options["weight"] = torch.rand(scores.shape[1]) + 0.5 if d.flag() else None
+    return lambda x, y: [F.cross_entropy(x, y, **options), F.nll_loss(x, y, **options)], [scores, labels]
+
+
+@case()
+def regression_losses(d):
+    x = d.tensor()
+    losses = each(F.mse_loss, lambda x, y: F.binary_cross_entropy_with_logits(x, y.detach().sigmoid()))
+    return losses, [x, torch.randn(x.shape)]
+
+
+@case()
+def padding(d):
+    mode, x = d.one_of("constant", "reflect", "replicate", "circular"), d.tensor(4, low=3)
+    widths = d.ints(4, -1 if mode == "constant" else 0, 2)
+    return lambda x: F.pad(x, widths, mode, 1.5 if mode == "constant" else None), [x]
+
+
+def window(d, rank):
+    kernel = d.ints(rank, 1, 3)
+    return kernel, d.ints(rank, 1, 3), [d.int(0, size // 2) for size in kernel], d.ints(rank, 1, 2)
+
+
+def convolution(d, rank):
+    kernel, stride, _, dilation = window(d, rank)
+    groups, (inputs, outputs) = d.int(1, 3), d.ints(2, 1, 2)
+    padding = "same" if max(stride + dilation) == 1 and d.flag() else d.ints(rank, 0, 3)
+    x = torch.randn(d.int(1, 2), groups * inputs, *d.ints(rank, 5, 8))
+    operands = [x, torch.randn(groups * outputs, inputs, *kernel) / 4, *[torch.randn(groups * outputs)] * d.int(0, 1)]
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return lambda *xs: getattr(F, f"conv{rank}d")(*xs, **options), operands
+
+
+def transposed_convolution(d, rank):
+    kernel, stride, padding, dilation = window(d, rank)
+    groups, (inputs, outputs) = d.int(1, 3), d.ints(2, 1, 2)
+    extra = [d.int(0, max(pair) - 1) for pair in zip(stride, dilation, strict=True)]
+    x = torch.randn(d.int(1, 2), groups * inputs, *d.ints(rank, 3, 4))
+    operands = [x, torch.randn(groups * inputs, outputs, *kernel), *[torch.randn(groups * outputs)] * d.int(0, 1)]
+    options = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups, "dilation": dilation}
+    return lambda *xs: getattr(F, f"conv_transpose{rank}d")(*xs, **options), operands
+
+
+def volume(d, rank):
+    return torch.randn(d.int(1, 2), 2, *d.ints(rank, 5, 8))
+
+
+def max_pool(d, rank):
+    options = (*window(d, rank), d.flag())
+    return lambda x: getattr(F, f"max_pool{rank}d")(x, *options), [volume(d, rank)]
+
+
+def average_pool(d, rank):
+    options = (*window(d, rank)[:3], d.flag(), d.flag())
+    return lambda x: getattr(F, f"avg_pool{rank}d")(x, *options), [volume(d, rank)]
+
+
+def adaptive_pools(d, rank):
+    size = d.ints(rank, 2, 4)
+    pools = (getattr(F, f"adaptive_{kind}_pool{rank}d") for kind in ("avg", "max"))
+    return each(*(lambda x, pool=pool: pool(x, size) for pool in pools)), [volume(d, rank)]
+
+
+def interpolation(d, rank):
+    mode = d.one_of("nearest", ["linear", "bilinear", "trilinear"][rank - 1], *["bicubic"] * (rank == 2))
+    options = {"size": d.ints(rank, 2, 11)} if d.flag() else {"scale_factor": d.one_of(2.0, 3.0)}
+    options["align_corners"] = None if mode == "nearest" else d.flag()
+    return lambda x: F.interpolate(x, mode=mode, **options), [volume(d, rank)]
+
+
+for build in (convolution, transposed_convolution, max_pool, average_pool, interpolation):
+    table(build, **{f"{build.__name__}_{rank}d": rank for rank in (1, 2, 3)})
+table(adaptive_pools, legacy=False, **{f"adaptive_pools_{rank}d": rank for rank in (1, 2, 3)})
+
+
+@case(legacy=False)
+def antialiased_interpolation(d):
+    size = d.ints(2, 2, 9)
+    resize = (
+        lambda x, mode=mode: F.interpolate(x, size, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
+    )
+    return each(*resize), [volume(d, 2)]
+
+
+@case()
+def unfold_and_fold(d):
+    kernel, stride, padding, dilation = window(d, 2)
+    x, options = volume(d, 2), (kernel, dilation, padding, stride)
+    return lambda x: F.fold(F.unfold(x, *options).tanh(), x.shape[2:], *options), [x]
+
+
+def layer(module, *operands):
+    """With weights that are not the initial ones and zeros, which would hide faults."""
+    for parameter in module.parameters():
+        nn.init.uniform_(parameter, -0.8, 0.8)
+    return module, list(operands)
+
+
+@case()
+def batch_norm(d):
+    x = d.tensor(d.int(2, 4), low=4, high=5) * 2 + 1
+    kind = nn.BatchNorm2d if x.ndim == 4 else nn.BatchNorm1d
+    return layer(
+        kind(x.shape[1], momentum=d.one_of(0.1, 0.3), affine=not d.flag(), track_running_stats=not d.flag()), x
+    )
+
+
+@case()
+def frozen_batch_norm(d):
+    x = d.tensor(4)
+    mean, variance = torch.randn(x.shape[1]), torch.rand(x.shape[1]) + 0.5
+    return lambda x, *affine: F.batch_norm(x, mean, variance, *affine), [x, *torch.randn(2, x.shape[1])]
+
+
+@case()
+def layer_and_rms_norm(d):
+    x = d.tensor(3, low=3, high=5)
+    shape, affine = x.shape[d.int(1, 2) :], not d.flag()
+    return layer(nn.Sequential(nn.LayerNorm(shape, elementwise_affine=affine), nn.RMSNorm(shape, 1e-3, affine)), x)
+
+
+@case()
+def group_and_instance_norm(d):
+    groups, affine = d.int(1, 3), not d.flag()
+    x = torch.randn(2, groups * d.int(1, 2), *d.ints(2, 2, 4))
+    norms = nn.InstanceNorm2d(x.shape[1], affine=affine), nn.Tanh(), nn.GroupNorm(groups, x.shape[1], affine=affine)
+    return layer(nn.Sequential(*norms), x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, core):
+        super().__init__()
+        self.core = core
+
+    def forward(self, x, *initial):
+        y, last = self.core(x, initial or None)
+        return y, *last
+
+
+@case()
+def lstm(d):
+    x, hidden, layers, both = d.tensor(3), d.int(1, 3), d.int(1, 2), not d.flag()
+    core = nn.LSTM(x.shape[2], hidden, layers, bias=not d.flag(), batch_first=d.flag(), bidirectional=both)
+    initial = torch.randn(2, layers * (1 + both), x.shape[0 if core.batch_first else 1], hidden)
+    return layer(Recurrent(core), x, *initial[: d.one_of(2, 0)])
+
+
+@case(legacy=False)
+def gru(d):
+    x = d.tensor(3)
+    return layer(Recurrent(nn.GRU(x.shape[2], d.int(1, 3))), x)
+
+
+@case()
+def transformer_layer(d):
+    heads = d.int(1, 2)
+    block = nn.TransformerEncoderLayer(4 * heads, heads, 8, dropout=0, batch_first=True, norm_first=d.flag())
+    return block, [torch.randn(2, d.int(2, 4), 4 * heads)]

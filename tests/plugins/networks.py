@@ -1,0 +1,94 @@
+"""Small models for `model=custom`."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class ConvNet(nn.Module):
+    def __init__(self, num_classes, middle):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
+        self.middle = middle
+        self.head = nn.Linear(72, num_classes)
+
+    def forward(self, x):
+        features = self.block(x)
+        return self.head(self.middle(features.flatten(1)))
+
+
+def convnet(num_classes=10):
+    return ConvNet(num_classes, nn.Identity())
+
+
+def two_classes():
+    return convnet(2)
+
+
+def imagenet_21k_head():
+    return convnet(21841)
+
+
+def with_dropout():
+    return ConvNet(10, nn.Dropout(0.5))
+
+
+def always_noisy():
+    return ConvNet(10, Lambda(lambda x: x + torch.randn_like(x) / 10))
+
+
+def stubbornly_random():
+    return ConvNet(10, Lambda(lambda x: x * torch.randint(1, 3, x.shape)))
+
+
+def not_a_number():
+    return ConvNet(10, Lambda(lambda x: (-1 - x).sqrt()))
+
+
+def unexportable():
+    return ConvNet(10, Lambda(lambda x: (x + 1).lgamma()))
+
+
+def with_graph_break():
+    return ConvNet(10, Lambda(torch.compiler.disable(lambda x: x + 1)))
+
+
+def deaf():
+    """Its outputs ignore its input."""
+    return ConvNet(10, Lambda(lambda x: x * 0))
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.out = nn.Embedding(20, 6), nn.Linear(6, 1)
+        self.register_buffer("positions", torch.arange(5).expand(1, 5))
+
+    def forward(self, tokens, target, scale):
+        estimate = self.out(self.words(tokens + self.positions).mean(1)).squeeze(1) * scale
+        return {"loss": F.mse_loss(estimate, target), "estimate": estimate, "target": target + 1}
+
+
+def regression():
+    return Regression(), {"tokens": torch.randint(15, (3, 5)), "target": torch.randn(3), "scale": torch.tensor(2.0)}
+
+
+def without_loss():
+    class Encoder(nn.Linear):
+        def forward(self, x):
+            return {"code": super().forward(x)}
+
+    return Encoder(2, 2), {"x": torch.randn(3, 2)}
+
+
+def not_a_model():
+    return "resnet"
