@@ -1,31 +1,56 @@
-"""Eager PyTorch: the `cpu` device, and the reference of every check."""
+"""Eager PyTorch: the devices `cpu` and `cuda`, and the reference of every check."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Callable, cast
 
 import torch
 
-from runner.devices.base import Device, Executable, HostDriven
+from runner.devices.base import Arithmetic, Device, Executable, HostDriven
+from runner.errors import DeviceUnavailable, InvalidInput
 from runner.job import DeviceSettings
 from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+
+HOST = torch.device("cpu")
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FIRST_LOSS_SCALE = 2.0**16
 
 
 class Eager(Device):
     features = frozenset({"warmup", "max_grad_norm"})
-    is_reference = True
 
-    def __init__(self, settings: DeviceSettings) -> None:
+    def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings)
-        self.choose_precision("fp32")
+        if backend not in ("cpu", "cuda"):
+            raise InvalidInput(f"device.backend={backend} is neither cpu nor cuda")
+        self.place = HOST if backend == "cpu" else _find_gpu(settings.index or 0)
+        precisions = ["fp32", *AUTOCAST, *(["tf32"] if backend == "cuda" else [])]
+        self.arithmetic = cast(Arithmetic, self.choose_precision(*precisions))
+        self.is_reference = (self.place, self.arithmetic) == (HOST, "fp32")
+
+    def open(self) -> None:
+        if self.place != HOST:
+            torch.cuda.set_device(self.place)
+            # Left alone, cuDNN would round float32 convolutions to TF32.
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.arithmetic == "tf32"
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        return EagerExecutable(step)
+        return EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
+
+    def versions(self) -> dict[str, str]:
+        return {} if self.place == HOST else {"cuda": str(torch.version.cuda)}
+
+    def details(self) -> dict[str, str]:
+        return {} if self.place == HOST else {"accelerator": torch.cuda.get_device_name(self.place)}
 
 
 class EagerExecutable(HostDriven):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, place: torch.device = HOST, autocast: torch.dtype | None = None) -> None:
         super().__init__(step)
+        self.forward: Callable[..., Tensors] = step.module.to(place)
+        self._place, self._autocast = place, autocast
+        self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
         self._slots: Tensors = {}
         self._step_counts: list[torch.Tensor] = []
         if step.optimizer:
@@ -38,19 +63,46 @@ class EagerExecutable(HostDriven):
                 self._optimizer.state[parameter].update(kept, step=self._step_counts[-1])
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        if not self.step.training:
+            return self._on_host(self._forward_pass(batch))
+        outputs = self._both_passes(batch) if self._loss_scale == 1 else self._both_passes_without_overflow(batch)
+        self.step.clip_gradients()
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step()
+        return self._on_host(outputs)
+
+    def _forward_pass(self, batch: Tensors) -> Tensors:
         # As on onnxruntime, dropout depends on the seed and the step number alone.
-        torch.default_generator.manual_seed(hash((self.step.seed, self.step_number)) % 2**32)
-        with torch.set_grad_enabled(self.step.training):
-            outputs = self.step.module(**snapshot(batch))
-        results = snapshot(outputs)
-        if self.step.optimizer:
-            self._optimizer.zero_grad()
-            outputs["loss"].backward()
-            self.step.clip_gradients()
-            for group in self._optimizer.param_groups:
-                group["lr"] = rate
-            self._optimizer.step()
-        return results
+        generator = torch.default_generator if self._place == HOST else torch.cuda.default_generators[self._place.index]
+        generator.manual_seed(hash((self.step.seed, self.step_number)) % 2**32)
+        inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
+        autocast = torch.autocast(self._place.type, self._autocast, enabled=self._autocast is not None)
+        with torch.set_grad_enabled(self.step.training), autocast:
+            return self.forward(**inputs)
+
+    def _both_passes(self, batch: Tensors) -> Tensors:
+        self._optimizer.zero_grad()
+        outputs = self._forward_pass(batch)
+        (outputs["loss"] * self._loss_scale).backward()
+        return {key: tensor.detach().clone() for key, tensor in outputs.items()}  # one may be a view of a weight
+
+    def _both_passes_without_overflow(self, batch: Tensors) -> Tensors:
+        """Loss scaling for float16. Where GradScaler would skip the step, this repeats it at half the scale."""
+        buffers = {name: buffer.clone() for name, buffer in self.step.model.named_buffers()}
+        while True:
+            outputs = self._both_passes(batch)
+            parameters = self.step.module.parameters()
+            gradients = [p.grad.div_(self._loss_scale) for p in parameters if p.grad is not None]
+            if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
+                return outputs
+            self._loss_scale /= 2
+            assign(self.step.weights(), snapshot(buffers))
+
+    def _on_host(self, outputs: Tensors) -> Tensors:
+        if self._place != HOST:
+            torch.cuda.synchronize(self._place)
+        return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
 
     def read_state(self) -> State:
         return State(snapshot(self.step.weights()), snapshot(self._slots), self.step_number)
@@ -69,3 +121,11 @@ def torch_optimizer(step: Step) -> torch.optim.Optimizer:
     if spec.name == "sgd":
         return torch.optim.SGD(step.parameter_groups(), lr=spec.lr, momentum=spec.momentum)
     return torch.optim.AdamW(step.parameter_groups(), lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)
+
+
+def _find_gpu(index: int) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        found = f"sees {count} GPUs" if torch.version.cuda else "was built without CUDA"
+        raise DeviceUnavailable(f"there is no GPU {index}: torch {torch.__version__} {found}")
+    return torch.device("cuda", index)

@@ -1,0 +1,2 @@
+_target_: runner.devices.eager.Eager
+backend: cuda

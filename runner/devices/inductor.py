@@ -1,0 +1,35 @@
+"""torch.compile, on the CPU or a GPU. It compiles the forward and backward passes; the update stays eager."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+import torch._dynamo
+
+from runner.devices.base import Executable
+from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
+from runner.job import DeviceSettings
+from runner.step import Step
+
+
+class Inductor(Eager):
+    def __init__(self, settings: DeviceSettings, backend: str | None = None) -> None:
+        super().__init__(settings, backend or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.is_reference = False
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        executable = EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
+        executable.forward = torch.compile(step.module, dynamic=False, options=self.settings.options or None)
+        counters = torch._dynamo.utils.counters
+        counters.clear()
+        # torch.compile does its work in the first call.
+        initial = executable.read_state()
+        executable.call(step.sample, rate=0.0, randomness=True)
+        executable.write_state(initial)
+        breaks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in counters["graph_break"]]
+        executable.fallbacks = breaks or ([] if counters["stats"]["unique_graphs"] else ["nothing was compiled"])
+        return executable
+
+    def details(self) -> dict[str, str]:
+        return {**super().details(), "backend": self.place.type}

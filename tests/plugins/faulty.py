@@ -1,0 +1,82 @@
+"""Devices that are wrong on purpose. Each fault is one that a compiler could have."""
+
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from runner.devices.base import Device
+from runner.devices.eager import EagerExecutable
+from runner.step import State
+
+
+class Faulty(Device):
+    def __init__(self, settings, fault=None, tensor=None, factor=1.1, readable="all"):
+        super().__init__(settings)
+        self.fault, self.tensor, self.factor, self.readable = fault, tensor, factor, readable
+        self.arithmetic = self.choose_precision("fp32", "bf16", "fp16")
+
+    def compile(self, step, folder):
+        if self.fault in TROUBLE:
+            TROUBLE[self.fault]()
+        if self.fault == "momentum_dropped":
+            step = dataclasses.replace(step, optimizer=dataclasses.replace(step.optimizer, momentum=1e-12))
+        if self.fault == "gradient":
+            step.weights()[self.tensor].register_hook(lambda gradient: gradient * self.factor)
+        return FaultyExecutable(step, self)
+
+
+class FaultyExecutable(EagerExecutable):
+    def __init__(self, step, device):
+        super().__init__(step, autocast={"bf16": torch.bfloat16, "fp16": torch.float16}.get(device.arithmetic))
+        self.device = device
+
+    def call(self, batch, rate, randomness):
+        fault, weights = self.device.fault, self.step.weights()
+        held = {
+            name: x.detach().clone() for name, x in weights.items() if fault == "held" and self.device.tensor in name
+        }
+        outputs = super().call(batch, rate * (self.device.factor if fault == "rate" else 1), randomness)
+        for name, value in held.items():
+            weights[name].data.copy_(value)
+        if fault == "swapped":
+            outputs["logits"][[0, 1]] = outputs["logits"][[1, 0]]
+        if fault == "nan_output":
+            outputs["logits"][-1, -1] = torch.nan
+        if fault == "nan_weight":
+            weights[self.device.tensor].data.view(-1)[0] = torch.nan
+        if fault == "output_lost":
+            del outputs[self.device.tensor]
+        return outputs
+
+    def read_state(self):
+        state = super().read_state()
+        return {"all": state, "weights": State(state.weights, step=state.step)}[self.device.readable]
+
+
+def hang():
+    """With a child of its own, as compilers have, and deaf to polite signals."""
+    child = subprocess.Popen(["sleep", "600"])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    print("the compiler is thinking", file=sys.stderr)
+    Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
+    Path("pids.partial").rename("pids")
+    time.sleep(600)
+
+
+def abort():
+    print("chatter on stdout")
+    print("the compiler gives up", file=sys.stderr)
+    os.abort()
+
+
+def fail():
+    raise RuntimeError("no layout fits\nand a hundred more lines")
+
+
+TROUBLE = {"hang": hang, "abort": abort, "raise": fail, "exit": lambda: sys.exit(0)}

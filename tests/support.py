@@ -1,0 +1,95 @@
+"""Running a job: in this process, which is quick, or through the command line, as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import hydra
+import numpy as np
+from omegaconf import open_dict
+from PIL import Image
+
+from runner import events
+from runner.result import Placement, Result
+from runner.supervisor import command_line
+from runner.supervisor.plan import make_plan
+from runner.worker.main import run_to_verdict
+
+ROOT = Path(__file__).parent.parent
+PLUGINS = ROOT / "tests" / "plugins"
+TINY_RESNET = ("model=timm", "model.name=test_resnet", "model.pretrained=false", "batch_size=4")
+COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
+
+
+def custom(factory, shape="[3,8,8]"):
+    return "model=custom", f"model.factory=tests.plugins.networks.{factory}", f"model.input_shape={shape}"
+
+
+def plan(*overrides):
+    spelled = command_line.parse(list(overrides)).overrides
+    with hydra.initialize_config_module("runner.conf", version_base="1.3"):
+        config = hydra.compose("config", [*spelled, f"hydra.searchpath=['file://{PLUGINS}']"], return_hydra_config=True)
+        with open_dict(config):
+            run = config.pop("hydra")
+        run.runtime.output_dir = tempfile.mkdtemp(dir=Path.cwd())
+        return make_plan(config, run)
+
+
+def run_job(*overrides):
+    """The worker's result, with the job's output folder as `folder`."""
+    job = plan(*overrides).job
+    result = Result(Placement(job.device.name), job.model.name, job.mode.name)
+    run_to_verdict(job, events.Reporter(lambda event: events.apply(json.loads(json.dumps(event)), result)))
+    result.folder = Path(job.folder)
+    return result
+
+
+def passes(*overrides):
+    result = run_job(*overrides)
+    assert (result.verdict, result.message) == ("passed", None)
+    return result
+
+
+def matches(*overrides):
+    result = passes(*overrides)
+    assert result.evidence == "matched", result.checks["parity"]
+    return result
+
+
+def start(*arguments, python_flags=(), **env):
+    command = [sys.executable, *python_flags, "-m", "runner", *arguments]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **env}
+    return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def finish(process):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def command(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def read_result(folder="out"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(Path(folder, "result.json").read_text(), parse_constant=refuse)
+
+
+def colour_folders(root, each=4, seed=0):
+    """A folder of noisy pictures for each colour."""
+    noise = np.random.default_rng(seed)
+    for name, colour in COLOURS.items():
+        Path(root, name).mkdir(parents=True)
+        for number in range(each):
+            pixels = np.add(colour, noise.integers(-30, 30, (24, 32, 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(Path(root, name, f"{number}.png"))
+    return root

@@ -1,0 +1,164 @@
+"""Every check can fail, and none does without cause."""
+
+import math
+
+import pytest
+import torch
+
+from runner.checks.inference_parity import _ranked_alike
+from runner.checks.learning import loss_decreased
+from runner.checks.rounding import MANTISSA_BITS, Rounding
+from tests.support import TINY_RESNET, custom, matches, passes, run_job
+
+TRAIN = ("mode=train", "mode.steps=3", *TINY_RESNET)
+HIDDEN_BY_A_ZERO_SCALE = "layer1.0.conv1.weight"
+
+
+def failure(check, *overrides):
+    result = run_job(*overrides)
+    assert (result.verdict, result.stage, result.exit_code, result.checks[check].passed) == (
+        "failed",
+        "check",
+        1,
+        False,
+    )
+    return result.checks[check]
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize(
+    ("fault", "tensor", "blamed"),
+    [
+        ("gradient", HIDDEN_BY_A_ZERO_SCALE, HIDDEN_BY_A_ZERO_SCALE),
+        ("held", "running_", "the change of buffer"),
+        ("held", "layer2.0.bn1.bias", "the change of layer2.0.bn1.bias"),
+        ("nan_weight", "fc.bias", "not finite"),
+        ("rate", "null", "the change of"),
+    ],
+)
+def test_training_parity_catches(optimizer, fault, tensor, blamed):
+    faulty = ("device=faulty", f"device.fault={fault}", f"device.tensor={tensor}", f"optimizer={optimizer}")
+    assert blamed in failure("parity", *TRAIN, *faulty).reason
+
+
+@pytest.mark.parametrize("readable", ["all", "weights"])
+def test_dropped_momentum_shows_in_the_second_step(readable):
+    faulty = ("device=faulty", "device.fault=momentum_dropped", f"device.readable={readable}")
+    assert "in step 2" in failure("parity", *TRAIN, *faulty).reason
+
+
+def test_parity_has_a_learning_rate_of_its_own():
+    faulty = ("device=faulty", "device.fault=held", "device.tensor=fc.weight")
+    assert "fc.weight" in failure("parity", *TRAIN, *faulty, "optimizer.lr=1e-12").reason
+
+
+def test_what_a_device_cannot_read_back_is_listed():
+    notes = matches(*TRAIN, "device=faulty", "device.readable=weights").checks["parity"].notes
+    assert any("cannot read back" in note and "momentum_buffer" in note for note in notes)
+    assert any("second program" in note for note in notes)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("seed", range(3))
+def test_training_parity_raises_no_false_alarm(optimizer, seed):
+    matches(*TRAIN, f"optimizer={optimizer}", f"seed={seed}")
+
+
+def test_the_probe_leaves_no_trace_in_the_run():
+    probed, unprobed = (passes(*TRAIN, f"device={device}").losses for device in ("faulty", "cpu"))
+    assert len(probed) == 3
+    assert probed == unprobed
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("factor", [1, 0, 2, -1])
+def test_below_float32_a_zero_doubled_or_flipped_gradient_is_still_caught(precision, factor):
+    device = ("device=faulty", f"device.precision={precision}", "device.fault=gradient", "device.tensor=block.0.weight")
+    parity = run_job("mode=train", *custom("convnet"), *device, f"device.factor={factor}").checks["parity"]
+    assert parity.passed is (factor == 1)
+
+
+@pytest.mark.parametrize("check", ["parity", "top5"])
+def test_swapped_samples_are_caught_even_with_untrained_weights(check):
+    failure(check, *TINY_RESNET, "device=faulty", "device.fault=swapped")
+
+
+@pytest.mark.parametrize("check", ["parity", "top5", "no_nan"])
+def test_one_nan_in_the_output_is_caught(check):
+    failure(check, *custom("convnet"), "device=faulty", "device.fault=nan_output")
+
+
+def test_a_lost_output_is_caught():
+    failure("parity", *custom("regression"), "device=faulty", "device.fault=output_lost", "device.tensor=estimate")
+
+
+@pytest.mark.parametrize(("mode", "check"), [("infer", "no_nan"), ("train", "loss_decreased")])
+@pytest.mark.parametrize("device", ["cpu", "onnxruntime"])
+def test_a_nan_on_both_sides_is_no_pass(device, mode, check):
+    failure(check, *custom("not_a_number"), f"device={device}", f"mode={mode}")
+
+
+def test_eager_is_not_compared_with_itself():
+    result = passes(*custom("convnet"), "device=cpu")
+    assert result.evidence == "ran"
+    assert [result.checks[name].passed for name in ("parity", "top5")] == [None, None]
+    assert "itself" in result.checks["parity"].reason
+
+
+def test_outputs_that_ignore_the_input_prove_nothing():
+    result = passes(*custom("deaf"))
+    assert (result.evidence, result.checks["parity"].passed) == ("ran", None)
+
+
+def test_a_tolerance_replaces_the_limit_and_the_result_says_so():
+    faulty = ("device=faulty", "device.fault=gradient", "device.tensor=head.weight")
+    lenient = matches("mode=train", *custom("convnet"), *faulty, "mode.tolerance=0.2").checks["parity"]
+    assert "mode.tolerance=0.2" in lenient.notes[0]
+    assert failure("parity", *custom("convnet"), "mode.tolerance=1e-12").limit == pytest.approx(1e-12)
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_a_random_model_is_checked_on_the_same_program_where_the_device_has_a_switch(mode):
+    switched = matches(*custom("always_noisy"), f"mode={mode}")
+    assert [folder.name for folder in (switched.folder / "compile").iterdir()] == [mode]
+    recompiled = matches(*custom("always_noisy"), f"mode={mode}", "device=faulty")
+    assert any("second program" in note for note in recompiled.checks["parity"].notes)
+
+
+def test_randomness_that_cannot_be_switched_off_is_reported():
+    result = passes(*custom("stubbornly_random"), "mode=train", "device=faulty")
+    assert "cannot be switched off" in result.checks["parity"].reason
+    assert result.evidence == "ran"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("stream", ["true", "false"])
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [("convnet", "cpu"), ("with_dropout", "cpu"), ("with_dropout", "onnxruntime"), ("stubbornly_random", "cpu")],
+)
+def test_without_learning_the_loss_has_not_decreased(model, device, stream, seed):
+    job = (*custom(model), f"device={device}", "mode=train", f"mode.repeat_batch={stream}", f"seed={seed}")
+    failure("loss_decreased", *job, "optimizer.lr=0")
+
+
+def test_slow_learning_under_dropout_is_a_decrease():
+    result = matches(*custom("with_dropout"), "mode=train", "optimizer.lr=1e-4")
+    assert result.checks["loss_decreased"].value < max(result.losses) - min(result.losses)
+
+
+@pytest.mark.parametrize("losses", [[2, math.nan, 1], [2, math.inf, 1]])
+def test_a_loss_that_was_not_finite_has_not_decreased(losses):
+    assert loss_decreased([2], [1], losses).passed is False
+
+
+def test_top5_excuses_near_ties_only():
+    expected = torch.tensor([[9.0, 8.0, 8.00001, 5, 4, 3]] * 3)
+    actual = torch.tensor([[9.0, 8.00001, 8.0, 5, 4, 3], [8.0, 9.0, 8.0, 5, 4, 3], [9.0, 8.0, 8.00001, 5, 3, 4]])
+    assert _ranked_alike(actual, expected, 1e-4) == [True, False, False]
+
+
+@pytest.mark.parametrize(("arithmetic", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_rounding_imitates_the_format(arithmetic, dtype):
+    x = torch.linspace(-7.001, 9.003, 997)
+    assert torch.equal(Rounding(MANTISSA_BITS[arithmetic]).round(x), x.to(dtype).float())
