@@ -1,0 +1,270 @@
+"""A strict double of PFN's MLSDK. It is no evidence about the real one.
+
+It traces the function once, so Python numbers and branches freeze as in a compiler, and replays the trace on copies
+of the registered tensors. Whatever the SDK's documentation forbids raises MisuseError. MLSDK_DOUBLE_VERSION chooses
+the generation: early, 0.4 or 0.9.
+"""
+
+import contextlib
+import json
+import os
+import re
+import types
+from pathlib import Path
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+VERSION = os.environ.get("MLSDK_DOUBLE_VERSION", "0.9")
+LEGACY = os.environ.get("MNCORE_USE_LEGACY_ONNX_EXPORTER") == "1"
+BOARDS = 2
+
+storage = types.SimpleNamespace(path=Path)
+_names = {}
+
+
+class MisuseError(Exception):
+    pass
+
+
+def require(condition, rule):
+    if not condition:
+        raise MisuseError(rule)
+
+
+def set_tensor_name_in_module(module, name):
+    for path, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        _names[tensor] = f"{name}@{path}"
+
+
+def set_buffer_name_in_optimizer(optimizer, name):
+    for number, tensor in enumerate(optimizer.tensors()):
+        _names[tensor] = f"{name}@{number}"
+
+
+class MNDevice:
+    def __init__(self, device_name):
+        boards = "|".join([*map(str, range(BOARDS)), *["auto"] * (VERSION != "early")])
+        require(re.fullmatch(f"mncore2:({boards})|emu2|pfvm:cpu", device_name), f"there is no device {device_name}")
+        self.name = device_name
+
+
+class TensorProxy:
+    def __init__(self, tensor):
+        self._tensor = tensor
+
+    def cpu(self):
+        return self._tensor.detach().clone()
+
+    def load_from(self, source, clone=False):
+        require(clone, "the copy is asynchronous, so a source that may change must be cloned")
+        self._tensor.copy_(source)
+
+
+class Context:
+    current = None
+
+    def __init__(self, device):
+        self._device, self._memory, self._torch_optimizers = device, {}, {}
+        self.registry = types.SimpleNamespace(register=self._register_whole)
+
+    @staticmethod
+    def switch_context(context):
+        Context.current = context
+
+    def register_param(self, parameter):
+        require(isinstance(parameter, torch.nn.Parameter), "register_param takes a parameter")
+        self._register(parameter)
+
+    def register_buffer(self, buffer):
+        require(buffer.is_contiguous() and 0 not in buffer.stride(), "fx2onnx fails on a buffer that is a view")
+        self._register(buffer)
+
+    def register_optimizer_buffers(self, optimizer):
+        for tensor in optimizer.tensors():
+            self._register(tensor)
+
+    def get_registered_value_proxy(self, tensor):
+        return TensorProxy(self._memory[tensor])
+
+    def synchronize(self):
+        for tensor, value in self._memory.items():
+            tensor.data.copy_(value)
+
+    def _register(self, tensor):
+        require(Context.current is self, "switch to the context before registering")
+        require(tensor in _names, "name a tensor before registering it")
+        require(_names[tensor] not in map(_names.get, self._memory), f"{_names[tensor]} is registered twice")
+        self._memory[tensor] = tensor.detach().clone()
+
+    def _register_whole(self, name, owner):
+        if isinstance(owner, torch.nn.Module):
+            set_tensor_name_in_module(owner, name)
+            for tensor in [*owner.parameters(), *owner.buffers()]:
+                self._register(tensor)
+        else:
+            require(LEGACY and not isinstance(owner, MNCoreOptimizer), "this style is for the legacy exporter")
+            self._torch_optimizers[owner] = name
+
+    @contextlib.contextmanager
+    def _on(self, memory):
+        host = {tensor: tensor.data for tensor in memory}
+        for tensor, value in memory.items():
+            tensor.data = value
+        try:
+            yield
+        finally:
+            for tensor, value in host.items():
+                tensor.data = value
+
+    def _compile(self, function, inputs, folder, *, options, optimizers=(), num_compiler_threads=None):
+        require(Context.current is self, "switch to the context before compiling")
+        require(not folder.exists(), "each function needs a fresh folder")
+        require(isinstance(options.get("option_json", ""), str), "option_json is a str")
+        require(bool(optimizers) == bool(options.get("backprop")), "backprop and optimizers go together")
+        require(all(optimizer in self._torch_optimizers for optimizer in optimizers), "register the optimizer")
+        parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+        def traced(batch):
+            outputs = function(batch)
+            require(not outputs.keys() & batch.keys(), "outputs need other keys than inputs")
+            if optimizers:
+                require(list(outputs) == ["loss"], "under the legacy exporter a training function returns its loss")
+            return outputs, torch.autograd.grad(outputs["loss"], parameters) if optimizers else ()
+
+        with self._on({tensor: value.clone() for tensor, value in self._memory.items()}):
+            graph = make_fx(traced)(inputs)
+        for tensor in [*graph.parameters(), *graph.buffers()]:
+            require(tensor in self._memory, f"register every tensor before compiling: {_names.get(tensor)}")
+        folder.mkdir(parents=True)
+        report = {"device": self._device.name, "options": options, "threads": num_compiler_threads, "legacy": LEGACY}
+        (folder / "report.json").write_text(json.dumps(report))
+        half = options.get("float_dtype", "mixed") == "mixed" and not self._device.name.startswith("pfvm")
+        updates = [_AddedUpdate(optimizer, self._torch_optimizers[optimizer]) for optimizer in optimizers]
+        return _CompiledFunction(self, graph, inputs, updates, half)
+
+    if VERSION == "early":
+
+        def compile(self, function, inputs, codegen_base_dir, name, **keywords):
+            return self._compile(function, inputs, codegen_base_dir / name, **keywords)
+
+    else:
+
+        def compile(self, function, inputs, codegen_dir, **keywords):
+            return self._compile(function, inputs, codegen_dir, **keywords)
+
+        def invalidate(self):
+            self._memory = None
+
+
+class _CompiledFunction:
+    def __init__(self, context, graph, sample, updates, half):
+        self._context, self._graph, self._sample, self._updates, self._half = context, graph, sample, updates, half
+
+    def __call__(self, inputs):
+        further = {key for update in self._updates for key in update.inputs}
+        require(inputs.keys() == self._sample.keys() | further, f"the inputs must be {[*self._sample, *further]}")
+        for key, sample in self._sample.items():
+            require((inputs[key].shape, inputs[key].dtype) == (sample.shape, sample.dtype), "shapes are static")
+        with self._context._on(self._context._memory), torch.no_grad():
+            with _HalfProducts() if self._half else contextlib.nullcontext():
+                outputs, gradients = self._graph({key: inputs[key] for key in self._sample})
+            for update in self._updates:
+                update(iter(gradients), inputs)
+        return {key: TensorProxy(tensor) for key, tensor in outputs.items()}
+
+
+class _AddedUpdate:
+    """What the legacy compiler makes of torch.optim.SGD. Its momentum stays out of the host's reach."""
+
+    def __init__(self, optimizer, name):
+        require(type(optimizer) is torch.optim.SGD, "the legacy exporter takes torch.optim.SGD")
+        self._groups, self._name, self._velocity = [dict(group) for group in optimizer.param_groups], name, {}
+        scalars = [f"{name}@{n}@mncore_{x}" for n in range(len(self._groups)) for x in ("learning_rate", "global_step")]
+        self.inputs = [*scalars, "mncore_grad_scale_factor"] if VERSION == "0.9" else []
+
+    def __call__(self, gradients, inputs):
+        for number, group in enumerate(self._groups):
+            for p in group["params"]:
+                gradient = next(gradients) * inputs.get("mncore_grad_scale_factor", 1) + group["weight_decay"] * p
+                self._velocity[p] = group["momentum"] * self._velocity.get(p, 0) + gradient
+                p -= inputs.get(f"{self._name}@{number}@mncore_learning_rate", group["lr"]) * self._velocity[p]
+
+
+class _HalfProducts(TorchDispatchMode):
+    """Products take operands with nine bits of mantissa."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def rounded(x):
+            mantissa, exponent = torch.frexp(x)
+            return torch.ldexp((mantissa * 2**10).round(), exponent - 10)
+
+        if func.__name__.startswith(("convolution", "mm", "addmm", "bmm")):
+            args = [rounded(x) if isinstance(x, torch.Tensor) else x for x in args]
+        return func(*args, **kwargs or {})
+
+
+class MNCoreOptimizer(torch.optim.Optimizer):
+    """The rate in `param_groups` is read once. From then on only MNCoreLRScheduler changes the device's."""
+
+    def __init__(self, params, slots, **defaults):
+        require(not LEGACY, "the legacy exporter takes torch's optimizers")
+        super().__init__(params, defaults)
+        self.rate = torch.tensor(float(defaults["lr"]))
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.state[p] = {slot: torch.zeros(() if slot == "step" else p.shape) for slot in slots}
+
+    def tensors(self):
+        return [self.rate, *(tensor for slots in self.state.values() for tensor in slots.values())]
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.update(p, self.state[p], group, group["lr"] if VERSION == "early" else self.rate)
+
+
+class _Sgd(MNCoreOptimizer):
+    def __init__(self, params, lr, momentum=0.0, dampening=0.0, weight_decay=0.0):
+        options = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, ["momentum_buffer"], lr=lr, **options)
+
+    def update(self, p, state, group, rate):
+        gradient = (p.grad + group["weight_decay"] * p) * (1 - group["dampening"])
+        p.sub_(rate * state["momentum_buffer"].mul_(group["momentum"]).add_(gradient))
+
+
+class _AdamW(MNCoreOptimizer):
+    def __init__(self, params, *, lr, betas, eps, weight_decay):
+        super().__init__(
+            params, ["exp_avg", "exp_avg_sq", "step"], lr=lr, betas=betas, eps=eps, weight_decay=weight_decay
+        )
+
+    def update(self, p, state, group, rate):
+        (beta1, beta2), count = group["betas"], state["step"].add_(1)
+        first = state["exp_avg"].lerp_(p.grad, 1 - beta1) / (1 - beta1**count)
+        second = state["exp_avg_sq"].lerp_(p.grad**2, 1 - beta2) / (1 - beta2**count)
+        p.sub_(rate * (first / (second.sqrt() + group["eps"]) + group["weight_decay"] * p))
+
+
+if VERSION == "early":
+
+    def MNCoreMomentumSGD(params, learning_rate, norm_coefficient, alpha, beta, /):
+        return _Sgd(params, learning_rate, alpha, 1 - beta, norm_coefficient)
+
+    def MNCoreAdamW(params, *, learning_rate, beta1, beta2, eps, weight_decay):
+        return _AdamW(params, lr=learning_rate, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay)
+
+else:
+    MNCoreSGD, MNCoreAdamW = _Sgd, _AdamW
+
+    class MNCoreLRScheduler:
+        def __init__(self, scheduler, context):
+            self._scheduler, self._context = scheduler, context
+
+        def step(self):
+            self._scheduler.step()
+            rate = self._context.get_registered_value_proxy(self._scheduler.optimizer.rate)
+            rate.load_from(torch.tensor(self._scheduler.get_last_lr()[0]), clone=True)

@@ -1,0 +1,106 @@
+"""The config, and the mistakes that are answered before any heavy import."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from runner.errors import InvalidInput
+from tests.support import ROOT, command, plan, read_result
+
+NEEDS = {"model=timm": "model.name=x", "model=custom": "model.factory=a.b", "data=images": "data.path=."}
+OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted((ROOT / "conf").glob("*/*.yaml"))]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_shipped_option_composes(option):
+    group, _, name = option.partition("=")
+    chosen = plan(option, *NEEDS.get(option, "").split()).resolved["choice"]
+    assert chosen["model"] == "timm" if group == "experiment" else chosen[group] == name
+
+
+def test_presets():
+    jobs = [plan(f"experiment=timm_{name}", "model.name=x").job for name in ("infer", "train", "train_legacy")]
+    expected = [("infer", "fx2onnx"), ("train", "fx2onnx"), ("train", "legacy")]
+    assert [(job.mode.name, job.mode.exporter) for job in jobs] == expected
+
+
+def test_data_follows_the_model_unless_it_is_named():
+    assert [plan(*o).job.data.name for o in ([], ["model=linear"], ["model=linear", "data=samples"])] == [
+        "samples",
+        "synthetic",
+        "samples",
+    ]
+
+
+def test_a_vendors_interpreter_applies_to_its_devices_alone(monkeypatch):
+    monkeypatch.setenv("RUNNER_MNCORE_PYTHON", "/sdk/python")
+    assert [plan(f"device={name}").launch.python for name in ("pfvm", "cpu")] == ["/sdk/python", None]
+
+
+@pytest.mark.parametrize("name", ["~/x", "写真", "a b", "a,b", "it's [1]", "[1]", "f(x)", "a=b", "2024"])
+def test_paths_need_no_quotes(monkeypatch, tmp_path, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = Path(name).expanduser().absolute()
+    folder.mkdir()
+    assert plan("data=images", f"data.path={name}").job.data.options["path"] == str(folder)
+
+
+def test_open_ended_keys_need_no_plus():
+    made = plan("device.env.A=1", "device.env.B=x,y", "device.options={level:2}", "device.options.deep.er=true")
+    assert (made.launch.env["A"], made.launch.env["B"]) == ("1", "x,y")
+    assert made.job.settings.options == {"level": 2, "deep": {"er": True}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("batch_size=0", "batch_size=0: it should be greater than 0"),
+        ("mode.steps=many", "mode.steps=many: it should be a valid integer"),
+        ("mode.steps=0", "mode.steps=0: it should be greater than 0"),
+        ("mode.exporter=dynamo", "'fx2onnx' or 'legacy'"),
+        ("optimizer.lr=-1", "optimizer.lr=-1"),
+        ("optimizer.lr=inf", "optimizer.lr=inf"),
+        ("+mode.stepz=1", "Did you mean mode.steps"),
+        ("+sead=1", "Did you mean seed"),
+        ("model=timm", "model.name needs a value"),
+        ("model=linear model.input_shape=3", "model.input_shape=3: it should be a valid list"),
+        ("model.checkpoint=absent.pt", "absent.pt does not exist"),
+        ("device.stand_in=cpuu", "Did you mean cpu"),
+        ("mode=train mode.epochs=2 mode.repeat_batch=true", "mode.epochs"),
+    ],
+)
+def test_bad_values_are_named(overrides, message):
+    with pytest.raises(InvalidInput, match=re.escape(message)):
+        plan(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        ("--help", 0, "mncore2_emu"),
+        ("device=mncor2", 2, "there is no device 'mncor2'. Did you mean mncore2"),
+        ("model=resnet81", 2, "Did you mean resnet18"),
+        ("mode=train optimizer.lrr=1", 2, "Did you mean optimizer.lr"),
+        ("devise=cpu", 2, "Did you mean device"),
+        ("-m device=mncore2,cpu device.option_json=O1", 2, "Not every device of this sweep has it"),
+        ("device=cpu,onnxruntime", 2, "--multirun"),
+        ("iu", 2, "neither a command"),
+        ("seed=-1", 2, "seed=-1"),
+        ("ui", 2, "there are no runs"),
+    ],
+)
+def test_help_and_mistakes_import_neither_torch_nor_mlflow(arguments, exit_code, message):
+    done = command(*arguments.split(), python_flags=["-X", "importtime"])
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+    assert "hydra" in imported
+    assert not imported & {"torch", "mlflow"}
+    assert done.returncode == exit_code
+    assert message in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_config_that_composes_but_is_invalid_leaves_a_result():
+    command("batch_size=0", "hydra.run.dir=out")
+    result = read_result()
+    assert (result["verdict"], result["stage"], result["mlflow_run_id"]) == ("invalid", "setup", None)

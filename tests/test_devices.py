@@ -1,0 +1,90 @@
+import onnxruntime
+import pytest
+import torch
+
+from tests.support import custom, matches, passes, run_job
+
+CONVNET = custom("convnet")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet_gn", "test_convnext", "test_nfnet"])
+def test_timms_test_models_match_with_both_exporters(name, exporter, mode):
+    model = ("model=timm", f"model.name={name}", "model.pretrained=false", "batch_size=2")
+    result = matches(*model, f"mode={mode}", f"mode.exporter={exporter}", "mode.steps=3")
+    assert result.provenance["exporter"] == exporter
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_cpu_below_float32_is_compared_with_the_reference(precision, mode):
+    assert (
+        matches(*CONVNET, "device=cpu", f"device.precision={precision}", f"mode={mode}").checks["parity"].value > 1e-5
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
+@pytest.mark.parametrize("device", ["cuda", "inductor"])
+def test_on_a_gpu(device, precision, mode):
+    result = matches(*custom("with_dropout"), f"device={device}", f"device.precision={precision}", f"mode={mode}")
+    assert result.provenance["accelerator"] == torch.cuda.get_device_name()
+
+
+def test_a_gpu_that_is_not_there_is_unavailable():
+    result = run_job(*CONVNET, "device=cuda", "device.index=99")
+    assert (result.exit_code, result.device.executed_on) == (3, None)
+    assert "no GPU 99" in result.message
+
+
+def test_inductor_trains_and_reports_its_graph_breaks():
+    inductor = ("device=inductor", "device.backend=cpu", "device.allow_fallback=false")
+    assert matches("model=linear", "mode=train", *inductor).checks["no_fallback"].passed
+    broken = run_job(*custom("with_graph_break"), *inductor)
+    assert (broken.verdict, broken.checks["parity"].passed) == ("failed", True)
+    assert "graph break" in broken.checks["no_fallback"].reason
+
+
+# This provider takes none of ONNX's own operators, so it leaves them all to the CPU and connects to nothing.
+@pytest.mark.skipif("AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="no such provider")
+def test_nodes_that_a_provider_leaves_to_the_cpu_are_reported_and_can_fail_the_run():
+    job = ("model=linear", "device.providers=AzureExecutionProvider")
+    assert "Gemm on the CPU" in passes(*job).warnings[0]
+    assert run_job(*job, "device.allow_fallback=false").message.startswith("no_fallback")
+
+
+@pytest.mark.parametrize(
+    ("override", "verdict", "message"),
+    [
+        ("device.providers=CPUProvider", "invalid", "Did you mean CPUExecutionProvider"),
+        ("device.providers=QNNExecutionProvider", "unavailable", "lacks QNNExecutionProvider"),
+        ("device.precision=bf16", "invalid", "fp32"),
+    ],
+)
+def test_what_onnxruntime_cannot_do_is_refused(override, verdict, message):
+    result = run_job("model=linear", override)
+    assert result.verdict == verdict
+    assert message in result.message
+
+
+def test_an_operator_that_cannot_be_lowered_stops_at_export():
+    result = run_job(*custom("unexportable"))
+    assert (result.verdict, result.stage, result.evidence) == ("error", "export", None)
+    assert "aten.lgamma.default in module 'middle'" in result.message
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raise", "RuntimeError: no layout fits"), ("exit", "SystemExit: 0")])
+def test_a_compilers_exception_or_exit_is_an_error_in_one_line(fault, message):
+    result = run_job("model=linear", "device=faulty", f"device.fault={fault}")
+    assert (result.exit_code, result.stage, result.message) == (4, "compile", message)
+
+
+@pytest.mark.parametrize("device", ["cpu", "onnxruntime"])
+def test_dropout_is_active_in_training_and_follows_the_seed(device):
+    job = (*custom("with_dropout"), f"device={device}", "mode=train", "mode.steps=4", "optimizer.lr=0")
+    losses = run_job(*job).losses
+    assert len(set(losses)) == 4
+    assert run_job(*job).losses == losses

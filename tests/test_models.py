@@ -1,0 +1,135 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+from PIL import Image
+
+from runner.weights import fingerprint
+from tests.plugins import networks
+from tests.support import TINY_RESNET, colour_folders, custom, matches, passes, run_job
+
+CONVNET = (*custom("convnet"), "device=cpu")
+
+
+def weights_of(*overrides):
+    return passes(*overrides).provenance["weights"]
+
+
+def test_the_linear_model_trains_twelve_steps_by_default():
+    result = matches("model=linear", "mode=train")
+    assert len(result.losses) == 12
+    assert {"compile_s", "step_ms_p50", "samples_per_s", "peak_rss_mb", "loss"} <= result.metrics.keys()
+    assert not (result.folder / "weights.safetensors").exists()
+
+
+@pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_a_model_with_its_own_inputs_outputs_and_loss(mode, exporter):
+    result = matches(*custom("regression"), f"mode={mode}", f"mode.exporter={exporter}")
+    assert (result.predictions, result.provenance["data"]["batch_size"]) == ([], 3)
+    assert result.metrics["loss"] > 0
+
+
+def test_preprocessing_is_the_one_that_the_models_config_names():
+    path = Path(colour_folders("data"), "red/0.png")
+    network = timm.create_model("test_vit").eval()
+    torch.save(network.state_dict(), "vit.pt")
+    job = ("model=timm", "model.name=test_vit", "model.checkpoint=vit.pt", "data=images", f"data.path={path}")
+    [prediction] = matches(*job).predictions
+
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    expected = network(transform(Image.open(path))[None])[0].softmax(0).topk(5)
+    assert [entry["index"] for entry in prediction["top5"]] == expected.indices.tolist()
+    assert [entry["probability"] for entry in prediction["top5"]] == pytest.approx(expected.values.tolist(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        safetensors.torch.save_file,
+        torch.save,
+        lambda state, path: torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, path),
+    ],
+)
+def test_checkpoints_load_whole(save):
+    network = networks.convnet()
+    save(network.state_dict(), "weights.bin")
+    weights = weights_of(*CONVNET, "model.checkpoint=weights.bin")
+    assert (weights["sha256"], weights["source"]) == (fingerprint(network), str(Path("weights.bin").absolute()))
+
+
+def test_fine_tuning_from_a_checkpoint_replaces_only_its_head():
+    torch.save(networks.convnet().state_dict(), "ten.pt")
+    job = (*CONVNET, "model.checkpoint=ten.pt", "data=images", f"data.path={colour_folders('data')}", "mode=train")
+    saved = safetensors.torch.load_file(run_job(*job, "mode.epochs=1", "optimizer.lr=0").folder / "weights.safetensors")
+    assert saved["head.bias"].shape == (3,)
+    assert torch.equal(saved["block.0.weight"], torch.load("ten.pt")["block.0.weight"])
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("executed",)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_text("hello"), "weights.bin"),
+        (lambda path: path.write_bytes(b""), "cannot read weights"),
+        (lambda path: path.write_bytes(safetensors.torch.save({"x": torch.ones(99)})[:-9]), "cannot read weights"),
+        (lambda path: torch.save(Payload(), path), "weights only"),
+        (lambda path: torch.save([1], path), "no state dict"),
+        (lambda path: torch.save(networks.convnet().block.state_dict(), path), "missing: block.0.weight"),
+        (lambda path: torch.save(networks.convnet(4).state_dict(), path), "head.bias [4] (the model's is [10])"),
+        (lambda path: safetensors.torch.save_file({}, path, {"runner": json.dumps({"format": 2})}), "newer runner"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(write, message):
+    write(Path("weights.bin"))
+    result = run_job(*CONVNET, "model.checkpoint=weights.bin")
+    assert result.verdict == "invalid"
+    assert message in result.message
+    assert not Path("executed").exists()
+
+
+def test_weights_follow_the_seed():
+    first, again, other = (weights_of(*CONVNET, f"seed={seed}")["sha256"] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_cache_gives_the_first_weights_again_where_they_could_not_be_had(monkeypatch):
+    create_model = timm.create_model
+    job = (*TINY_RESNET, "device=cpu", "model.pretrained=true", "model.cache_dir=cache")
+    with monkeypatch.context() as online:
+        online.setattr(timm, "create_model", lambda name, **_: torch.manual_seed(77) and create_model(name))
+        first = weights_of(*job)
+    assert weights_of(*job) == first
+    assert first["source"] == "timm/test_resnet.r160_in1k"
+    assert weights_of(*job, "model.pretrained=false")["sha256"] != first["sha256"]
+    assert len(list(Path("cache").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model=timm", "model.name=resnet81"], "resnet18"),
+        (["model=timm", "model.name=resnet18.a1_in2k"], "Did you mean resnet18.a1_in1k"),
+        (["model=timm", "model.name=test_resnet"], "cannot get the weights timm/test_resnet"),  # the tests are offline
+        (["model=linear", "model.pretrained=true"], "no pretrained weights"),
+        (["model=linear", "+model.depth=3"], "depth"),
+        (["model=custom", "model.factory=nowhere.make"], "there is no module nowhere"),
+        (["model=custom", "model.factory=make"], "module.name"),
+        (custom("covnet"), "Did you mean convnet"),
+        (custom("not_a_model"), "must return an nn.Module"),
+        (custom("convnet", "[3,9,99]"), "fails in eager PyTorch on a batch of input [8, 3, 9, 99]"),
+        ([*custom("without_loss"), "mode=train"], "named loss"),
+    ],
+)
+def test_a_model_that_cannot_be_built_is_the_users_to_fix(overrides, message):
+    result = run_job(*overrides)
+    assert (result.verdict, result.exit_code) == ("invalid", 2)
+    assert message in result.message

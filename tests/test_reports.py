@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from runner.files import atomically
+from runner.reports import markdown, pictures, terminal
+from runner.result import Check, Placement, Result
+
+AWKWARD = "[red]<b>$\\x$|*a*"
+
+
+def awkward_result():
+    Image.new("RGB", (8, 8)).save(path := Path("[bold]$^$.png").absolute())
+    top5 = [{"index": 0, "label": AWKWARD, "probability": 0.5}]
+    return Result(
+        Placement("mncore2", "onnxruntime", stand_in=True),
+        AWKWARD,
+        "train",
+        verdict="failed",
+        message="parity",
+        checks={"parity": Check(False, 0.1, 0.03, AWKWARD)},
+        losses=[2.0, float("nan")],
+        predictions=[{"input": str(path), "top5": top5, "reference_top5": None}],
+    )
+
+
+def test_users_text_stays_text_and_a_failed_stand_in_is_labelled_too(capsys, tmp_path):
+    result = awkward_result()
+    terminal.summarize(result, tmp_path)
+    printed = capsys.readouterr().out
+    assert printed.count(AWKWARD) == 3
+    assert "STAND-IN for mncore2" in printed.splitlines()[-1]
+
+    assert [part for part in ("<b>", "[red]", "*a*", "$|") if part in markdown.summary(result)] == []
+    pictures.draw(result, tmp_path)
+    assert Path("loss.png").exists()
+    assert Path("top5_0.png").exists()
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path):
+    def write_half():
+        with atomically(path) as partial:
+            partial.write_text("ne")
+            raise OSError("the disk is full")
+
+    (path := tmp_path / "result.json").write_text("old")
+    with pytest.raises(OSError, match="full"):
+        write_half()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
