@@ -46,23 +46,24 @@ class Trace:
 def trace(step: Step) -> Trace:
     weights, trainable = step.weights(), step.trainable()
     buffers = [name for name, _ in step.model.named_buffers()]
-    prefix = f"{step.root}." if step.root else ""
+    prefix, homes = f"{step.root}." if step.root else "", _homes(step)
     labeller = _Labeller(Whereabouts(step.model))
     outputs: list[str] = []
     differentiated: list[str] = []
 
     def passes(*tensors: Tensor) -> list[Tensor]:
         # Clones, so that what the model changes in place becomes a new value of the graph.
-        state = {
-            prefix + name: tensor.detach().requires_grad_() if name in trainable else tensor.clone()
+        given = {
+            name: tensor.detach().requires_grad_() if name in trainable else tensor.clone()
             for name, tensor in zip(weights, tensors, strict=False)
         }
+        state = {home: given[name] for home, name in homes.items()}
         batch = {key: tensor.clone() for key, tensor in zip(step.sample, tensors[len(weights) :], strict=True)}
         gradients = {}
         with labeller, WholeLstmLayers(), labeller.whereabouts.following(), torch.set_grad_enabled(step.training):
-            results = torch.func.functional_call(step.module, state, kwargs=batch)
+            results = torch.func.functional_call(step.module, state, kwargs=batch, tie_weights=False)
             if step.training:
-                found = torch.autograd.grad(results["loss"], [state[prefix + n] for n in trainable], allow_unused=True)
+                found = torch.autograd.grad(results["loss"], [given[name] for name in trainable], allow_unused=True)
                 gradients = {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
         outputs.extend(results)
         differentiated.extend(gradients)
@@ -87,6 +88,20 @@ def trace(step: Step) -> Trace:
             return Trace(tracer(*examples), outputs, buffers, differentiated)
     except Exception as error:
         raise labeller.blame(error) from error
+
+
+def _homes(step: Step) -> dict[str, str]:
+    """The name of the weight in each attribute that holds one, by the attribute's path.
+
+    A module that is registered twice counts once: `functional_call` would leave the tracer's tensors in it.
+    """
+    names = {id(tensor): name for name, tensor in step.weights().items()}
+    return {
+        home: names[id(tensor)]
+        for path, module in step.model.named_modules(prefix=step.root)
+        for members in (module.named_parameters, module.named_buffers)
+        for home, tensor in members(prefix=path, recurse=False, remove_duplicate=False)
+    }
 
 
 def label_of(node: torch.fx.Node) -> tuple[str, Origin]:
