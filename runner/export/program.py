@@ -48,6 +48,11 @@ class Program:
 
     def finish(self, computed: Computed) -> onnx.ModelProto:
         changed = dict(computed.buffers)
+        for name, value in changed.items():
+            if (new := list(value.shape)) != (old := list(self.weights[name].shape)):
+                raise ExportError(
+                    f"buffer {name} changes its shape from {old} to {new}, but a step's shapes are static"
+                )
         if optimizer := self.step.optimizer:
             trainable = self.step.trainable()
             slots = {slot_name(name, slot): trainable[name] for name in computed.gradients for slot in optimizer.slots}

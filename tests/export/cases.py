@@ -165,11 +165,16 @@ table(
     split_and_join=lambda x, axis: [torch.cat(x.split(1, axis)[::-1], axis), torch.stack(x.unbind(axis))],
     flip_and_roll=each(lambda x, axis: x.flip(axis), lambda x, axis: x.roll(1, axis)),
     index_select=lambda x, axis: x.index_select(axis, torch.tensor([1, 0, 1])),
-    windows=lambda x, axis: x.unfold(axis % x.ndim, 2, 1),
+    index_add=lambda x, axis: [
+        x.index_add(axis, torch.tensor([1, 1]), x.narrow(axis, 0, 2), alpha=2),
+        x.clone().index_add_(axis, torch.tensor([1, 1]), x.narrow(axis, 0, 2)),
+    ],
+    tied_extremes=lambda x, axis: [*(x - x.detach()).max(axis), *torch.min(x - x.detach(), dim=axis, keepdim=True)],
 )
+table(on_an_axis, legacy=False, products=each(torch.prod, torch.cumprod))
 table(
     on_matrices,
-    transposes=each(lambda x: x.transpose(0, -1), lambda x: x.permute(*range(1, x.ndim), 0)),
+    transposes=each(lambda x: x.transpose(0, -1), lambda x: x.permute(*range(1, x.ndim), 0), lambda x: x.mT),
     triangles=each(torch.tril, lambda x: x.triu(1)),
     indexing=each(
         lambda x: x[:, torch.tensor([[0, -1], [1, 1]])], lambda x: x[torch.tensor([0, 1]), torch.tensor([1])]
@@ -181,6 +186,13 @@ table(
     pixel_shuffle=each(lambda x: F.pixel_shuffle(x, 2), lambda x: F.pixel_unshuffle(x, 2)),
     global_pools=each(lambda x: F.adaptive_avg_pool2d(x, 1), lambda x: F.adaptive_max_pool2d(x, 2)),
     channels_last_pool=lambda x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
+    channel_shuffle=lambda x: F.channel_shuffle(x, 2),
+    negative_indices=each(
+        lambda x: x[:, torch.tensor([0, -1]), :, torch.tensor([-1, 2])],
+        lambda x: x[..., [-1, 0], [1, -2]],
+        lambda x: x[None, 0, [-1, 0], [1, -2]],
+    ),
+    shape_after_padding=lambda x: F.adaptive_avg_pool2d(F.pad(x, [1] * 4), 2),
     indices_apart=lambda x: x[:, torch.tensor([0, 3, 3]), :, torch.tensor([1, 2, 2])],
 )
 table(
@@ -194,6 +206,13 @@ table(
 def prelu(d):
     x = d.tensor(d.int(2, 4))
     return F.prelu, [x, torch.randn(d.one_of(1, x.shape[1]))]
+
+
+@case()
+def windows(d):
+    x, size, step = d.tensor(d.int(2, 3), low=3, high=6), d.int(1, 3), d.int(1, 3)
+    axis = d.axis(x)
+    return lambda x: F.pad(x, [1, 1]).unfold(axis, size, step).unfold(0, 1, 2), [x]
 
 
 @case()
@@ -234,6 +253,13 @@ def attention(d):
 
 
 @case()
+def grouped_attention(d):
+    heads, sharing = d.int(1, 2), d.int(2, 3)
+    operands = [torch.randn(2, count, 3, 4) for count in (heads * sharing, heads, heads)]
+    return lambda *xs: F.scaled_dot_product_attention(*xs, enable_gqa=True), operands
+
+
+@case()
 def gather_and_scatter(d):
     x = d.tensor()
     axis = d.axis(x)
@@ -264,7 +290,13 @@ def classification_losses(d):
     labels[0] = 0
     options = {"reduction": d.one_of("mean", "sum", "none"), "ignore_index": d.one_of(-100, 1)}
     options["weight"] = torch.rand(scores.shape[1]) + 0.5 if d.flag() else None
-    return lambda x, y: [F.cross_entropy(x, y, **options), F.nll_loss(x, y, **options)], [scores, labels]
+    losses = each(
+        lambda x, y: F.cross_entropy(x, y, **options),
+        lambda x, y: F.cross_entropy(x, y, label_smoothing=0.2, **options),
+        lambda x, y: F.cross_entropy(x, x.sin().softmax(1), **options | {"ignore_index": -100}),
+        lambda x, y: F.nll_loss(x, y, **options),
+    )
+    return losses, [scores, labels]
 
 
 @case()
@@ -321,7 +353,7 @@ def average_pool(d, rank):
 
 
 def adaptive_pools(d, rank):
-    size = d.ints(rank, 2, 4)
+    size = d.ints(rank, 2, 9)
     pools = (getattr(F, f"adaptive_{kind}_pool{rank}d") for kind in ("avg", "max"))
     return each(*(lambda x, pool=pool: pool(x, size) for pool in pools)), [volume(d, rank)]
 
@@ -333,16 +365,22 @@ def interpolation(d, rank):
     return lambda x: F.interpolate(x, mode=mode, **options), [volume(d, rank)]
 
 
-for build in (convolution, transposed_convolution, max_pool, average_pool, interpolation):
+for build in (convolution, transposed_convolution, max_pool, average_pool, adaptive_pools, interpolation):
     table(build, **{f"{build.__name__}_{rank}d": rank for rank in (1, 2, 3)})
-table(adaptive_pools, legacy=False, **{f"adaptive_pools_{rank}d": rank for rank in (1, 2, 3)})
 
 
-@case(legacy=False)
-def antialiased_interpolation(d):
+@case()
+def average_pool_with_a_divisor(d):
+    options, divisor = (*window(d, 2)[:3], d.flag()), d.int(2, 5)
+    return lambda x: F.avg_pool2d(x, *options, divisor_override=divisor), [volume(d, 2)]
+
+
+@case()
+def interpolation_beyond_onnx(d):
     size = d.ints(2, 2, 9)
     resize = (
-        lambda x, mode=mode: F.interpolate(x, size, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
+        lambda x, mode=mode: F.interpolate(x, size, mode=mode, antialias=mode.startswith("bi"))
+        for mode in ("bilinear", "bicubic", "area", "nearest-exact")
     )
     return each(*resize), [volume(d, 2)]
 

@@ -12,7 +12,16 @@ from runner.errors import ExportError
 from runner.model import Classifier
 from runner.optimizer import Optimizer, Schedule
 from runner.step import State, Step
-from tests.export.harness import EXPORTERS, SGD, Applied, assert_step_matches, compiled, run, step_of
+from tests.export.harness import (
+    EXPORTERS,
+    SGD,
+    Applied,
+    assert_function_matches,
+    assert_step_matches,
+    compiled,
+    run,
+    step_of,
+)
 from tests.plugins import networks
 
 pytestmark = pytest.mark.parametrize("exporter", EXPORTERS)
@@ -47,6 +56,7 @@ class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.tied, self.frozen, self.unused = (nn.Linear(192, 192) for _ in range(4))
+        self.first_again = nn.Sequential(self.first)
         self.tied.weight = self.first.weight
         self.frozen.requires_grad_(False)
         self.norm = nn.BatchNorm1d(192)
@@ -57,7 +67,7 @@ class Awkward(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        x = self.norm(self.tied(self.norm(self.first(x.flatten(1))).tanh()))
+        x = self.norm(self.tied(self.norm(self.first_again(x.flatten(1))).tanh()))
         self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)
         return self.frozen(x) * self.plain * self.expanded + self.calls * self.average
 
@@ -65,6 +75,41 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize("optimizer", [Optimizer("sgd", 0.01, momentum=0.9, weight_decay=0.1), None])
 def test_tied_frozen_and_unused_weights_and_changing_buffers(exporter, optimizer):
     assert_step_matches(classifier_step(Awkward, optimizer), exporter, steps=3)
+
+
+class Growing(nn.Linear):
+    def __init__(self):
+        super().__init__(192, 4)
+        self.register_buffer("history", torch.zeros(1))
+
+    def forward(self, x):
+        self.history = torch.cat([self.history, x.mean()[None]])
+        return super().forward(x.flatten(1))
+
+
+def test_a_buffer_that_changes_its_shape_is_named(exporter):
+    with pytest.raises(ExportError, match=r"buffer history changes its shape from \[1\] to \[2\]"):
+        compiled(classifier_step(Growing), exporter)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def test_an_autograd_function_keeps_its_own_gradient_or_is_refused(exporter):
+    function, operands = networks.Lambda(lambda x: StraightThrough.apply(x * 3) * x), [torch.randn(5)]
+    assert_function_matches(function, operands, exporter, training=False)
+    if exporter == "fx2onnx":
+        assert_function_matches(function, operands, exporter)
+    else:
+        with pytest.raises(ExportError, match=r"an autograd.Function in module 'function'"):
+            assert_function_matches(function, operands, exporter)
 
 
 def test_a_step_runs_no_torch_operator(exporter):

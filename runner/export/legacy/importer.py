@@ -55,6 +55,8 @@ class Importer:
                 return [graph.constant(numpy_helper.to_array(attributes["value"]))]
             case "Identity":
                 return inputs
+            case "Reshape" if tuple(inputs[1].static()) == inputs[0].shape:
+                return inputs[:1]
             case "Shape":
                 return [graph.constant(inputs[0].shape[attributes.get("start") : attributes.get("end")], np.int64)]
             case "If":

@@ -3,7 +3,7 @@
 import inspect
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from runner.errors import ExportError, describe
 from runner.export.graph import OPSET, Origin
+from runner.export.legacy.spellings import SPELLINGS, untraced
 from runner.export.origins import Whereabouts
 from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
 from runner.step import Step
@@ -85,7 +86,7 @@ class _Traced(nn.Module):
         names = {id(tensor): name for name, tensor in step.weights().items()}
         stored = self.state_dict(keep_vars=True)
         self.weights = {key: names[id(tensor)] for key, tensor in stored.items() if id(tensor) in names}
-        self.marker = _Marker(Whereabouts(step.model))
+        self.marker = _Marker(Whereabouts(step.model), step.training)
         self.outputs: list[str] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -99,40 +100,40 @@ class _Traced(nn.Module):
 class _Marker(TorchFunctionMode):
     """Opens a numbered scope around each torch call. The exporter keeps scopes in the names of its nodes."""
 
-    def __init__(self, whereabouts: Whereabouts) -> None:
+    def __init__(self, whereabouts: Whereabouts, training: bool) -> None:
         super().__init__()
-        self.whereabouts = whereabouts
+        self.whereabouts, self._training = whereabouts, training
         self.calls: list[Call] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, kwargs = torch._C._get_tracing_state(), kwargs or {}
-        if func in SHAPE_QUERIES:  # answered with plain numbers, as shapes are static
-            torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-            try:
+        kwargs = kwargs or {}
+        # Shapes are static, so they are answered with plain numbers.
+        if func in SHAPE_QUERIES or not torch._C._get_tracing_state():
+            with untraced():
                 return func(*args, **kwargs)
-            finally:
-                torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
         # The tracer would keep the branch that the sample takes, and only warn.
         if func.__name__ in TO_PYTHON and _depends_on_inputs(args[0]):
             raise cannot_export("legacy", func.__name__, self.whereabouts.origin(), DATA_DEPENDENT)
+        if _in_autograd_function():
+            if self._training and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))):
+                cause = "the exporter keeps only its forward method, so the gradient could be another"
+                raise cannot_export("legacy", "an autograd.Function", self.whereabouts.origin(), cause)
+            return func(*args, **kwargs)  # a scope in here crashes the exporter
         if func in DETACHES:
             return self._detached(args[0])
-        # Under no_grad, but not in the forward method of an autograd Function, which also turns forward mode off.
-        tracked = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
-        with self._scope(func.__name__, tracked):
-            spelled_out = {
-                functional.embedding: self._embedding,
-                functional.rms_norm: _rms_norm,
-                torch.rms_norm: _rms_norm,
-            }
-            return spelled_out.get(func, func)(*args, **kwargs)
+        with self._scope(func.__name__, tracked=torch.is_grad_enabled()):
+            spelled = self._spelled(func, args, kwargs)
+            return func(*args, **kwargs) if spelled is None else spelled
 
-    def _embedding(self, tokens: Tensor, table: Tensor, padding_idx: int | None, **options: Any) -> Tensor:
-        """The exporter forgets that the padding row gets no gradient."""
-        rows = functional.embedding(tokens, table, **options)
-        if padding_idx is None:
-            return rows
-        return torch.where((tokens == padding_idx % table.shape[0]).unsqueeze(-1), self._detached(rows), rows)
+    def _spelled(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func not in SPELLINGS:
+            return None
+        try:
+            inspect.signature(SPELLINGS[func]).bind(*args, **kwargs)
+        except TypeError:  # another overload of the function
+            return None
+        with self:
+            return SPELLINGS[func](*args, **kwargs)
 
     def _detached(self, tensor: Tensor) -> Tensor:
         """The exporter drops `detach`, so it is marked by a node that changes nothing."""
@@ -155,11 +156,9 @@ class _Marker(TorchFunctionMode):
         return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.whereabouts.module)))
 
 
-def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """The exporter lacks it."""
-    mean_square = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
-    normalized = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
-    return normalized if weight is None else normalized * weight
+def _in_autograd_function() -> bool:
+    """Unlike no_grad, a Function turns forward-mode differentiation off as well."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _marked_call(text: str, calls: list[Call]) -> Call | None:

@@ -46,7 +46,6 @@ for _name in [
     "Log",
     "Neg",
     "Reciprocal",
-    "Relu",
     "Sigmoid",
     "Sign",
     "Sin",
@@ -173,6 +172,11 @@ def clamp(site: Site, x: Value, low: Number | None, high: Number | None) -> Valu
 def where(site: Site, condition: Value, x: Number, y: Number) -> Value:
     x, y = site.promote(x), site.promote(y)
     return (condition & x) | (~condition & y) if site.dtype == bool else condition.where(x, y)
+
+
+@lowers(aten.relu)
+def relu(site: Site, x: Value) -> Value:
+    return x.apply("Relu") if x.dtype.kind == "f" else x.apply("Max", 0)  # ONNX Runtime lacks Relu for int64
 
 
 @lowers(aten.gelu)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runner.export import arrays, normalization
-from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers
+from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers, prims
 from runner.export.graph import Value
 
 Axes = Sequence[int] | int | None
@@ -39,6 +39,7 @@ def _with_position(value: Rule, position: Rule) -> Rule:
 
 RULES |= dict.fromkeys([aten.amax, aten.max.default, aten.any], _reduction("ReduceMax"))
 RULES |= dict.fromkeys([aten.amin, aten.min.default], _reduction("ReduceMin"))
+RULES[prims.prod] = _reduction("ReduceProd")
 RULES |= {aten.argmax: _position("ArgMax"), aten.argmin: _position("ArgMin")}
 RULES[aten.max.dim] = _with_position(RULES[aten.amax], RULES[aten.argmax])
 RULES[aten.min.dim] = _with_position(RULES[aten.amin], RULES[aten.argmin])

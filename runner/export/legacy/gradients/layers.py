@@ -112,7 +112,8 @@ def lstm(node: Node, dy: Value, dh: Value, dc: Value) -> Gradients:
 
         time = [0] if index else []  # the second direction runs backwards
         layer = Lstm(arrays.flip(x, time), *map(own, (w, r, bias, h0 or zeros, c0 or zeros)))
-        d = layer.gradients(*(arrays.flip(own(y, 1), time) for y in (node.outputs[0], dy)), own(dh), own(dc))
+        states, d_states = (arrays.flip(own(y, 1), time) for y in (node.outputs[0], dy))
+        d = layer.gradients(states, d_states, own(dh), own(dc))
         stackable = (d.input_weight, d.hidden_weight, arrays.concat([d.bias, d.bias], 0), d.h0, d.c0)
         return [arrays.flip(d.x, time), *(value.reshape(1, *value.shape) for value in stackable)]
 

@@ -49,11 +49,11 @@ def split(node: Node, *dys: Value) -> Gradients:
 
 @differentiates("Slice")
 def take(node: Node, dy: Value) -> Gradients:
-    x, *bounds = operands(node, 5)
+    x, starts, stops, axes, steps = operands(node, 5)
     if not dy.size:
         return []
-    starts, stops, axes, steps = (bound.static().tolist() if bound else None for bound in bounds)
-    for start, stop, axis, step in zip(starts, stops, axes or itertools.count(), steps or itertools.repeat(1)):  # noqa: B905
+    axes, steps = axes.static() if axes else range(starts.size), steps.static() if steps else [1] * starts.size
+    for start, stop, axis, step in np.transpose([starts.static(), stops.static(), axes, steps]).tolist():
         dy = arrays.spread(dy, axis, range(x.shape[axis])[start:stop:step], x.shape[axis])
     return [dy]
 

@@ -30,6 +30,18 @@ def _gelu(x: Value, y: Value, approximate: bytes = b"none") -> Value:
     return (tanh + 1 + x * (1 - tanh * tanh) * (x * x * (3 * cubic) + 1) * scale) * 0.5
 
 
+def _leaky_relu(x: Value, y: Value, alpha: float = 0.01) -> Value:
+    return _step(x > 0, x) * (1 - alpha) + alpha
+
+
+def _elu(x: Value, y: Value, alpha: float = 1.0) -> Value:
+    return (x > 0).where(1, y + alpha)
+
+
+def _celu(x: Value, y: Value, alpha: float = 1.0) -> Value:
+    return (x > 0).where(1, y / alpha + 1)
+
+
 def _selu(x: Value, y: Value, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
     return (x > 0).where(gamma, y + alpha * gamma)
 
@@ -38,15 +50,15 @@ def _selu(x: Value, y: Value, alpha: float = 1.6732632423543772, gamma: float = 
 _SLOPES: dict[str, Slope] = {
     "Abs": lambda x, y: x.apply("Sign"),
     "Atan": lambda x, y: 1 / (x * x + 1),
-    "Celu": lambda x, y, alpha=1.0: (x > 0).where(1, y / alpha + 1),
+    "Celu": _celu,
     "Cos": lambda x, y: -x.apply("Sin"),
-    "Elu": lambda x, y, alpha=1.0: (x > 0).where(1, y + alpha),
+    "Elu": _elu,
     "Erf": lambda x, y: (-x * x).apply("Exp") * (2 / math.sqrt(math.pi)),
     "Exp": lambda x, y: y,
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
-    "LeakyRelu": lambda x, y, alpha=0.01: _step(x > 0, x) * (1 - alpha) + alpha,
+    "LeakyRelu": _leaky_relu,
     "Log": lambda x, y: 1 / x,
     "Neg": lambda x, y: -1,
     "Reciprocal": lambda x, y: -y * y,
