@@ -14,6 +14,9 @@ defaults:
 batch_size: 8
 seed: 0
 timeout: null
+fail_fast: false
+retry_failed: false
+known_failures: null
 
 device:
   python: null
@@ -24,6 +27,8 @@ device:
   options: {}
   stand_in: null
   allow_fallback: true
+  exclusive: false
+  warm: true
 
 model:
   pretrained: false
@@ -55,13 +60,15 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    subdir: ${runner.job_folder:}
   help:
     template: |
       Compile a PyTorch model for a device, check it against eager PyTorch, and record the verdict in MLflow.
 
         python -m runner [GROUP=OPTION ...] [KEY=VALUE ...]
         python -m runner device=mncore2 mode=train
-        python -m runner ui [--port PORT]
+        python -m runner -m model=timm 'model.name=resnet1*' mode=infer,train
+        python -m runner ui [--port PORT] | report SWEEP | diff OLD NEW
 
       Groups and their options:
 

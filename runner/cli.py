@@ -1,7 +1,9 @@
 """The command line. It wraps Hydra, which by itself discards a job's result and exits with 1 on any mistake."""
 
+import functools
 import os
 import sys
+from collections.abc import Callable
 
 import hydra
 import yaml
@@ -9,46 +11,68 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.errors import InvalidInput, JobError, describe
 from runner.reports import terminal
+from runner.reports.progress import Progress
+from runner.reports.sweep import commands
 from runner.result import EXIT_CODES
 from runner.supervisor import command_line, ui
+from runner.supervisor.command_line import Arguments
 from runner.supervisor.interruption import Interruption
-from runner.supervisor.supervise import supervise
+from runner.supervisor.supervise import Assignment, Conditions, supervise
+from runner.sweep import model_names
+from runner.sweep.conduct import conduct
+from runner.sweep.order import make_order
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+COMMANDS = {"ui": ui.main, "report": commands.report, "diff": commands.diff}
 
 
 def main() -> int:
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
     try:
-        return ui.main(sys.argv[2:]) if sys.argv[1:2] == ["ui"] else _run_jobs()
+        command = COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None
+        return command(sys.argv[2:]) if command else _run_jobs(command_line.parse(sys.argv[1:]))
     except KeyboardInterrupt:
         return EXIT_CODES["interrupted"]
-
-
-def _run_jobs() -> int:
-    exit_codes = []
-
-    @hydra.main(config_path="pkg://runner.conf", config_name="config", version_base="1.3")
-    def run_job(config: DictConfig) -> None:
-        with Interruption() as interruption:
-            exit_codes.append(supervise(config, interruption).exit_code)
-        if interruption.signal:
-            raise KeyboardInterrupt  # ends a sweep too
-
-    arguments = command_line.parse(sys.argv[1:])
-    sys.argv[1:] = arguments.for_hydra()
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors in place of exiting
-    try:
-        run_job()
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        terminal.mistake(command_line.explain(error, arguments))
-        return EXIT_CODES["invalid"]
+    except JobError as error:
+        terminal.mistake(describe(error))
+        return EXIT_CODES[error.verdict]
     except OSError as error:
         terminal.mistake(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return EXIT_CODES["error"]
-    if not exit_codes and not arguments.only_asks:
-        terminal.mistake("this sweep has no jobs")
-        return EXIT_CODES["invalid"]
+
+
+def _run_jobs(arguments: Arguments) -> int:
+    try:
+        if arguments.only_asks or not arguments.sweep:
+            return _run_one(arguments)
+        with command_line.first_job(arguments) as first:
+            order, arguments = make_order(arguments, first)
+        return conduct(order, functools.partial(_run_hydra, arguments))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise InvalidInput(command_line.explain(error, arguments)) from error
+
+
+def _run_one(arguments: Arguments) -> int:
+    exit_codes = []
+
+    def run_job(config: DictConfig) -> None:
+        job = Assignment.of(config)
+        with Interruption() as interruption, Progress() as progress:
+            supervise(job, Conditions(interruption, progress))
+        terminal.summarize(job.result, job.folder)
+        exit_codes.append(job.result.exit_code)
+
+    for override in arguments.overrides:
+        if override.startswith("model.name=") and model_names.needs_expanding(override.partition("=")[2]):
+            raise InvalidInput(f"{override} names many models; add -m to sweep over them")
+    _run_hydra(arguments, run_job)
     return max(exit_codes, default=0)
+
+
+def _run_hydra(arguments: Arguments, run_job: Callable[[DictConfig], None]) -> None:
+    sys.argv[1:] = arguments.for_hydra()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors in place of exiting
+    hydra.main(config_path="pkg://runner.conf", config_name="config", version_base="1.3")(run_job)()

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from typing import Iterable
+from typing import Iterable, Literal
 
-from runner.result import Stage, Verdict
+# A skipped job has no result.json, so that verdict stands in none.
+Verdict = Literal[
+    "passed", "failed", "invalid", "unavailable", "error", "crashed", "timeout", "mismatch", "interrupted", "skipped"
+]
+Stage = Literal["setup", "data", "export", "compile", "run", "check"]
 
 
 class JobError(Exception):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Callable, Dict
 
-from runner.result import Check, Placement, Result, Stage, Verdict
+from runner.errors import Stage, Verdict
+from runner.result import Check, Placement, Result
 
 Event = Dict[str, Any]
 
@@ -40,6 +41,12 @@ class Reporter:
     def check(self, name: str, check: Check) -> None:
         self.checks[name] = check
         self._send({"kind": "check", "name": name, "check": dataclasses.asdict(check)})
+
+    def source(self, path: str) -> None:
+        self._send({"kind": "source", "path": path})
+
+    def names(self, names: list[str]) -> None:
+        self._send({"kind": "names", "names": names})
 
     def verdict(self, verdict: Verdict, message: str | None) -> None:
         self._send({"kind": "verdict", "verdict": verdict, "message": message})

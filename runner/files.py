@@ -1,11 +1,14 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Files that people bring, and files written so that a reader sees the old content or the new, never a part."""
 
 from __future__ import annotations
 
+import codecs
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
+
+from runner.errors import InvalidInput
 
 
 @contextmanager
@@ -20,6 +23,24 @@ def atomically(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its byte order mark, as Windows saves it."""
+    try:
+        content = path.read_bytes()
+        return content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise InvalidInput(f"{path} is neither UTF-8 nor UTF-16 text: {error}") from error
+
+
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def spreadsheet_cell(cell: object) -> object:
+    """A spreadsheet would run a name or a message that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

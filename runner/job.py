@@ -11,6 +11,9 @@ from runner.optimizer import Optimizer
 
 Exporter = Literal["fx2onnx", "legacy"]
 LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
+GROUPS = ("device", "model", "mode", "data", "optimizer")
+# Config keys that say how a job is run, and leave its result as it is.
+INCIDENTAL = ("timeout", "fail_fast", "retry_failed", "known_failures", "device.exclusive", "device.warm")
 
 
 @dataclass(frozen=True)

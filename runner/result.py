@@ -7,17 +7,14 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Iterator, Literal, Mapping
 
+from runner.errors import Stage, Verdict
 from runner.files import write_text
 
 FORMAT = 1
 
-Verdict = Literal[
-    "passed", "failed", "invalid", "unavailable", "error", "crashed", "timeout", "mismatch", "interrupted"
-]
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
-Stage = Literal["setup", "data", "export", "compile", "run", "check"]
 
 EXIT_CODES: dict[Verdict, int] = {
     "passed": 0,
@@ -29,6 +26,7 @@ EXIT_CODES: dict[Verdict, int] = {
     "timeout": 4,
     "mismatch": 5,
     "interrupted": 130,
+    "skipped": 0,
 }
 
 
@@ -82,6 +80,8 @@ class Result:
     mlflow_run_id: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    known_failure: str | None = None  # the reason that a sweep's list gives
 
     @property
     def exit_code(self) -> int:
@@ -90,6 +90,20 @@ class Result:
     def save(self, path: Path) -> None:
         fields = _without_non_finite(dataclasses.asdict(self))
         write_text(path, json.dumps({"format": self.format, **fields}, indent=2, allow_nan=False) + "\n")
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a config or of a result's provenance, by dotted key."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A result's config by the keys of the command line, `device` and the other groups among them."""
+    return {**config.get("choice", {}), **dict(flattened({k: v for k, v in config.items() if k != "choice"}))}
 
 
 def _without_non_finite(value: Any) -> Any:

@@ -71,10 +71,10 @@ def save_weights(
         safetensors.torch.save_file(snapshot(model.state_dict()), str(partial), metadata)
 
 
-def fingerprint(model: nn.Module) -> str:
+def fingerprint(tensors: Tensors) -> str:
     """SHA-256 of the names and values, whatever file they came from."""
     digest = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -16,9 +16,23 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=40)
 settings.load_profile("quick")
-pytest.register_assert_rewrite("tests.support", "tests.export.harness")
+pytest.register_assert_rewrite("tests.support", "tests.processes", "tests.export.harness")
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """One for all tests, because creating its tables is slow."""
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture
+def mlflow(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    from mlflow import MlflowClient  # after its telemetry is off
+
+    return MlflowClient(store)

@@ -1,11 +1,7 @@
 """Real processes and a real MLflow store: what a user finds after a job, however it ended."""
 
-import contextlib
 import signal
-import socket
 import sys
-import time
-import urllib.request
 import venv
 from pathlib import Path
 
@@ -13,49 +9,12 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from tests.processes import assert_gone, fetch, free_port, hanging_processes, kill_with_children, status_of, wait_for
 from tests.support import PLUGINS, ROOT, TINY_RESNET, command, custom, finish, read_result, start
 
 OUT = "hydra.run.dir=out"
 FAULTY = ("--config-dir", str(PLUGINS), "device=faulty", "model=linear", OUT)
 CONTRACT = "format verdict evidence stage message device checks predictions losses metrics cache_hit mlflow_run_id"
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    """One for all tests, because creating its tables is slow."""
-    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
-
-
-@pytest.fixture
-def mlflow(store, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
-    return MlflowClient(store)
-
-
-def status_of(result, mlflow):
-    return mlflow.get_run(result["mlflow_run_id"]).info.status
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-def hanging_processes():
-    wait_for(Path("pids").exists)
-    return [int(pid) for pid in Path("pids").read_text().split()]
-
-
-def assert_gone(pids):
-    def alive(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        return False
-
-    wait_for(lambda: not any(map(alive, pids)))
 
 
 def test_the_main_job_is_recorded_and_served():
@@ -86,23 +45,18 @@ def test_the_main_job_is_recorded_and_served():
     assert artifacts >= {"config.yaml", "worker.log", "result.json", "top5.json", "top5_0.png", "loss.png"}
     assert not [path for path in Path("mlruns").rglob("*.*") if b"hunter2" in path.read_bytes()]
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     ui = psutil.Process((process := start("ui", "--port", str(port))).pid)
 
     def fetch_run():
-        with contextlib.suppress(OSError):
-            url = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run.info.run_id}"
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60).read()
+        return fetch(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run.info.run_id}")
 
     try:
         assert b"STAND-IN" in wait_for(fetch_run)
         sockets = [connection for each in [ui, *ui.children(recursive=True)] for connection in each.net_connections()]
         assert {connection.laddr.ip for connection in sockets if connection.status == "LISTEN"} == {"127.0.0.1"}
     finally:
-        for each in [*ui.children(recursive=True), ui]:
-            each.kill()
-        finish(process)
+        kill_with_children(process)
 
 
 def test_a_failed_check_exits_1_and_a_nan_stays_out_of_json_and_metrics(mlflow):
@@ -200,10 +154,3 @@ def test_a_store_that_cannot_be_written_costs_only_a_warning():
     result = read_result()
     assert (done.returncode, result["mlflow_run_id"]) == (0, None)
     assert "MLflow did not record" in result["warnings"][0]
-
-
-@pytest.mark.usefixtures("mlflow")
-def test_a_sweep_goes_on_and_exits_with_its_highest_code():
-    done = command("-m", "device.python=absent", "batch_size=1,0", "hydra.sweep.dir=out")
-    assert [read_result(f"out/{job}")["verdict"] for job in range(2)] == ["unavailable", "invalid"]
-    assert done.returncode == 3

@@ -59,7 +59,10 @@ def test_checkpoints_load_whole(save):
     network = networks.convnet()
     save(network.state_dict(), "weights.bin")
     weights = weights_of(*CONVNET, "model.checkpoint=weights.bin")
-    assert (weights["sha256"], weights["source"]) == (fingerprint(network), str(Path("weights.bin").absolute()))
+    assert (weights["sha256"], weights["source"]) == (
+        fingerprint(network.state_dict()),
+        str(Path("weights.bin").absolute()),
+    )
 
 
 def test_fine_tuning_from_a_checkpoint_replaces_only_its_head():

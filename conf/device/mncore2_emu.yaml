@@ -1,5 +1,6 @@
 _target_: runner.devices.mncore.Emulator
 python: ${oc.env:RUNNER_MNCORE_PYTHON,null}
 activate: ${oc.env:RUNNER_MNCORE_ACTIVATE,null}
+warm: false
 option_json: null # a file, or one of the SDK's presets: debug, O0 to O4
 num_compiler_threads: null

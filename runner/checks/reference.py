@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
+from typing import Iterator
 
 import torch
 from torch import Tensor
 
 from runner.checks.randomness import generator_states, without_randomness
 from runner.checks.rounding import Rounding
+from runner.data import BatchSource
 from runner.devices.eager import EagerExecutable
 from runner.errors import InvalidInput, JobError, describe
 from runner.step import State, Step, Tensors, snapshot
@@ -26,18 +28,30 @@ class Reference:
         self._executable = EagerExecutable(without_randomness(step) if self.is_random else step.copy())
 
     def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
-        with ExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(_THREADS)
-            if rounding:
-                stack.enter_context(rounding)
+        with _own_threads(), rounding or nullcontext():
             return self._executable.call(batch, rate, randomness=False)
+
+    def time_steps(self, steps: int) -> list[float]:
+        """The seconds of each step of a new copy, randomness and all, as a user's own loop would take them."""
+        with _own_threads():
+            outcomes = EagerExecutable(self.step.copy()).run(BatchSource.repeating(self.step.sample), steps)
+            return [outcome.seconds for outcome in outcomes]
 
     def read_state(self) -> State:
         return self._executable.read_state()
 
     def write_state(self, state: State) -> None:
         self._executable.write_state(state)
+
+
+@contextmanager
+def _own_threads() -> Iterator[None]:
+    devices = torch.get_num_threads()
+    torch.set_num_threads(_THREADS)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(devices)
 
 
 def rehearse(step: Step) -> tuple[Tensors, bool]:

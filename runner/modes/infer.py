@@ -10,7 +10,7 @@ from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
 from runner.modes.predictions import check_accuracy, one_pass, recording
-from runner.modes.timing import WARMUP_STEPS, timing_metrics
+from runner.modes.timing import WARMUP_STEPS, record_timing
 from runner.modes.trial import Trial
 from runner.result import Check
 
@@ -73,4 +73,4 @@ def _time(trial: Trial, executable: Executable) -> None:
     for outcome in executable.run(BatchSource.repeating(work.step.sample), steps):
         seconds.append(outcome.seconds)
         trial.report.progress("Timing", len(seconds), steps)
-    trial.report.record(metrics=timing_metrics(seconds, work.feed.batch_size))
+    record_timing(trial, seconds)

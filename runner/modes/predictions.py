@@ -12,7 +12,7 @@ from torch.nn import functional
 from runner.checks import learning
 from runner.checks.inference_parity import TOP
 from runner.data import Feed
-from runner.files import atomically
+from runner.files import atomically, spreadsheet_cell
 from runner.modes.trial import Classes, Trial
 
 KEPT_IN_RESULT = 1000
@@ -39,7 +39,7 @@ class Predictions:
                 self.kept.append({"input": name, "target": target, "top5": top5, "reference_top5": reference_top5})
             for rank, entry in enumerate(top5):
                 beside = reference_top5[rank].values() if reference_top5 else [None] * len(entry)
-                self._writer.writerow(map(_as_text, [name, target, rank + 1, *entry.values(), *beside]))
+                self._writer.writerow(map(spreadsheet_cell, [name, target, rank + 1, *entry.values(), *beside]))
             if target is not None:
                 self._count += 1
                 self._sums["top1_accuracy"] += top5[0]["index"] == target
@@ -79,8 +79,3 @@ def one_pass(feed: Feed, batches: int) -> Iterator[range]:
     """The examples in each batch of an unshuffled feed. The rest of the last batch is padding."""
     examples = range(len(feed.dataset))
     return (examples[number * feed.batch_size :][: feed.batch_size] for number in range(batches))
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run a file or class name that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -10,7 +10,7 @@ from runner.checks.training_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.devices.base import Executable
 from runner.modes.predictions import check_accuracy, one_pass, recording
-from runner.modes.timing import timing_metrics
+from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
 from runner.result import Check
@@ -63,7 +63,8 @@ def _run_steps(trial: Trial, executable: Executable, source: BatchSource) -> lis
         report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
         if not math.isfinite(losses[-1]):  # it never recovers
             break
-    report.record(metrics={"loss": losses[-1], **timing_metrics(seconds, work.feed.batch_size)})
+    report.record(metrics={"loss": losses[-1]})
+    record_timing(trial, seconds)
     if not report.checks["parity"].passed:
         report.record(evidence="ran")
     return losses

@@ -1,6 +1,6 @@
 """The words that every report uses, so that a stand-in reads the same everywhere."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.result import Check, Result
@@ -17,11 +17,29 @@ def title(result: Result) -> str:
 def verdict_line(result: Result) -> str:
     if result.verdict == "passed":
         line = f"PASSED: {title(result)} {EVIDENCE[result.evidence or 'ran']}"
+    elif result.verdict == "skipped":
+        line = f"SKIPPED: {title(result)}: {result.known_failure}"
     else:
         line = f"{result.verdict.upper()}: {title(result)}, at stage {result.stage}: {result.message}"
     if result.device.stand_in:
         return f"{line.rstrip('.')}. A stand-in says nothing about {result.device.requested}."
     return line
+
+
+def known(result: Result) -> str:
+    if not result.known_failure or result.verdict == "skipped":
+        return ""
+    if result.verdict != "passed":
+        return f"known failure: {result.known_failure}"
+    return "" if result.device.stand_in else f"now passes; was known to fail: {result.known_failure}"
+
+
+def variant(settings: Mapping[str, object], keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={settings[key]}" for key in keys if key in settings)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def status(check: Check) -> str:

@@ -1,8 +1,10 @@
 """Overrides as people type them, and what to tell them when Hydra refuses one."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,20 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from runner import job
 from runner.errors import suggest
 
-GROUPS = ("device", "model", "mode", "data", "optimizer", "experiment")
+GROUPS = (*job.GROUPS, "experiment")
+LAUNCHERS = {
+    "joblib": "hydra-joblib-launcher",
+    "submitit_local": "hydra-submitit-launcher",
+    "submitit_slurm": "hydra-submitit-launcher",
+}
 OPEN_ENDED = ("device.env", "device.options")
 # Keys that hold a path or text, in which a comma is no sweep unless the command is one.
-TEXT_KEY = re.compile(r"device\.env\..+|.+\.(path|checkpoint|cache_dir|python|activate|option_json|dir)")
+TEXT_KEY = re.compile(r"known_failures|device\.env\..+|.+\.(path|checkpoint|cache_dir|python|activate|option_json|dir)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Arguments:
     overrides: list[str]
     flags: list[str]
     config_dir: str | None
+    config_name: str
+    sweep: bool
     only_asks: bool  # for help or the config, so that no job runs
 
     def for_hydra(self) -> list[str]:
@@ -38,19 +48,46 @@ def parse(argv: list[str]) -> Arguments:
     flags = [argument for argument in argv if argument not in overrides]
     parser = argparse.ArgumentParser(prog="runner", add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn", default="config")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", "--info", "-i", "--help", "-h", "--hydra-help", "-sc", nargs="*", dest="asks")
     known, _ = parser.parse_known_args(flags)
-    spelled = [_spell(override, known.multirun) for override in overrides]
-    return Arguments(spelled, flags, known.config_dir, known.asks is not None)
+    sweep = known.multirun or "hydra.mode=MULTIRUN" in overrides
+    spelled = [_spell(override, sweep) for override in overrides]
+    return Arguments(spelled, flags, known.config_dir, known.config_name, sweep, known.asks is not None)
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@contextmanager
+def first_job(arguments: Arguments) -> Iterator[DictConfig]:
+    """The config of a sweep's first job, `hydra` included. Within the block, Hydra knows the user's folders."""
+    GlobalHydra.instance().clear()
+    with hydra.initialize_config_module("runner.conf", version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        if arguments.config_dir:
+            loader.get_search_path().prepend("command-line", f"file://{Path(arguments.config_dir).absolute()}")
+            loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
+        firsts = []
+        for override in arguments.overrides:
+            key = override.partition("=")[0]
+            if key != "model.name":  # it may be a wildcard, and decides nothing else
+                [parsed] = OverridesParser.create(loader).parse_overrides([override])
+                values = parsed.sweep_string_iterator() if parsed.is_discrete_sweep() else None
+                firsts += [override] if values is None else [f"{key}={value}" for value in values][:1]
+        yield hydra.compose(arguments.config_name, firsts, return_hydra_config=True)
 
 
 def explain(error: Exception, arguments: Arguments) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, typed = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and (package := LAUNCHERS.get(typed)):
+            return f"hydra/launcher={typed} is not installed: pip install {package}"
         return f"there is no {group} {typed!r}. {suggest(typed, error.options)}"
     if isinstance(error, OverrideParseException) and "=" not in error.override:
-        return f"{error.override!r} is neither a command (ui) nor of the form key=value. Try --help."
+        return f"{error.override!r} is neither a command (ui, report, diff) nor of the form key=value. Try --help."
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         return f"there is no key {unknown[1]!r}. {_advice(unknown[1], arguments)}"
     return " ".join(str(error).partition("Config search path")[0].split())
@@ -59,6 +96,8 @@ def explain(error: Exception, arguments: Arguments) -> str:
 def _spell(override: str, sweep: bool) -> str:
     """The override in Hydra's grammar, which rejects `~/x`, brackets and non-ASCII letters unless they are quoted."""
     key, _, value = override.partition("=")
+    if key == "model.name" and re.search(r"[*?\[@]", value):  # a wildcard or a list file, expanded before Hydra runs
+        return override
     is_text = TEXT_KEY.fullmatch(key.lstrip("+"))
     if key.startswith(OPEN_ENDED):
         key = f"++{key}"
@@ -69,17 +108,16 @@ def _spell(override: str, sweep: bool) -> str:
     except HydraException:
         pass
     parts = value.split(",") if sweep else [value]
-    return f"{key}={','.join(QuotedString(part, Quote.single).with_quotes() for part in parts)}"
+    return f"{key}={','.join(map(quoted, parts))}"
 
 
 def _advice(key: str, arguments: Arguments) -> str:
     # A sweep's first options stand for the others.
-    choices = [override.partition(",")[0] for override in arguments.overrides if override.partition("=")[0] in GROUPS]
-    if arguments.config_dir:
-        choices.append(_spell(f"hydra.searchpath=['file://{Path(arguments.config_dir).absolute()}']", sweep=False))
-    GlobalHydra.instance().clear()
-    with hydra.initialize_config_module("runner.conf", version_base="1.3"):
-        keys = set(_keys(OmegaConf.to_container(hydra.compose("config", choices))))
+    choices = [
+        override for override in arguments.overrides if override.partition("=")[0] in (*GROUPS, "hydra/launcher")
+    ]
+    with first_job(dataclasses.replace(arguments, overrides=choices)) as first:
+        keys = {k for k in _keys(OmegaConf.to_container(first)) if k.startswith("hydra.") == key.startswith("hydra.")}
     if key in keys:
         return f"Not every {key.partition('.')[0]} of this sweep has it."
     return suggest(key, keys | set(GROUPS))

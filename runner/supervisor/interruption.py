@@ -1,24 +1,33 @@
 """Ctrl-C and its kin as a flag, so that a job can still leave its result and close its MLflow run."""
 
 import signal
+from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
+POLL_S = 0.2  # how often whatever waits looks at the flag
+
 
 class Interruption:
-    def __init__(self) -> None:
-        self.signal: str | None = None
+    def __init__(self, relayed: Callable[[], str | None] = lambda: None) -> None:
+        """`relayed` tells of a signal that another process got on this one's behalf."""
+        self._relayed = relayed
+        self._received: str | None = None
+
+    @property
+    def signal(self) -> str | None:
+        return self._received or self._relayed()
 
     def __enter__(self) -> Self:
         wanted = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
             wanted.append(signal.SIGHUP)
-        self._previous = {number: signal.signal(number, self._note) for number in wanted}
+        self._previous = {number: signal.signal(number, self.note) for number in wanted}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self.signal = signal.Signals(number).name
+    def note(self, number: int, frame: FrameType | None) -> None:
+        self._received = signal.Signals(number).name

@@ -1,10 +1,15 @@
 """From a composed config to a job, and the way to start its worker."""
 
+import functools
+import hashlib
+import json
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.conf import HydraConf
@@ -13,13 +18,17 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import InvalidInput, describe, suggest
-from runner.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings, Job, Plugin, WeightsSource
+from runner.job import GROUPS, INCIDENTAL, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Job, Plugin, WeightsSource
+from runner.result import flattened
 from runner.supervisor import schema
-from runner.supervisor.process import Launch
+from runner.supervisor.launch import Launch
+
+SECRET_NAME = re.compile("token|secret|passw|credential|key|auth", re.IGNORECASE)
 
 OmegaConf.register_new_resolver(
     "runner.default_exporter", lambda: "legacy" if os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1" else "fx2onnx"
 )
+OmegaConf.register_new_resolver("runner.job_folder", lambda *, _root_: _job_folder(_root_))
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Plan:
     job: Job
     launch: Launch
     resolved: dict[str, Any]  # the config, with the option chosen for each group
+    board: str | None  # on which jobs take turns
 
 
 def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
@@ -34,7 +44,6 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     config, choices = schema.validate(resolved), run.runtime.choices
     device, model = config.device, config.model
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
-    config_dirs = [source.path for source in run.runtime.config_sources if source.schema == "file"]
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
         settings=DeviceSettings(device.index, device.precision, device.options, config.mode.exporter),
@@ -50,12 +59,65 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         batch_size=config.batch_size,
         seed=config.seed,
         folder=run.runtime.output_dir,
-        import_paths=[*config_dirs, str(Path.cwd())],
-        main_versions={name: metadata.version(name) for name in ("torch", "timm")},
+        import_paths=list(import_paths(run)),
+        main_versions=_main_versions(),
     )
-    env = {LEGACY_EXPORTER_VARIABLE: "1" if config.mode.exporter == "legacy" else None, **device.env}
-    chosen = {group: choices[group] for group in ("device", "model", "mode", "data", "optimizer")}
-    return Plan(job, Launch(device.python, device.activate, env, config.timeout), {"choice": chosen, **resolved})
+    env = {**_exporter_switch(config.mode.exporter), **device.env}
+    launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
+    board = f"{device.target}-{device.index or 0}" if device.exclusive else None
+    return Plan(job, launch, {"choice": _chosen(choices), **resolved}, board)
+
+
+def default_launch(first: DictConfig) -> Launch:
+    """In the main environment, and so that its warm parent is likely to serve the job `first` too."""
+    return Launch(env=_exporter_switch(first.mode.exporter), import_paths=import_paths(first.hydra), warm=True)
+
+
+def _exporter_switch(exporter: str) -> dict[str, str | None]:
+    return {LEGACY_EXPORTER_VARIABLE: "1" if exporter == "legacy" else None}
+
+
+def import_paths(run: HydraConf) -> tuple[str, ...]:
+    return (*(source.path for source in run.runtime.config_sources if source.schema == "file"), str(Path.cwd()))
+
+
+def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, Any]:
+    """As far as it resolves, so that an invalid job can be named too."""
+
+    def plain(key: Any) -> Any:
+        try:
+            node = composed[key]
+            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        except OmegaConfBaseException:
+            return cast(dict[str, Any], OmegaConf.to_container(composed))[key]
+
+    return {"choice": _chosen(choices), **{str(key): plain(key) for key in composed if key != "hydra"}}
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(env := config["device"].get("env"), dict):
+        return config
+    masked = {name: "***" if SECRET_NAME.search(str(name)) else value for name, value in env.items()}
+    return {**config, "device": {**config["device"], "env": masked}}
+
+
+def _job_folder(root: DictConfig) -> str:
+    """Named by the config and not by the job's number, so that a resumed sweep finds it again."""
+    config = plain_config(root, root.hydra.runtime.choices)
+    decisive = {key: value for key, value in flattened(config) if key not in INCIDENTAL and value is not None}
+    digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+    chosen = config["choice"]
+    name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
+    return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"
+
+
+def _chosen(choices: Mapping[str, str]) -> dict[str, str]:
+    return {group: choices[group] for group in GROUPS}
+
+
+@functools.cache
+def _main_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("torch", "timm")}
 
 
 def _resolve(config: DictConfig) -> Any:
@@ -67,6 +129,7 @@ def _resolve(config: DictConfig) -> Any:
         raise InvalidInput(f"{error.full_key}: {describe(error)}") from error
 
 
+@functools.cache
 def _stand_in(name: str) -> Plugin:
     try:
         device = hydra.compose("config", [f"device='{name}'"]).device

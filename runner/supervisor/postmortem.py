@@ -12,13 +12,15 @@ DUMP_START, DUMP_END = "Fatal Python error:", "\nExtension modules:"
 def record_death(result: Result, ending: Ending, timeout: float | None) -> None:
     before, start, dump = ending.stderr.partition(DUMP_START)
     tail = before.splitlines()[-TAIL_LINES:]
-    killed_by = _signal_name(-ending.returncode) if ending.returncode < 0 else None
+    killed_by = _signal_name(-ending.returncode) if ending.returncode and ending.returncode < 0 else None
     stack = (start + dump.partition(DUMP_END)[0]).strip()
     result.crash = Crash(killed_by, None if killed_by else ending.returncode, stack, tail)
     if ending.cause == "timeout":
-        result.verdict, result.message = "timeout", f"no verdict after timeout={timeout:g} s; stopped with {killed_by}"
+        result.verdict, result.message = "timeout", f"no verdict after timeout={timeout:g} s"
         return
     how = f"was killed by {killed_by}" if killed_by else f"exited with status {ending.returncode} before its verdict"
+    if ending.returncode is None:
+        how = "ended before its verdict"
     if killed_by == "SIGKILL":
         how += ", which often means that memory ran out"
     last_words = next((line.strip() for line in reversed(tail) if line.strip()), None)

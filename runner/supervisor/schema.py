@@ -59,6 +59,8 @@ class SharedDeviceKeys(_PluginConfig):
     options: dict[str, Any]
     stand_in: str | None
     allow_fallback: bool
+    exclusive: bool
+    warm: bool
 
 
 class DeviceConfig(SharedDeviceKeys):
@@ -99,6 +101,9 @@ class Config(BaseModel):
     batch_size: PositiveInt
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     timeout: PositiveFloat | None
+    fail_fast: bool
+    retry_failed: bool
+    known_failures: str | None
 
     @model_validator(mode="after")
     def _epochs_are_passes_over_the_data(self) -> Self:

@@ -1,5 +1,6 @@
 """Where MLflow keeps the runs."""
 
+import functools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,9 +22,12 @@ def open_experiment() -> tuple["MlflowClient", str]:
     os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")  # or it prints to the terminal
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its default waits minutes for a dead server
-    from mlflow import MlflowClient
+    return _open(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner")
 
-    uri, name = tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner"
+
+@functools.cache
+def _open(uri: str, name: str) -> tuple["MlflowClient", str]:
+    from mlflow import MlflowClient
 
     def connect() -> tuple[MlflowClient, str]:
         client = MlflowClient(uri)

@@ -1,84 +1,131 @@
 """One job from its composed config to its result, whatever becomes of the worker."""
 
+import dataclasses
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from runner import events
 from runner.errors import JobError, describe
 from runner.files import write_text
-from runner.reports import terminal
+from runner.reports.progress import Progress
 from runner.result import Placement, Result
+from runner.supervisor import inputs
 from runner.supervisor.interruption import Interruption
-from runner.supervisor.plan import Plan, make_plan
+from runner.supervisor.launch import Launch
+from runner.supervisor.plan import Plan, make_plan, plain_config, without_secrets
 from runner.supervisor.postmortem import record_death
 from runner.supervisor.process import run_worker
 from runner.supervisor.tracking import Tracker
+from runner.supervisor.turns import machine_lock, turn
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
-OUTPUTS = ("result.json", "predictions.csv", "worker.log", "supervisor.log")
+OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "worker.log", "supervisor.log")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def supervise(config: DictConfig, interruption: Interruption) -> Result:
-    run = HydraConfig.get()
-    folder, choices = Path(run.runtime.output_dir), run.runtime.choices
+@dataclass(frozen=True)
+class Assignment:
+    """The job that Hydra is running now."""
+
+    folder: Path
+    plan: Plan | None  # None if the config is invalid, which the result then says
+    result: Result
+
+    @classmethod
+    def of(cls, composed: DictConfig) -> "Assignment":
+        run = HydraConfig.get()
+        folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
+        chosen, model = config["choice"], config["model"]
+        name = next(str(n) for n in (model.get("name"), model.get("factory"), chosen["model"]) if n and n != "???")
+        result = Result(Placement(chosen["device"]), name, chosen["mode"], config=without_secrets(config))
+        try:
+            return cls(folder, make_plan(composed, run), result)
+        except JobError as error:
+            result.verdict, result.message = error.verdict, describe(error)
+            return cls(folder, None, result)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a job takes from its surroundings. The defaults are those of a job that runs alone."""
+
+    interruption: Interruption
+    progress: Progress
+    threads: int | None = None
+    parent_run: Callable[[], str | None] | None = None  # given in a sweep
+    explain: Callable[[Result], str | None] = lambda result: None  # the reason, if it is a known failure
+
+    def adapt(self, launch: Launch) -> Launch:
+        limits = dict.fromkeys(THREAD_VARIABLES, str(self.threads)) if self.threads else {}
+        if launch.env.keys() & limits:  # the user's own choice
+            limits = {}
+        return dataclasses.replace(launch, env=launch.env | limits, warm=launch.warm and bool(self.parent_run))
+
+
+def supervise(job: Assignment, conditions: Conditions) -> None:
+    """Run the job, filling in its result."""
+    folder, result = job.folder, job.result
     for name in OUTPUTS:
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / "compile", ignore_errors=True)
-    result = Result(Placement(choices["device"]), _model_name(config) or choices["model"], choices["mode"])
-    try:
-        plan = make_plan(config, run)
-    except JobError as error:
-        result.verdict, result.message = error.verdict, describe(error)
+    if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
         result.save(folder / "result.json")
-    else:
-        with _library_logs_to(folder / "supervisor.log"):
-            _run(plan, folder, result, interruption)
-    terminal.summarize(result, folder)
-    return result
-
-
-def _run(plan: Plan, folder: Path, result: Result, interruption: Interruption) -> None:
-    write_text(folder / "job.json", plan.job.to_json())
-    tracker = Tracker(plan.resolved, result, folder)
-    with terminal.Progress() as progress:
-
-        def on_event(event: events.Event) -> None:
-            events.apply(event, result)
-            tracker.follow(event)
-            progress.follow(event)
-
-        try:
-            ending = run_worker(plan.launch, folder / "job.json", folder / "worker.log", on_event, interruption)
-            if ending.cause == "interrupted":
-                result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}"
-            elif ending.cause != "verdict":
-                record_death(result, ending, plan.launch.timeout)
-        except Exception as error:
-            logging.getLogger(__name__).exception("The worker could not be run")
-            result.verdict, result.message = error.verdict if isinstance(error, JobError) else "error", describe(error)
-
+        return
+    with library_logs_to(folder / "supervisor.log"):
+        tracker = Tracker(result, folder, conditions.parent_run)
+        if job.plan:
+            _run(job.plan, folder, result, tracker, conditions)
+        result.known_failure = conditions.explain(result)
         result.save(folder / "result.json")  # now, in case MLflow hangs
-        progress.show("Recording in MLflow")
+        conditions.progress.show("Recording in MLflow")
         if failure := tracker.finish():
-            on_event({"kind": "warning", "text": f"MLflow did not record all of this job: {failure}"})
+            result.warnings.append(f"MLflow did not record all of this job: {failure}")
+            conditions.progress.warn(result.warnings[-1])
         result.save(folder / "result.json")
 
 
-def _model_name(config: DictConfig) -> str | None:
-    names = (
-        OmegaConf.select(config, key, throw_on_resolution_failure=False) for key in ("model.name", "model.factory")
-    )
-    return next((str(name) for name in names if name), None)
+def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions: Conditions) -> None:
+    job_file, interruption = folder / "job.json", conditions.interruption
+    write_text(job_file, plan.job.to_json())
+    used = inputs.Inputs(plan.resolved)
+
+    def on_event(event: events.Event) -> None:
+        if event["kind"] == "source":
+            used.add(event["path"])
+        events.apply(event, result)
+        tracker.follow(event)
+        conditions.progress.follow(event)
+
+    try:
+        ending = None
+        with turn_on_board(plan, conditions) as has_turn:
+            if has_turn:
+                launch = conditions.adapt(plan.launch)
+                ending = run_worker(launch, ["run", str(job_file)], folder / "worker.log", on_event, interruption)
+        if ending is None or ending.cause == "interrupted":
+            result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}"
+        elif ending.cause != "verdict":
+            record_death(result, ending, plan.launch.timeout)
+    except Exception as error:
+        logging.getLogger(__name__).exception("The worker could not be run")
+        result.verdict, result.message = error.verdict if isinstance(error, JobError) else "error", describe(error)
+    used.save(folder)
+
+
+def turn_on_board(plan: Plan, conditions: Conditions) -> AbstractContextManager[bool]:
+    locks = [machine_lock(plan.board)] if plan.board else []
+    return turn(locks, conditions.interruption, lambda: conditions.progress.show("Waiting for the device"))
 
 
 @contextmanager
-def _library_logs_to(path: Path) -> Iterator[None]:
+def library_logs_to(path: Path) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", delay=True)
     logging.captureWarnings(True)
     logging.root.addHandler(handler)

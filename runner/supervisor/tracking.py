@@ -6,25 +6,28 @@ import math
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from runner.errors import describe
 from runner.events import Event
 from runner.reports import markdown, wording
-from runner.result import Result
+from runner.result import Result, flattened, settings_of
 from runner.supervisor.store import open_experiment
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
 STATUS = {"passed": "FINISHED", "interrupted": "KILLED"}  # any other verdict is FAILED
 FLUSH_EVERY_S = 10.0
 LONGEST_KEY, LONGEST_VALUE = 250, 5000
-SECRET_NAME = re.compile("token|secret|passw|credential|key|auth", re.IGNORECASE)
+PARENT_TAG = "mlflow.parentRunId"
 
 Point = tuple[str, float, int, int]  # name, value, time in ms, step
 
@@ -32,13 +35,15 @@ Point = tuple[str, float, int, int]  # name, value, time in ms, step
 class Tracker:
     """Talks to MLflow on a thread of its own, so that neither its import nor a slow store holds up the worker."""
 
-    def __init__(self, config: dict[str, Any], result: Result, folder: Path) -> None:
-        self._config, self._result, self._folder = _without_secrets(config), result, folder
+    def __init__(self, result: Result, folder: Path, parent_run: Callable[[], str | None] | None = None) -> None:
+        """Given a result that has a verdict, it completes that result's run."""
+        self._result, self._folder, self._parent_run = result, folder, parent_run
         self._thread = ThreadPoolExecutor(1, "mlflow")
         self._started = _now()
         self._points: list[Point] = []
         self._flushed = time.monotonic()
         self._failure: str | None = None
+        self._earlier_losses = list(result.losses)
         self._thread.submit(self._attempt, self._start)
 
     def follow(self, event: Event) -> None:
@@ -76,21 +81,27 @@ class Tracker:
     def _start(self) -> None:
         self._client, experiment = open_experiment()
         tags = {"mlflow.source.name": "runner", **_tags_of_placement(self._result)}
-        self._run = self._result.mlflow_run_id = self._client.create_run(experiment, self._started, tags).info.run_id
-        self._log(params={key.removeprefix("choice."): value for key, value in _flattened(self._config)})
-        self._client.log_text(self._run, yaml.safe_dump(self._config, sort_keys=False), "config.yaml")
+        if parent := self._parent_run and self._parent_run():
+            tags[PARENT_TAG] = parent
+        self._run = self._result.mlflow_run_id or self._client.create_run(experiment, self._started, tags).info.run_id
+        self._result.mlflow_run_id, config = self._run, self._result.config
+        self._log(params=settings_of(config))
+        self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml")
+        if self._earlier_losses:
+            logged = {point.step for point in self._client.get_metric_history(self._run, "loss")}
+            self._log([("loss", x, _now(), step) for step, x in enumerate(self._earlier_losses) if step not in logged])
 
     def _log_result(self) -> None:
         result = self._result
         metrics = {name: value for name, value in result.metrics.items() if not (name == "loss" and result.losses)}
-        tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message")}
-        tags |= dict(_flattened({"version": result.versions, "provenance": result.provenance}))
+        tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message", "known_failure")}
+        tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
         for name, check in result.checks.items():
             tags[f"check.{name}"] = wording.status(check)
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
-        self._log([(name, value, _now(), 0) for name, value in metrics.items()], tags=tags)
+        self._log(metrics=metrics, tags=tags)
 
     def _log_files(self) -> None:
         self._result.save(self._folder / "result.json")
@@ -114,23 +125,31 @@ class Tracker:
                 pictures.draw(self._result, Path(folder))
                 self._client.log_artifacts(self._run, folder)
 
-    def _log(
-        self,
-        points: list[Point] | None = None,
-        params: Mapping[str, object] | None = None,
-        tags: Mapping[str, object] | None = None,
-    ) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+    def _log(self, points: Sequence[Point] = (), **fields: Mapping[str, Any]) -> None:
+        log_batch(self._client, self._run, points, **fields)
 
-        # A NaN breaks the run's page, and an infinity is stored as a finite number.
-        finite = [point for point in points or [] if math.isfinite(point[1])]
-        tags = {**(tags or {}), **{f"non_finite.{p[0]}": p[1] for p in points or [] if not math.isfinite(p[1])}}
-        self._client.log_batch(
-            self._run,
-            [Metric(_key(name), value, when, step) for name, value, when, step in finite],
-            [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
-            [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
-        )
+
+def log_batch(
+    client: "MlflowClient",
+    run: str,
+    points: Sequence[Point] = (),
+    metrics: Mapping[str, float] | None = None,
+    params: Mapping[str, object] | None = None,
+    tags: Mapping[str, object] | None = None,
+) -> None:
+    """Within MLflow's limits on names and lengths."""
+    from mlflow.entities import Metric, Param, RunTag
+
+    points = [*points, *((name, value, _now(), 0) for name, value in (metrics or {}).items())]
+    # A NaN breaks the run's page, and an infinity is stored as a finite number.
+    finite = [point for point in points if math.isfinite(point[1])]
+    tags = {**(tags or {}), **{f"non_finite.{p[0]}": p[1] for p in points if not math.isfinite(p[1])}}
+    client.log_batch(
+        run,
+        [Metric(_key(name), value, when, step) for name, value, when, step in finite],
+        [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
+        [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
+    )
 
 
 def _tags_of_placement(result: Result) -> dict[str, str]:
@@ -139,19 +158,6 @@ def _tags_of_placement(result: Result) -> dict[str, str]:
     if device.executed_on:
         tags |= {"device.executed_on": device.executed_on, "stand_in": str(device.stand_in).lower()}
     return tags
-
-
-def _without_secrets(config: dict[str, Any]) -> dict[str, Any]:
-    env = {name: "***" if SECRET_NAME.search(name) else value for name, value in config["device"]["env"].items()}
-    return {**config, "device": {**config["device"], "env": env}}
-
-
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _key(name: str) -> str:

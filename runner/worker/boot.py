@@ -1,4 +1,4 @@
-"""The worker's entry point: `python boot.py JOB_FILE EVENTS_FD`, under any interpreter.
+"""The worker's entry point: `python boot.py FD TASK [ARGUMENT ...]`, under any interpreter.
 
 It loads this package from its own files. Putting the package's parent on the path would bring along the rest of
 the supervisor's site-packages, whose torch is not the vendor's.
@@ -17,6 +17,10 @@ if __name__ == "__main__":
     sys.modules["runner"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["runner"])
 
-    from runner.worker.main import main
+    from runner.worker import main, warm
 
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    channel, task, *arguments = sys.argv[1:]
+    if task == "warm":
+        warm.serve(int(channel), arguments)
+    else:
+        main.main(int(channel), task, *arguments)

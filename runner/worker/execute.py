@@ -23,9 +23,7 @@ MODES = {"infer": infer, "train": train}
 
 
 def execute(job: Job, report: Reporter) -> None:
-    report.record(versions=machine.library_versions(), provenance=machine.hardware())
-    device = _find_device(job, report)
-    report.record(versions=device.versions(), provenance={"arithmetic": device.arithmetic, **device.details()})
+    device = _describe_device(job, report)
     work = prepare(job, report)
     report.record(versions=machine.library_versions())
     reference = Reference(work.step)
@@ -36,6 +34,21 @@ def execute(job: Job, report: Reporter) -> None:
     finally:
         report.record(metrics={"peak_rss_mb": machine.peak_rss_mb()})
         device.close()
+
+
+def survey(job: Job, report: Reporter) -> None:
+    """All that a job would report of its surroundings, without its model."""
+    machine.load_libraries()
+    device = _describe_device(job, report)
+    device.open()
+    device.close()
+
+
+def _describe_device(job: Job, report: Reporter) -> Device:
+    report.record(versions=machine.library_versions(), provenance=machine.hardware())
+    device = _find_device(job, report)
+    report.record(versions=device.versions(), provenance={"arithmetic": device.arithmetic, **device.details()})
+    return device
 
 
 def _find_device(job: Job, report: Reporter) -> Device:

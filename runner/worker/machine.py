@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import platform
 import re
 import resource
@@ -11,6 +13,12 @@ from pathlib import Path
 import torch
 
 LIBRARIES = ("runner", "torch", "torchvision", "timm", "numpy", "safetensors", "PIL")
+
+
+def load_libraries() -> None:
+    for name in LIBRARIES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 def library_versions() -> dict[str, str]:

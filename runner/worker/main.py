@@ -11,6 +11,7 @@ from pathlib import Path
 from runner.errors import DeviceUnavailable, JobError, describe
 from runner.events import Event, Reporter
 from runner.job import Job
+from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
 
 
-def main(job_file: Path, events_fd: int) -> None:
+def main(events_fd: int, task: str, job_file: str | None = None) -> None:
+    """The tasks: `run` a job; `survey` where it would run, and with which versions; list `timm`'s models."""
     os.set_inheritable(events_fd, False)
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
@@ -27,20 +29,25 @@ def main(job_file: Path, events_fd: int) -> None:
 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         logging.getLogger("runner").setLevel(logging.INFO)
-        job = Job.from_json(job_file.read_text(encoding="utf-8"))
+        report = Reporter(send)
+        if job_file is None:
+            _list_timm(report)
+            return
+        job = Job.from_json(Path(job_file).read_text(encoding="utf-8"))
         sys.path[:0] = job.import_paths
-        run_to_verdict(job, Reporter(send))
+        SourceWatch(job, report).start()
+        run_to_verdict(job, report, only_survey=task == "survey")
 
 
-def run_to_verdict(job: Job, report: Reporter) -> None:
+def run_to_verdict(job: Job, report: Reporter, *, only_survey: bool = False) -> None:
     warnings = _WarningsToUser(report)
     logging.getLogger("runner").addHandler(warnings)
     try:
         report.stage("setup", "Loading PyTorch")
         _require_packages()
-        from runner.worker.execute import execute
+        from runner.worker.execute import execute, survey
 
-        execute(job, report)
+        (survey if only_survey else execute)(job, report)
     except KeyboardInterrupt:
         report.verdict("interrupted", "the worker was interrupted")
     except (Exception, SystemExit) as error:
@@ -54,6 +61,13 @@ def run_to_verdict(job: Job, report: Reporter) -> None:
         report.verdict("failed" if failures else "passed", failures[0] if failures else None)
     finally:
         logging.getLogger("runner").removeHandler(warnings)
+
+
+def _list_timm(report: Reporter) -> None:
+    import timm
+
+    report.names([*timm.list_models(), *timm.list_pretrained()])
+    report.verdict("passed", None)
 
 
 def _require_packages() -> None:

@@ -45,7 +45,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
     new_head = training and bool(dataset.classes)
     ids = list(dataset.classes) if new_head else ids
     network, source = build_network(job, model, len(ids) if ids else model.num_classes, checkpoint, new_head=new_head)
-    weights = {"source": source, "sha256": fingerprint(network)}
+    weights = {"source": source, "sha256": fingerprint(network.state_dict())}
 
     report.stage("data", "Reading the first batch")
     classes = None
@@ -65,6 +65,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
         raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
 
     data = {"source": dataset.description, "examples": len(dataset), "batch_size": feed.batch_size}
+    data["first_batch_sha256"] = fingerprint(step.sample)
     if evaluation:
         data["evaluated_on"] = evaluation.dataset.description
     if model.inputs.preprocessing:

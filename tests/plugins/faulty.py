@@ -1,6 +1,7 @@
 """Devices that are wrong on purpose. Each fault is one that a compiler could have."""
 
 import dataclasses
+import json
 import os
 import signal
 import subprocess
@@ -22,6 +23,7 @@ class Faulty(Device):
         self.arithmetic = self.choose_precision("fp32", "bf16", "fp16")
 
     def compile(self, step, folder):
+        note_surroundings(folder)
         if self.fault in TROUBLE:
             TROUBLE[self.fault]()
         if self.fault == "momentum_dropped":
@@ -59,6 +61,37 @@ class FaultyExecutable(EagerExecutable):
         return {"all": state, "weights": State(state.weights, step=state.step)}[self.device.readable]
 
 
+def note_surroundings(folder):
+    """What a test wants to know of the worker. On request it leaves traces for a later job to find."""
+    seen = {"pid": os.getpid(), "parent": os.getppid(), "leaked": hasattr(torch, "leak") or "LEAK" in os.environ}
+    (folder / "surroundings.json").write_text(json.dumps(seen))
+    if "RUNNER_TEST_LEAK" in os.environ:
+        torch.leak = os.environ["LEAK"] = "1"
+
+
+def hang_while_told():
+    if Path("hang").exists():
+        hang()
+
+
+def kill_parent():
+    os.kill(os.getppid(), signal.SIGKILL)
+
+
+def hold_board():
+    """Fails if another job has the board, and otherwise keeps it for a while."""
+    Path("board").touch(exist_ok=False)
+    time.sleep(1.5)
+    Path("board").unlink()
+
+
+def meet():
+    """Returns once four jobs are here at the same time."""
+    Path(f"{os.getpid()}.here").touch()
+    while len(list(Path().glob("*.here"))) < 4:
+        time.sleep(0.1)
+
+
 def hang():
     """With a child of its own, as compilers have, and deaf to polite signals."""
     child = subprocess.Popen(["sleep", "600"])
@@ -80,3 +113,4 @@ def fail():
 
 
 TROUBLE = {"hang": hang, "abort": abort, "raise": fail, "exit": lambda: sys.exit(0)}
+TROUBLE |= {each.__name__: each for each in (hang_while_told, kill_parent, hold_board, meet)}

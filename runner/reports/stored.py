@@ -1,0 +1,76 @@
+"""Reading results back: one file, one job's folder, or a sweep's."""
+
+import functools
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from runner.errors import InvalidInput, describe
+from runner.result import FORMAT, Result, settings_of
+
+# Each has a result's fields. The first of them that a folder holds speaks for the job.
+SKIPPED, RESULT, PENDING = JOB_FILES = ("skipped.json", "result.json", "pending.json")
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    result: Result
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
+
+    @property
+    def has_result(self) -> bool:
+        return self.file.name == RESULT
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return settings_of(self.result.config)
+
+
+def read_result(path: Path) -> Result:
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))
+        if fields["format"] > FORMAT:
+            raise InvalidInput(f"{path} has format {fields['format']}, from a newer runner; this one reads {FORMAT}")
+        # A number that was not finite is stored as null.
+        fields["losses"] = [math.nan if x is None else x for x in fields["losses"]]
+        fields["metrics"] = {name: math.nan if x is None else x for name, x in fields["metrics"].items()}
+        return _results().validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidInput(f"{path} is no result: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InvalidInput(f"cannot read the result {path}: {describe(error)}") from error
+
+
+def read_entry(folder: Path) -> Entry:
+    file = next((folder / name for name in JOB_FILES if (folder / name).exists()), folder / RESULT)
+    return Entry(file, read_result(file))
+
+
+def read_sweep(root: Path) -> tuple[list[Entry], list[str]]:
+    """Every job under `root`, and what is wrong with each result that cannot be read."""
+    entries, unreadable = [], []
+    for folder, subfolders, names in os.walk(root):
+        # MLflow's artifacts are copies.
+        subfolders[:] = sorted(name for name in subfolders if name != "mlruns" and not name.startswith("."))
+        if set(names) & set(JOB_FILES):
+            subfolders.clear()
+            try:
+                entries.append(read_entry(Path(folder)))
+            except InvalidInput as error:
+                unreadable.append(describe(error))
+    return entries, unreadable
+
+
+@functools.cache
+def _results() -> TypeAdapter[Result]:
+    return TypeAdapter(Result)

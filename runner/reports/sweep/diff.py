@@ -1,0 +1,176 @@
+"""What changed from one sweep to another. docs/sweeps.md gives the reasons for these numbers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from runner.job import INCIDENTAL
+from runner.reports import wording
+from runner.reports.stored import Entry
+from runner.reports.sweep import variants
+from runner.result import Result, flattened
+
+Kind = Literal[
+    "Newly failing",
+    "Now a stand-in",
+    "No longer compared",
+    "Missing",
+    "Drifted in numerics",
+    "Slower",
+    "Failing differently",
+    "Newly passing",
+    "New",
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+FORWARD_DRIFT = {True: 1e-3, False: 5e-2}  # of a first loss or a probability, by whether both runs were in float32
+CURVE_DRIFT = 0.1  # of the largest loss
+PARITY_GROWTH, PARITY_SHARE = 10, 1 / 3  # an error that is this many times the old one, and this much of its limit
+SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
+FEWEST_TIMED_STEPS = 3
+
+# Parts of a result's provenance, by what a difference in them makes incomparable.
+PROVENANCE = {
+    "weights": ("weights.sha256",),
+    "data": ("data.first_batch_sha256", "data.examples"),
+    "hardware": ("hardware", "accelerator", "threads"),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    job: str
+    detail: str = ""
+    regression: bool = False
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    caveats: dict[str, list[str]]  # the jobs to which each applies
+    compared: int
+
+
+def compare(old: Sequence[Entry], new: Sequence[Entry]) -> Comparison:
+    """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
+    keys = variants.telling_keys(old, new)
+    before, after = ({variants.identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
+    changes: list[Change] = []
+    caveats: dict[str, list[str]] = {}
+    for identity, entry in (before | after).items():
+        result, variant = entry.result, wording.variant(variants.values(entry), keys)
+        job = f"{result.model} {result.mode} on {result.device.requested}" + (f" ({variant})" if variant else "")
+        if identity not in after:
+            changes.append(Change("Missing", job, f"was {result.verdict}", result.verdict != "skipped"))
+        elif identity not in before:
+            changes.append(Change("New", job, _state(result)))
+        else:
+            pair = _Pair(before[identity], entry, job)
+            changes += pair.changes()
+            for caveat in pair.caveats():
+                caveats.setdefault(caveat, []).append(job)
+    return Comparison(changes, caveats, len(before.keys() & after.keys()))
+
+
+class _Pair:
+    def __init__(self, old: Entry, new: Entry, job: str) -> None:
+        self._old, self._new, self._job = old.result, new.result, job
+        ours, theirs = (dict(flattened(result.provenance)) for result in (self._old, self._new))
+        self._unlike = [
+            part
+            for part, keys in PROVENANCE.items()
+            if any(key in ours and key in theirs and ours[key] != theirs[key] for key in keys)
+        ]
+        shared = [key for key in old.settings if key in new.settings and key not in INCIDENTAL]
+        self._other_keys = [key for key in shared if old.settings[key] != new.settings[key]]
+
+    def caveats(self) -> Iterator[str]:
+        yield from (f"not the same {part}" for part in self._unlike)
+        yield from (f"not the same {key}" for key in self._other_keys)
+
+    def changes(self) -> Iterator[Change]:
+        old, new = self._old, self._new
+        if new.verdict == "skipped" != old.verdict:
+            yield Change("Missing", self._job, f"skipped: {new.known_failure}")
+        elif new.device.stand_in and old.device.executed_on and not old.device.stand_in:
+            yield Change("Now a stand-in", self._job, f"ran on {new.device.executed_on}", regression=True)
+        elif old.device.stand_in != new.device.stand_in or old.verdict == "skipped" != new.verdict:
+            # The earlier result said nothing about the device, so nothing has become worse, unless it is gone.
+            if new.verdict == "passed" and not new.device.stand_in:
+                yield Change("Newly passing", self._job, f"was {_state(old)}")
+            else:
+                lost = old.verdict == "passed" and new.device.executed_on is None
+                yield Change("Newly failing" if lost else "New", self._job, _state(new), lost and not new.known_failure)
+        elif old.verdict == new.verdict == "passed":
+            yield from self._between_passes()
+        elif old.verdict == "passed":
+            yield Change("Newly failing", self._job, _state(new), regression=not new.known_failure)
+        elif new.verdict == "passed":
+            yield Change("Newly passing", self._job, f"was {_state(old)}" + " (on a stand-in)" * new.device.stand_in)
+        elif (old.verdict, old.stage) != (new.verdict, new.stage):
+            yield Change("Failing differently", self._job, f"was {old.verdict} at {old.stage}; now {_state(new)}")
+
+    def _between_passes(self) -> Iterator[Change]:
+        old, new = self._old, self._new
+        if old.evidence == "matched" != new.evidence:
+            yield Change("No longer compared", self._job, new.checks["parity"].reason or "", regression=True)
+        # A device's keys and the exporter are what is being tried. Any other key changes the question.
+        other_work = [key for key in self._other_keys if not key.startswith(("device.", "mode.exporter"))]
+        changed_by = [key for key in other_work if not key.endswith((".path", ".checkpoint", ".cache_dir"))]
+        if drift := next(_drifts(old, new), None):
+            excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]
+            yield self._gated("Drifted in numerics", drift, excuses)
+        if not new.device.stand_in and (slowdown := _slowdown(old, new)):
+            excuses = [
+                f"other {part}" for part in [*self._unlike, *changed_by] if part not in ("weights", "data", "seed")
+            ]
+            if any(result.provenance.get("beside_other_jobs") for result in (old, new)):
+                excuses.append("timed beside other jobs")
+            if min(result.provenance.get("timed_steps", 0) for result in (old, new)) < FEWEST_TIMED_STEPS:
+                excuses.append("too few timed steps")
+            yield self._gated("Slower", slowdown, excuses)
+
+    def _gated(self, kind: Kind, detail: str, excuses: Sequence[str]) -> Change:
+        return Change(
+            kind, self._job, detail + (f" (not counted: {', '.join(excuses)})" if excuses else ""), not excuses
+        )
+
+
+def _drifts(old: Result, new: Result) -> Iterator[str]:
+    limit = FORWARD_DRIFT[all(result.provenance.get("arithmetic") == "fp32" for result in (old, new))]
+    for step, (was, now) in enumerate(zip(old.losses, new.losses, strict=False)):
+        if abs(now - was) > (CURVE_DRIFT * max(map(abs, old.losses)) if step else limit * abs(was)):
+            yield f"the loss in step {step + 1} went from {was:.5g} to {now:.5g}"
+    if new.mode == "infer" or "eval_loss" not in new.metrics:  # after training, every run has weights of its own
+        for before, after in zip(old.predictions, new.predictions, strict=False):
+            was, now = before["top5"][0], after["top5"][0]
+            if abs(now["probability"] - was["probability"]) > limit * was["probability"]:
+                guesses = (f"{guess['label']} {guess['probability']:.5g}" for guess in (was, now))
+                yield f"the top class of {after['input']} went from {' to '.join(guesses)}"
+    earlier, later = _share_of_limit(old), _share_of_limit(new)
+    if earlier is not None and later is not None and later > max(PARITY_GROWTH * earlier, PARITY_SHARE):
+        yield f"parity's error went from {earlier:.1%} to {later:.1%} of its limit"
+
+
+def _share_of_limit(result: Result) -> float | None:
+    parity = result.checks.get("parity")
+    return parity.value / parity.limit if parity and parity.limit and parity.value is not None else None
+
+
+def _slowdown(old: Result, new: Result) -> str | None:
+    was, now = (result.metrics.get("step_ms_p50") for result in (old, new))
+    if not (was and now):
+        return None
+    spread = max(result.metrics.get("step_ms_p90", 0) - result.metrics["step_ms_p50"] for result in (old, new))
+    noise = max(SPREADS * spread, SLOWER_SHARE * was, SLOWER_MS)
+    if now - was <= noise:
+        return None
+    return f"a step went from {wording.number(was)} to {wording.number(now)} ms; noise is {wording.number(noise)} ms"
+
+
+def _state(result: Result) -> str:
+    if result.verdict == "passed":
+        return "passed on a stand-in" if result.device.stand_in else "passed"
+    failure = f"{result.verdict} at {result.stage}: {result.message}" if result.exit_code else result.verdict
+    return " ".join(filter(None, [failure, wording.known(result)]))

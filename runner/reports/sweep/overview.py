@@ -1,0 +1,137 @@
+"""A sweep's jobs, arranged once for the page, the Markdown, the CSV and the terminal."""
+
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from runner.reports import wording
+from runner.reports.stored import Entry
+from runner.reports.sweep import variants
+from runner.result import EXIT_CODES, Result
+
+STAND_IN, KNOWN = "stand-in", "known failure"
+FAILURES = [verdict for verdict, code in EXIT_CODES.items() if code]
+OUTCOMES = ["passed", STAND_IN, *FAILURES, KNOWN, "skipped"]
+
+
+class Heading(NamedTuple):
+    name: str
+    variant: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.variant})" if self.variant else self.name
+
+
+@dataclass(frozen=True)
+class Row:
+    """One job."""
+
+    result: Result
+    folder: str  # relative to the sweep's
+    files: list[str]  # those of its folder that are worth a link
+    model: Heading
+    target: Heading  # the device and the mode
+
+    @property
+    def variant(self) -> str:
+        return f"{self.target.variant} {self.model.variant}".strip()
+
+    @property
+    def title(self) -> str:
+        return str(Heading(wording.title(self.result), self.variant))
+
+    @property
+    def outcome(self) -> str:
+        """The verdict, but for a stand-in's pass, which is none, and for a failure that was expected."""
+        if self.result.verdict == "passed":
+            return STAND_IN if self.result.device.stand_in else "passed"
+        return KNOWN if self.result.known_failure and self.result.exit_code else self.result.verdict
+
+    @property
+    def status(self) -> str:
+        """For a cell of the matrix."""
+        result = self.result
+        if not result.exit_code:
+            return "passed, not compared" if (self.outcome, result.evidence) == ("passed", "ran") else self.outcome
+        remarks = [STAND_IN] * result.device.stand_in + ["known"] * bool(result.known_failure)
+        return f"{result.verdict} at {result.stage}" + (f" ({', '.join(remarks)})" if remarks else "")
+
+    def timing(self, name: str) -> float | None:
+        """A stand-in's times are not the device's."""
+        return None if self.result.device.stand_in else self.result.metrics.get(name)
+
+    @property
+    def speed_up(self) -> float | None:
+        """Over eager PyTorch on the host. A wrong answer has none."""
+        own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
+        return reference / own if own and reference and self.outcome == "passed" else None
+
+
+class Overview:
+    def __init__(self, folder: Path, entries: Sequence[Entry], unreadable: Sequence[str] = ()) -> None:
+        self.folder, self.unreadable = folder, unreadable
+        keys = variants.telling_keys(entries)
+        rows = [_row(entry, folder, keys) for entry in entries]
+        self.rows = sorted(rows, key=lambda row: (_natural(row.model), _natural(row.target)))
+        self.models = list(dict.fromkeys(row.model for row in self.rows))
+        self.targets = sorted({row.target for row in self.rows}, key=_natural)
+        self.cells = {(row.model, row.target): row for row in self.rows}
+        self.now_passing = [row for row in self.rows if row.outcome == "passed" and row.result.known_failure]
+        self.skipped = [row for row in self.rows if row.outcome == "skipped"]
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        found = Counter(row.outcome for row in self.rows)
+        return {outcome: found[outcome] for outcome in OUTCOMES}
+
+    @property
+    def headline(self) -> str:
+        parts = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items() if count)
+        return f"{wording.counted(len(self.rows), 'job')}: {parts}" if parts else "No job has a result"
+
+    def passes(self, target: Heading) -> str:
+        rows = [row for row in self.rows if row.target == target]
+        return f"{sum(row.outcome == 'passed' for row in rows)} of {len(rows)}"
+
+    @functools.cached_property
+    def causes(self) -> list[tuple[str, list[Row]]]:
+        """The failures in groups, the largest first."""
+        groups: dict[str, list[Row]] = {}
+        for row in self.rows:
+            if row.result.exit_code:
+                groups.setdefault(cause(row.result), []).append(row)
+        return sorted(groups.items(), key=lambda group: -len(group[1]))
+
+
+def cause(result: Result) -> str:
+    """A failure's message, without what differs from one model to the next."""
+    if failed := [
+        name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"
+    ]:
+        return f"failed {' and '.join(failed)}"
+    text = (result.message or "").replace(result.model, "MODEL") if len(result.model) > 6 else result.message or ""
+    text = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", text)
+    text = re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", text)
+    return f"{result.verdict} at {result.stage}: {text}"
+
+
+def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
+    result, known = entry.result, variants.values(entry)
+    of_target = [key for key in keys if key.startswith(("device.", "mode."))]
+    return Row(
+        result,
+        os.path.relpath(entry.folder, root),
+        [name for name in ("worker.log", entry.file.name) if (entry.folder / name).exists()],
+        Heading(result.model, wording.variant(known, [key for key in keys if key not in of_target])),
+        Heading(f"{result.device.requested} {result.mode}", wording.variant(known, of_target)),
+    )
+
+
+def _natural(heading: Heading) -> list[str]:
+    """resnet18 before resnet101."""
+    return [re.sub(r"\d+", lambda number: number[0].zfill(12), part) for part in heading]

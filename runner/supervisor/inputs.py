@@ -1,0 +1,62 @@
+"""inputs.json: a digest of each file that a job's result rests on, for a resumed sweep to compare."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.files import write_text
+from runner.result import flattened
+
+FILE = "inputs.json"
+FORMAT = 1
+
+
+class Inputs:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._digests = {path: _digest(path) for path in _named_by(config)}
+
+    def add(self, path: str) -> None:
+        self._digests[path] = _digest(path)
+
+    def save(self, folder: Path) -> None:
+        # Libraries import code from temporary files of their own.
+        lasting = {path: digest for path, digest in self._digests.items() if Path(path).exists()}
+        write_text(folder / FILE, json.dumps({"format": FORMAT, "sha256": lasting}, indent=2) + "\n")
+
+
+def unchanged(folder: Path, config: dict[str, Any]) -> bool:
+    try:
+        digests = json.loads((folder / FILE).read_text(encoding="utf-8"))["sha256"]
+    except (OSError, ValueError, KeyError):
+        return False
+    return all(_digest(path) == digests.get(path) for path in {*digests, *_named_by(config)})
+
+
+def _named_by(config: dict[str, Any]) -> Iterator[str]:
+    for key, value in flattened({group: config[group] for group in ("device", "model", "data")}):
+        if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
+            path = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
+            if key == "data.path" or os.path.isfile(path):  # noqa: PTH113
+                yield path
+
+
+def _digest(path: str) -> str | None:
+    try:
+        status = Path(path).stat()
+        return _read_digest(Path(path), status.st_mtime_ns, status.st_size)
+    except OSError:
+        return None
+
+
+@functools.cache
+def _read_digest(path: Path, *_version: int) -> str:
+    """A folder counts by the names and sizes of its files: reading a data set would take longer than the job."""
+    if path.is_dir():
+        files = sorted(Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+        return hashlib.sha256(repr([(str(f), f.stat().st_size) for f in files if f.exists()]).encode()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

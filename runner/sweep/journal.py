@@ -1,0 +1,53 @@
+"""How one invocation of a sweep and its jobs, which may run on other machines, hear of each other: by files."""
+
+import json
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from runner.files import write_text
+
+State = Literal["started", "ran", "reused"]
+FAIL_FAST = "fail_fast"
+
+
+class Note(NamedTuple):
+    folder: Path
+    state: State
+
+
+@dataclass(frozen=True)
+class Journal:
+    folder: Path
+
+    @classmethod
+    def create(cls, sweep_folder: Path) -> "Journal":
+        folder = sweep_folder / ".journal" / uuid.uuid4().hex[:8]
+        folder.mkdir(parents=True)
+        return cls(folder)
+
+    def write(self, job_number: int, note: Note) -> None:
+        write_text(self.folder / f"{job_number}.{note.state}", json.dumps(str(note.folder)))
+
+    def read(self, *states: State, besides: set[int] | None = None) -> dict[int, Note]:
+        notes = {}
+        for path in self.folder.iterdir():
+            number, _, state = path.name.partition(".")
+            if state in states and int(number) not in (besides or ()):
+                notes[int(number)] = Note(Path(json.loads(path.read_text())), state)
+        return dict(sorted(notes.items()))
+
+    def stop(self, cause: str) -> None:
+        """No further job starts. Unless the cause is FAIL_FAST, it is a signal's name, and running jobs stop too."""
+        write_text(self.folder / "stop", cause)
+
+    def stopped_by(self) -> str | None:
+        try:
+            return (self.folder / "stop").read_text()
+        except FileNotFoundError:
+            return None
+
+    def signal(self) -> str | None:
+        cause = self.stopped_by()
+        return None if cause == FAIL_FAST else cause

@@ -1,0 +1,81 @@
+"""`model.name` as timm wildcards or a list file, expanded before Hydra sees it."""
+
+import difflib
+import fnmatch
+import functools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.errors import InvalidInput, JobError
+from runner.events import Event
+from runner.files import read_text
+from runner.supervisor.interruption import Interruption
+from runner.supervisor.launch import Launch
+from runner.supervisor.process import run_worker
+
+WILDCARD = re.compile(r"[*?\[]")
+COMMA_BETWEEN_NAMES = re.compile(r",(?![^\[]*\])")
+
+
+def needs_expanding(value: str) -> bool:
+    return bool(WILDCARD.search(value)) or "@" in value or value.startswith("glob(")
+
+
+def expand(value: str, launch: Launch) -> list[str]:
+    """Names, wildcards and `@FILE`s, separated by commas. One that starts with `!` takes names out again."""
+    known = functools.cache(lambda: _timm_names(launch))
+    names: dict[str, None] = {}
+    for item in _items(value):
+        pattern = item.removeprefix("!")
+        if pattern != item:
+            names = {name: None for name in names if not fnmatch.fnmatchcase(name, pattern)}
+        else:
+            names |= dict.fromkeys(_matching(pattern, known()) if WILDCARD.search(pattern) else [pattern])
+    if not names:
+        raise InvalidInput(f"model.name={value} names no model, so this sweep has no jobs")
+    return list(names)
+
+
+def _items(value: str) -> Iterator[str]:
+    if glob := re.fullmatch(r"glob\((?:include=)?(.*?)(?:,\s*exclude=(.*))?\)", value):  # Hydra's spelling
+        wanted, unwanted = (_split(re.sub(r"^\[(.*)\]$", r"\1", part or "")) for part in glob.groups())
+        yield from [*wanted, *(f"!{pattern}" for pattern in unwanted)]
+        return
+    for item in _split(value):
+        yield from _listed(Path(item[1:]).expanduser()) if item.startswith("@") else [item]
+
+
+def _split(text: str) -> list[str]:
+    return [item for part in COMMA_BETWEEN_NAMES.split(text) if (item := part.strip().strip("'\""))]
+
+
+def _listed(path: Path) -> Iterator[str]:
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        items = _split(line.partition("#")[0])
+        if len(items) > 1 or any(re.search(r"[\s;]", item) for item in items):
+            raise InvalidInput(f"{path}, line {number}: {line.strip()!r} is not one model name or wildcard")
+        yield from items
+
+
+def _matching(pattern: str, known: list[str]) -> list[str]:
+    """A pattern with a dot matches names with the tag of their weights; any other matches architectures."""
+    candidates = [name for name in known if ("." in name) == ("." in pattern)]
+    if matched := [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]:
+        return matched
+    nearest = ", ".join(difflib.get_close_matches(pattern, candidates, cutoff=0))
+    raise InvalidInput(f"no timm model matches {pattern!r}. Nearest names: {nearest}.")
+
+
+def _timm_names(launch: Launch) -> list[str]:
+    names: list[str] = []
+
+    def on_event(event: Event) -> None:
+        names.extend(event.get("names", []))
+
+    ending = run_worker(launch, ["timm"], Path(os.devnull), on_event, Interruption())
+    if ending.cause != "verdict":
+        last_words = ending.stderr.strip().rpartition("\n")[2]
+        raise JobError(f"cannot list timm's models: {last_words}")
+    return names

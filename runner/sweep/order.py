@@ -1,0 +1,46 @@
+"""From a command line to the sweep that it asks for."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig
+
+from runner.errors import InvalidInput
+from runner.supervisor.command_line import Arguments, quoted
+from runner.supervisor.plan import SECRET_NAME, default_launch
+from runner.sweep import model_names
+from runner.sweep.conduct import Order
+
+# Each job reads these from its own config, but only one value can hold for the sweep.
+UNSWEEPABLE = ("known_failures", "hydra.")
+
+
+def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments]:
+    """`first` is the first job's config. Also returns the arguments for Hydra, with the names spelled out."""
+    overrides = [_with_model_names(override, first) for override in arguments.overrides]
+    in_config = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    values = {
+        override.key_or_group: list(override.sweep_string_iterator()) if override.is_discrete_sweep() else [""]
+        for override in parser.parse_overrides([*in_config, *overrides])
+    }
+    if not (jobs := math.prod(map(len, values.values()))):
+        raise InvalidInput(f"this sweep has no jobs: {min(values, key=lambda key: len(values[key]))} matches nothing")
+    swept = {key: "***" if SECRET_NAME.search(key) else ",".join(each) for key, each in values.items() if each[1:]}
+    for key in swept:
+        if key.startswith(UNSWEEPABLE):
+            raise InvalidInput(f"{key} takes one value for the whole sweep")
+    folder = Path(first.hydra.sweep.dir).expanduser().absolute()
+    known = Path(str(first.known_failures)).expanduser() if first.known_failures else None
+    pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
+    return Order(folder, jobs, swept, first.hydra.launcher, known), dataclasses.replace(arguments, overrides=pinned)
+
+
+def _with_model_names(override: str, first: DictConfig) -> str:
+    key, _, value = override.partition("=")
+    if key != "model.name" or not model_names.needs_expanding(value):
+        return override
+    return f"{key}={','.join(map(quoted, model_names.expand(value, default_launch(first))))}"

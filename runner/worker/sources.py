@@ -1,0 +1,44 @@
+"""Which files hold a job's code, so that a resumed sweep can tell whether it has changed."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from runner.events import Reporter
+from runner.job import Job
+
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+class SourceWatch:
+    """Reports each file before it runs, so that one which crashes the worker is known too.
+
+    Installed libraries are known by their versions instead, unless the config names code in them.
+    """
+
+    def __init__(self, job: Job, report: Reporter) -> None:
+        named = [job.device.target, job.model.target, job.data.target, job.model.options.get("factory", "")]
+        self._named_packages = {dotted.replace(":", ".").partition(".")[0] for dotted in named}
+        self._report = report
+
+    def start(self) -> None:
+        for name, module in list(sys.modules.items()):
+            self._note(name, getattr(module, "__dict__", {}).get("__file__"))
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
+                self._note(name, spec.origin if spec.has_location else None)
+                return spec
+        return None
+
+    def _note(self, module: str, file: str | None) -> None:
+        if not isinstance(file, str):
+            return
+        installed = file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
+        if not installed or module.partition(".")[0] in self._named_packages:
+            self._report.source(file)

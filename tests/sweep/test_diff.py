@@ -1,0 +1,105 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from runner.errors import InvalidInput
+from runner.reports.sweep import commands
+from runner.result import Check, Placement
+from tests.sweep.support import broken, made_up, store_sweep
+
+SLOW = {"step_ms_p50": 150.0, "step_ms_p90": 152.0}
+UNAVAILABLE = dataclasses.replace(broken(verdict="unavailable"), device=Placement("board"))
+
+
+def guessing(probability):
+    top5 = [{"index": 0, "label": "cat", "probability": probability}]
+    return made_up(mode="infer", losses=[], predictions=[{"input": "cat.jpg", "top5": top5}])
+
+
+@pytest.fixture
+def diff(capsys):
+    def run(old, new):
+        exit_code = commands.diff([store_sweep("old", old), store_sweep("new", new)])
+        return exit_code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "heading", "exit_code"),
+    [
+        (made_up(), broken(), "Newly failing", 1),
+        (made_up(), broken(known_failure="ticket"), "Newly failing", 0),
+        (made_up(), UNAVAILABLE, "Newly failing", 1),
+        (broken(), made_up(), "Newly passing", 0),
+        (broken(), broken(verdict="crashed"), "Failing differently", 0),
+        (made_up(), made_up(verdict="skipped", known_failure="slow"), "Missing", 0),
+        (made_up(), made_up(stand_in=True), "Now a stand-in", 1),
+        (broken(), made_up(stand_in=True), "Now a stand-in", 1),
+        (UNAVAILABLE, made_up(stand_in=True), "New", 0),
+        (made_up(stand_in=True), made_up(), "Newly passing", 0),
+        (made_up(stand_in=True), broken(), "New", 0),
+        (made_up(stand_in=True), broken(stand_in=True), "Newly failing", 1),
+        (made_up(), made_up(evidence="ran", checks={"parity": Check.not_run("blind")}), "No longer compared", 1),
+        (made_up(), made_up(losses=[2.01, 1.0, 0.5]), "Drifted in numerics", 1),
+        (made_up(), made_up(losses=[2.0, 1.0, 0.9]), "Drifted in numerics", 1),
+        (made_up(), made_up(checks={"parity": Check(True, 0.02, 0.03)}), "Drifted in numerics", 1),
+        (guessing(0.9), guessing(0.89), "Drifted in numerics", 1),
+        (made_up(), made_up(losses=[3.0], config={"seed": 1}), "Drifted in numerics", 0),
+        (made_up(), made_up(metrics=SLOW), "Slower", 1),
+        (made_up(), made_up(metrics=SLOW, provenance={"beside_other_jobs": True}), "Slower", 0),
+        (made_up(), made_up(metrics=SLOW, provenance={"timed_steps": 1}), "Slower", 0),
+    ],
+)
+def test_a_change_is_listed_and_only_a_regression_exits_1(diff, old, new, heading, exit_code):
+    found, printed = diff([old], [new])
+    assert [line for line in printed.splitlines() if line.endswith("(1)")] == [f"{heading} (1)"]
+    assert found == exit_code
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (broken(), broken(message="another line number")),
+        (made_up(), made_up(losses=[2.0001, 1.05, 0.45], metrics={"step_ms_p50": 115.0})),
+        (made_up(metrics={"step_ms_p90": 130.0}), made_up(metrics=SLOW)),
+        (made_up(stand_in=True), made_up(stand_in=True, metrics=SLOW)),
+        (guessing(0.9), guessing(0.900001)),
+        (made_up(config={"timeout": 1}), made_up(config={"timeout": 2})),
+    ],
+)
+def test_noise_is_no_change(diff, old, new):
+    assert diff([old], [new]) == (0, "0 regressions; 1 job in both.\n")
+
+
+def test_other_weights_or_hardware_are_warned_of_and_excuse_what_they_explain(diff):
+    other = made_up(losses=[3.0], metrics=SLOW, provenance={"hardware": "b", "weights": {"sha256": "2"}})
+    exit_code, printed = diff([made_up()], [other])
+    assert exit_code == 0
+    for words in ("warning: not the same weights", "warning: not the same hardware", "not counted: other weights"):
+        assert words in printed
+
+
+def test_jobs_are_paired_by_what_varies_in_a_sweep_even_if_the_sdk_moved(diff):
+    def job(make, exporter, sdk):
+        return make(config={"mode": {"exporter": exporter}, "device": {"python": sdk}})
+
+    exit_code, printed = diff(
+        [job(made_up, "legacy", "0.8"), job(broken, "fx2onnx", "0.8")], [job(broken, "fx2onnx", "0.9")]
+    )
+    assert exit_code == 1
+    assert "Missing (1)\n  net train on board (mode.exporter=legacy): was passed" in printed
+    assert "1 regression; 1 job in both." in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("{", "cannot read the result"), ('{"format": 2}', "from a newer runner"), (None, "there is no result.json")],
+)
+def test_a_sweep_that_cannot_be_read_is_never_taken_for_a_clean_one(content, message):
+    Path("new/job").mkdir(parents=True)
+    if content:
+        Path("new/job/result.json").write_text(content)
+    with pytest.raises(InvalidInput, match=message):
+        commands.diff([store_sweep("old", [made_up()]), "new"])
