@@ -1,53 +1,81 @@
 """The loss curve, and the first inputs with their top-5."""
 
+import functools
+import importlib.resources
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image, ImageDraw, ImageFont
 
 from runner.images import read_rgb
 from runner.reports import wording
 from runner.result import Result
 
 INPUTS_DRAWN = 4
-THUMBNAIL = (400, 400)
+CANVAS, PHOTO = (820, 290), 230
+MARGIN, ROW, BARS_LEFT, BAR_LENGTH, BAR_HEIGHT = 12, 40, 460, 280, 24
+BLUE = "#3b7dc4"
 
 
 def draw(result: Result, folder: Path) -> None:
     if result.losses:
-        _loss_curve(result).savefig(folder / "loss.png")
+        _draw_loss_curve(result, folder / "loss.png")
     for number, prediction in enumerate(result.predictions[:INPUTS_DRAWN]):
         if Path(prediction["input"]).is_file():
-            _top5(result, prediction).savefig(folder / f"top5_{number}.png")
+            _top5(result, prediction).save(folder / f"top5_{number}.png", compress_level=1)
 
 
-def _loss_curve(result: Result) -> Figure:
+def _draw_loss_curve(result: Result, path: Path) -> None:
+    from matplotlib.figure import Figure  # it takes a second to import
+    from matplotlib.ticker import MaxNLocator
+
     figure = Figure((7, 3.5))
     axes = figure.subplots(gridspec_kw={"bottom": 0.15})
     axes.plot(result.losses, marker="o" if len(result.losses) <= 50 else "")
     axes.set(xlabel="step", ylabel="loss")
     axes.set_title(wording.title(result), fontsize=10, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return figure
+    figure.savefig(path)
 
 
-def _top5(result: Result, prediction: dict[str, Any]) -> Figure:
-    figure = Figure((9, 3.2))
-    photo, bars = figure.add_axes((0.01, 0.05, 0.33, 0.78)), figure.add_axes((0.55, 0.1, 0.43, 0.73))
-    figure.suptitle(f"{Path(prediction['input']).name}: {wording.title(result)}", fontsize=10, parse_math=False)
-    image = read_rgb(prediction["input"])
-    image.thumbnail(THUMBNAIL)
-    photo.imshow(image)
-    photo.set_axis_off()
+def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
+    """With Pillow: matplotlib would take as long over four of these as a small job does."""
+    picture = Image.new("RGB", CANVAS, "white")
+    top = CANVAS[1] - PHOTO - MARGIN
+    picture.paste(_thumbnail(prediction["input"], Path(prediction["input"]).stat().st_mtime_ns), (MARGIN, top))
+    pen = ImageDraw.Draw(picture)
 
-    top5 = prediction["top5"]
-    bars.barh(range(len(top5)), [entry["probability"] for entry in top5], label=result.device.executed_on)
-    bars.set_yticks(range(len(top5)), [entry["label"][:26] for entry in top5], parse_math=False)
-    if reference := {entry["index"]: entry["probability"] for entry in prediction["reference_top5"] or []}:
-        marks = [reference.get(entry["index"], float("nan")) for entry in top5]
-        bars.plot(marks, range(len(top5)), "k|", markersize=18, label="eager PyTorch")
-    bars.invert_yaxis()
-    bars.xaxis.set_major_formatter(PercentFormatter(1))
-    bars.legend(loc="lower right", markerscale=0.6)
-    return figure
+    def write(x: float, y: float, text: str, anchor: str = "lm") -> None:
+        pen.text((x, y), " ".join(text.split()), "black", _font(), anchor)
+
+    write(MARGIN, top / 2, f"{Path(prediction['input']).name}: {wording.title(result)}")
+    reference = {entry["index"]: entry["probability"] for entry in prediction["reference_top5"] or []}
+    for rank, entry in enumerate(prediction["top5"]):
+        middle, probability = top + ROW * (rank + 0.5), entry["probability"]
+        write(BARS_LEFT - MARGIN, middle, entry["label"][:24], "rm")
+        write(CANVAS[0] - MARGIN, middle, wording.percent(probability), "rm")
+        pen.rectangle((BARS_LEFT, middle - BAR_HEIGHT / 2, _x(probability), middle + BAR_HEIGHT / 2), BLUE)
+        if entry["index"] in reference:
+            x = _x(reference[entry["index"]])
+            pen.line((x, middle - ROW / 2 + 3, x, middle + ROW / 2 - 3), "black", 2)
+    legend = f"bars: {result.device.executed_on}" + ("; marks: eager PyTorch" if reference else "")
+    write(BARS_LEFT, CANVAS[1] - 2 * MARGIN, legend)
+    return picture
+
+
+def _x(probability: float | None) -> float:
+    return BARS_LEFT + BAR_LENGTH * (probability if probability and probability > 0 else 0)  # NaN has no bar
+
+
+@functools.lru_cache(INPUTS_DRAWN)
+def _thumbnail(path: str, _version: int) -> Image.Image:
+    image = read_rgb(path)
+    image.thumbnail((PHOTO, PHOTO))
+    return image
+
+
+@functools.cache
+def _font() -> ImageFont.FreeTypeFont:
+    """Pillow's own has Latin letters alone."""
+    path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    return ImageFont.truetype(str(path), 14)

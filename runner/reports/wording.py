@@ -52,8 +52,13 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
+def percent(share: float | None) -> str:
+    """None is how a stored result holds NaN."""
+    return "nan" if share is None else f"{share:.1%}"
+
+
 def guess(entry: dict[str, Any]) -> str:
-    return f"{entry['label']} {entry['probability']:.1%}"
+    return f"{entry['label']} {percent(entry['probability'])}"
 
 
 def ranks(prediction: dict[str, Any]) -> list[tuple[str, str]]:

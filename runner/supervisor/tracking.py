@@ -119,7 +119,7 @@ class Tracker:
 
     def _log_pictures(self) -> None:
         if self._result.losses or self._result.predictions:
-            from runner.reports import pictures  # matplotlib takes a second to import
+            from runner.reports import pictures  # loading NumPy would slow down --help
 
             with tempfile.TemporaryDirectory() as folder:
                 pictures.draw(self._result, Path(folder))
