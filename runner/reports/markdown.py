@@ -1,30 +1,34 @@
-"""Markdown: the summary at the top of an MLflow run's page, and tables in which users' text stays text."""
+"""Markdown: the summary at the top of an MLflow run's page, and lists and tables in which users' text stays text."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.reports import wording
-from runner.result import Result
+from runner.result import Check, Result
 
 INPUTS_SHOWN = 8
 
 
 def summary(result: Result) -> str:
-    parts = [f"**{text(wording.verdict_line(result))}**"]
-    if result.checks:
-        rows = [
-            [name, wording.status(check), wording.number(check.value), wording.number(check.limit), check.reason or ""]
-            for name, check in result.checks.items()
-        ]
-        parts.append(table(["check", "result", "value", "limit", "detail"], rows))
-    if result.predictions:
-        rows = [
-            [Path(prediction["input"]).name, ", ".join(map(wording.guess, prediction["top5"]))]
-            for prediction in result.predictions[:INPUTS_SHOWN]
-        ]
-        parts.append(table(["input", f"top-5 on {result.device.executed_on}"], rows))
-    return "\n\n".join(parts)
+    """In lists, because MLflow shows a table's cells without space between them."""
+    checks = [_check_line(name, check) for name, check in result.checks.items()]
+    guesses = [
+        f"{Path(prediction['input']).name}: {', '.join(map(wording.guess, prediction['top5']))}"
+        for prediction in result.predictions[:INPUTS_SHOWN]
+    ]
+    verdict = f"**{text(wording.verdict_line(result))}**"
+    return "\n\n".join([verdict, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
+
+
+def _check_line(name: str, check: Check) -> str:
+    figures = "" if check.value is None else f", {wording.number(check.value)} against {wording.number(check.limit)}"
+    return f"{name} {wording.status(check)}{figures}" + (f" ({check.reason})" if check.reason else "")
+
+
+def bullets(heading: str, lines: Sequence[str]) -> list[str]:
+    """A heading and a list, or nothing if there are no lines."""
+    return [heading, "\n".join(f"- {text(line)}" for line in lines)] if lines else []
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

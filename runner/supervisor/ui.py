@@ -6,9 +6,8 @@ import socket
 import sys
 from pathlib import Path
 
-from runner.reports import terminal
-from runner.result import EXIT_CODES
-from runner.supervisor.store import SQLITE, tracking_uri
+from runner.errors import InvalidInput, describe
+from runner.supervisor.store import SQLITE, open_experiment, tracking_uri
 
 LOOPBACK = "127.0.0.1"
 
@@ -18,12 +17,18 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--port", type=int, default=5000)
     port, uri = parser.parse_args(argv).port, tracking_uri()
     if obstacle := _obstacle(uri, port):
-        terminal.mistake(obstacle)
-        return EXIT_CODES["invalid"]
-    print(f"MLflow's UI will be at http://{LOOPBACK}:{port} in a moment. Ctrl-C stops it.", flush=True)
+        raise InvalidInput(obstacle)
+    try:
+        _, experiment = open_experiment()
+    except Exception as error:
+        raise InvalidInput(f"cannot open MLflow's store: {describe(error)}") from error
+    # Its front page leads to the view for language-model traces.
+    page = f"http://{LOOPBACK}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    print(f"In a moment the runs will be at {page}\nCtrl-C stops the UI.", flush=True)
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # a pool of processes that viewing never needs
     server = ["server", "--backend-store-uri", uri, "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
-    return os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server])
+    return os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server, "--uvicorn-opts=--log-level warning"])
 
 
 def _obstacle(uri: str, port: int) -> str | None:

@@ -12,6 +12,7 @@ import jinja2
 
 from runner.files import spreadsheet_cell, write_text
 from runner.reports import markdown, wording
+from runner.reports.markdown import bullets
 from runner.reports.sweep.overview import Overview, Row
 
 CURVE_POINTS, CURVE_WIDTH, CURVE_HEIGHT = 60, 100, 24
@@ -57,9 +58,6 @@ def _curve(losses: Sequence[float]) -> str:
 def _markdown(overview: Overview) -> str:
     def status(row: Row | None) -> str:
         return row.status if row else ""
-
-    def bullets(heading: str, lines: Sequence[str]) -> list[str]:
-        return [heading, "\n".join(f"- {markdown.text(line)}" for line in lines)] if lines else []
 
     matrix = [
         [str(model), *(status(overview.cells.get((model, target))) for target in overview.targets)]
