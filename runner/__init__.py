@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+__all__ = ["__version__"]
 __version__ = "0.1.0"
 
 # A checkout keeps conf/, models/ and datasets/ beside this package; a wheel has them inside it.

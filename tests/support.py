@@ -31,7 +31,8 @@ def custom(factory, shape="[3,8,8]"):
 def plan(*overrides):
     spelled = command_line.parse(list(overrides)).overrides
     with hydra.initialize_config_module("runner.conf", version_base="1.3"):
-        config = hydra.compose("config", [*spelled, f"hydra.searchpath=['file://{PLUGINS}']"], return_hydra_config=True)
+        folders = [f"file://{folder}" for folder in (PLUGINS, Path("plugins").absolute()) if folder.exists()]
+        config = hydra.compose("config", [*spelled, f"hydra.searchpath={folders}"], return_hydra_config=True)
         with open_dict(config):
             run = config.pop("hydra")
         run.runtime.output_dir = tempfile.mkdtemp(dir=Path.cwd())

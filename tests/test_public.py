@@ -1,0 +1,75 @@
+"""What people script against, and the manual's examples. A name may be added here, but never taken away."""
+
+import dataclasses
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+from runner.result import EXIT_CODES, Result, settings_of
+from runner.sweep.known import read_known
+from tests.support import ROOT, matches, plan
+
+KEYS = {
+    "": "batch_size seed timeout fail_fast retry_failed known_failures device.python device.activate device.index "
+    "device.precision device.stand_in device.allow_fallback device.exclusive device.warm device.providers model.name "
+    "model.pretrained model.checkpoint model.cache_dir model.num_classes data.workers mode.exporter mode.steps "
+    "mode.epochs mode.repeat_batch mode.eval_batch_size mode.min_accuracy mode.tolerance optimizer.lr "
+    "optimizer.momentum optimizer.weight_decay optimizer.warmup optimizer.max_grad_norm",
+    "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1",
+    "model=custom model.factory=a.b data=images data.path=.": "model.factory model.input_shape data.path",
+}
+FIELDS = (
+    "format verdict evidence stage message model mode device checks predictions losses metrics warnings crash "
+    "known_failure config versions provenance mlflow_run_id cache_hit"
+)
+TYPES = {
+    "runner.devices.base": "Device Executable HostDriven Outcome",
+    "runner.model": "Model InputSpec",
+    "runner.data": "Dataset DataRequest",
+    "runner.step": "Step State assign snapshot",
+    "runner.errors": "InvalidInput DeviceUnavailable",
+}
+MANUAL = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+
+
+def undocumented(names):
+    return [name for name in names if f"`{name}`" not in MANUAL]
+
+
+@pytest.mark.parametrize(("overrides", "keys"), KEYS.items())
+def test_config_keys(overrides, keys):
+    assert set(keys.split()) <= settings_of(plan(*overrides.split()).resolved).keys()
+    assert undocumented(keys.split()) == []
+
+
+def test_result_fields_and_exit_codes():
+    assert {field.name for field in dataclasses.fields(Result)} == set(FIELDS.split())
+    assert undocumented(FIELDS.split()) == []
+    verdicts = "passed failed invalid unavailable error crashed timeout mismatch interrupted"
+    assert [EXIT_CODES[verdict] for verdict in verdicts.split()] == [0, 1, 2, 3, 4, 4, 4, 5, 130]
+
+
+@pytest.mark.parametrize(("module", "names"), TYPES.items())
+def test_plug_in_types(module, names):
+    assert set(names.split()) <= set(dir(importlib.import_module(module)))
+    assert undocumented([module, *names.split()]) == []
+
+
+def test_the_manuals_own_models_and_device_work(monkeypatch):
+    page = (ROOT / "docs" / "extending.md").read_text()
+    for name, content in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    for folder in (".", "plugins"):
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+    commands = re.findall(r"^    python -m runner (?:--config-dir plugins )?(.*)", page, re.MULTILINE)
+    assert len(commands) == 3
+    for command in commands:
+        matches(*command.replace("'", "").split())
+
+
+def test_the_manuals_known_failures_are_valid():
+    Path("known.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)[1])
+    assert [entry.skip for entry in read_known(Path("known.yaml"))] == [False, True]
