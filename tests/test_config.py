@@ -106,6 +106,13 @@ def test_help_and_mistakes_import_neither_torch_nor_mlflow(arguments, exit_code,
     assert "Traceback" not in done.stderr
 
 
+def test_an_experiment_without_its_header_is_not_silently_ignored():
+    Path("plugins/experiment").mkdir(parents=True)
+    Path("plugins/experiment/mine.yaml").write_text("---\n# @package _global_\nbatch_size: 3\n")
+    with pytest.raises(InvalidInput, match="as its first line"):
+        plan("experiment=mine")
+
+
 def test_a_config_that_composes_but_is_invalid_leaves_a_result():
     command("batch_size=0", "hydra.run.dir=out")
     result = read_result()

@@ -121,6 +121,8 @@ def validate(values: Any) -> Config:
 
 def _complaint(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
+    if key == "experiment":
+        return "an experiment's file must have `# @package _global_` as its first line"
     if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         groups = {"mode": Mode, "optimizer": Optimizer}
         keys = [f"{group}.{field.name}" for group, kind in groups.items() for field in dataclasses.fields(kind)]
