@@ -155,6 +155,13 @@ def test_weights_for_inference_are_stored_beside_the_graph(exporter, tmp_path):
     onnx.checker.check_model(tmp_path / "step.onnx")
 
 
+def test_a_training_graph_holds_no_weights(exporter, tmp_path):
+    """So no size of model meets protobuf's limit of 2 GB."""
+    compiled(classifier_step(Awkward), exporter, tmp_path)
+    stored = onnx.load(tmp_path / "step.onnx").graph.initializer
+    assert sum(tensor.ByteSize() for tensor in stored) < 4 * 192 * 192
+
+
 @pytest.mark.parametrize(
     ("function", "complaint"),
     [
