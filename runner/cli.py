@@ -3,11 +3,14 @@
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable
 
 import hydra
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -42,6 +45,9 @@ def main() -> int:
     except OSError as error:
         terminal.mistake(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return EXIT_CODES["error"]
+    except Exception:  # a fault of ours; Python's own exit code would read as a failed check
+        traceback.print_exc()
+        return EXIT_CODES["error"]
 
 
 def _run_jobs(arguments: Arguments) -> int:
@@ -59,6 +65,8 @@ def _run_one(arguments: Arguments) -> int:
     exit_codes = []
 
     def run_job(config: DictConfig) -> None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise InvalidInput("this config asks for a sweep; add -m")
         job = Assignment.of(config)
         with Interruption() as interruption, Progress() as progress:
             supervise(job, Conditions(interruption, progress))

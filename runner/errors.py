@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from typing import Iterable, Literal
 
-# A skipped job has no result.json, so that verdict stands in none.
+# No result.json says `skipped`: a sweep notes such a job in another file.
 Verdict = Literal[
     "passed", "failed", "invalid", "unavailable", "error", "crashed", "timeout", "mismatch", "interrupted", "skipped"
 ]

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Literal, Mapping
 
 from runner.errors import Stage, Verdict
 from runner.files import write_text
+from runner.job import INCIDENTAL
 
 FORMAT = 1
 
@@ -104,6 +105,11 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """A result's config by the keys of the command line, `device` and the other groups among them."""
     return {**config.get("choice", {}), **dict(flattened({k: v for k, v in config.items() if k != "choice"}))}
+
+
+def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that make a job what it is. A null counts as absent, so that a release can add keys."""
+    return {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL and value is not None}
 
 
 def _without_non_finite(value: Any) -> Any:

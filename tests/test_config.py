@@ -90,6 +90,7 @@ def test_bad_values_are_named(overrides, message):
         ("-m device=glob(nothing*)", 2, "this sweep has no jobs"),
         ("-m seed=0,1 known_failures=absent.yaml", 2, "cannot read absent.yaml"),
         ("model=timm model.name=resnet*", 2, "add -m"),
+        ("-m seed=0,1 hydra/launcher=joblib hydra.launcher.n_jobs=0", 2, "would run nothing"),
         ("report absent", 2, "is not a folder"),
         ("iu", 2, "neither a command"),
         ("seed=-1", 2, "seed=-1"),

@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from runner.errors import InvalidInput, describe
-from runner.result import FORMAT, Result, settings_of
+from runner.result import FORMAT, Result, decisive_settings
 
 # Each has a result's fields. The first of them that a folder holds speaks for the job.
-SKIPPED, RESULT, PENDING = JOB_FILES = ("skipped.json", "result.json", "pending.json")
+NOT_RUN, RESULT, PENDING = JOB_FILES = ("not_run.json", "result.json", "pending.json")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Entry:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return settings_of(self.result.config)
+        return decisive_settings(self.result.config)
 
 
 def read_result(path: Path) -> Result:

@@ -96,7 +96,7 @@ def explain(error: Exception, arguments: Arguments) -> str:
 def _spell(override: str, sweep: bool) -> str:
     """The override in Hydra's grammar, which rejects `~/x`, brackets and non-ASCII letters unless they are quoted."""
     key, _, value = override.partition("=")
-    if key == "model.name" and re.search(r"[*?\[@]", value):  # a wildcard or a list file, expanded before Hydra runs
+    if key == "model.name" and re.search(r"[*?\[@!]", value):  # a wildcard or a list file, expanded before Hydra runs
         return override
     is_text = TEXT_KEY.fullmatch(key.lstrip("+"))
     if key.startswith(OPEN_ENDED):

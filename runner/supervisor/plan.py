@@ -18,8 +18,8 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import InvalidInput, describe, suggest
-from runner.job import GROUPS, INCIDENTAL, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Job, Plugin, WeightsSource
-from runner.result import flattened
+from runner.job import GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Job, Plugin, WeightsSource
+from runner.result import decisive_settings
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
 
@@ -104,8 +104,7 @@ def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
 def _job_folder(root: DictConfig) -> str:
     """Named by the config and not by the job's number, so that a resumed sweep finds it again."""
     config = plain_config(root, root.hydra.runtime.choices)
-    decisive = {key: value for key, value in flattened(config) if key not in INCIDENTAL and value is not None}
-    digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps(decisive_settings(config), sort_keys=True).encode()).hexdigest()
     chosen = config["choice"]
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
     return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"

@@ -4,9 +4,10 @@ import dataclasses
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -27,6 +28,7 @@ from runner.supervisor.turns import machine_lock, turn
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
 OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "worker.log", "supervisor.log")
+LOGS = {"run": "worker.log", "survey": "survey.log"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -92,8 +94,6 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions: Conditions) -> None:
-    job_file, interruption = folder / "job.json", conditions.interruption
-    write_text(job_file, plan.job.to_json())
     used = inputs.Inputs(plan.resolved)
 
     def on_event(event: events.Event) -> None:
@@ -103,12 +103,28 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
         tracker.follow(event)
         conditions.progress.follow(event)
 
+    see_through("run", plan, folder, result, conditions, on_event)
+    used.save(folder)
+
+
+def see_through(
+    task: Literal["run", "survey"],
+    plan: Plan,
+    folder: Path,
+    result: Result,
+    conditions: Conditions,
+    on_event: Callable[[events.Event], None],
+) -> None:
+    """Run a worker once the device is free. If it gives `result` no verdict, give one."""
+    interruption, ending = conditions.interruption, None
+    job_file, log_file = folder / f"{task}.json", folder / LOGS[task]
+    board = [machine_lock(plan.board)] if plan.board else []
     try:
-        ending = None
-        with turn_on_board(plan, conditions) as has_turn:
+        write_text(job_file, plan.job.to_json())
+        with turn(board, interruption, lambda: conditions.progress.show("Waiting for the device")) as has_turn:
             if has_turn:
                 launch = conditions.adapt(plan.launch)
-                ending = run_worker(launch, ["run", str(job_file)], folder / "worker.log", on_event, interruption)
+                ending = run_worker(launch, [task, str(job_file)], log_file, on_event, interruption)
         if ending is None or ending.cause == "interrupted":
             result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}"
         elif ending.cause != "verdict":
@@ -116,12 +132,8 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
     except Exception as error:
         logging.getLogger(__name__).exception("The worker could not be run")
         result.verdict, result.message = error.verdict if isinstance(error, JobError) else "error", describe(error)
-    used.save(folder)
-
-
-def turn_on_board(plan: Plan, conditions: Conditions) -> AbstractContextManager[bool]:
-    locks = [machine_lock(plan.board)] if plan.board else []
-    return turn(locks, conditions.interruption, lambda: conditions.progress.show("Waiting for the device"))
+    finally:
+        job_file.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from runner.sweep.journal import FAIL_FAST, Journal, Note
 from runner.sweep.known import read_known
 from runner.sweep.member import JOB_LOCK, Sweep, run_member
 from runner.sweep.parent_run import ParentRun
+from runner.sweep.resume import retire_superseded
 from runner.sweep.sharing import Sharing
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ class _RelayedInterruption(Interruption):
 
 def conduct(order: Order, run_hydra: RunHydra) -> int:
     known = read_known(order.known_failures) if order.known_failures else []
+    if order.folder.is_file():
+        raise InvalidInput(f"hydra.sweep.dir: {order.folder} is a file")
     order.folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(order.folder / ".lock").acquire(blocking=False)
@@ -84,6 +87,7 @@ def conduct(order: Order, run_hydra: RunHydra) -> int:
                 progress.warn(f"{unused.place} matches no job of this sweep")
             exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(trouble or unstarted))
             progress.show("Writing the report")
+            retire_superseded(read_sweep(order.folder)[0], entries)
             _report(order.folder, parent_run, exit_code, progress)
         if trouble:
             terminal.mistake(f"the launcher failed: {trouble}")

@@ -19,7 +19,7 @@ class Follower:
         self.ended: dict[int, Note] = {}
 
     def catch_up(self) -> None:
-        for number, note in self._journal.read("ran", "reused", besides=set(self.ended)).items():
+        for number, note in self._journal.read("ran", "reused", "not_run", besides=set(self.ended)).items():
             self.ended[number] = note
             entry = read_entry(note.folder)
             result, ran = entry.result, note.state == "ran"
@@ -27,7 +27,7 @@ class Follower:
                 self._progress.warn(warning)
             remarks = [
                 wording.variant(entry.settings, self._unnamed),
-                "" if ran or result.verdict == "skipped" else "from before",
+                "from before" if note.state == "reused" else "",
                 wording.known(result),
                 f"see {terminal.shown(note.folder)}" if result.exit_code else "",
             ]

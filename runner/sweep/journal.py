@@ -1,6 +1,8 @@
 """How one invocation of a sweep and its jobs, which may run on other machines, hear of each other: by files."""
 
+import fcntl
 import json
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from runner.files import write_text
 
-State = Literal["started", "ran", "reused"]
+State = Literal["started", "ran", "reused", "not_run"]
 FAIL_FAST = "fail_fast"
 
 
@@ -25,7 +27,12 @@ class Journal:
     def create(cls, sweep_folder: Path) -> "Journal":
         folder = sweep_folder / ".journal" / uuid.uuid4().hex[:8]
         folder.mkdir(parents=True)
+        fcntl.flock(os.open(folder / "alive", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)  # until this process exits
         return cls(folder)
+
+    def wait_for_sweep_to_exit(self) -> None:
+        with (self.folder / "alive").open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
 
     def write(self, job_number: int, note: Note) -> None:
         write_text(self.folder / f"{job_number}.{note.state}", json.dumps(str(note.folder)))

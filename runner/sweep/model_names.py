@@ -20,7 +20,7 @@ COMMA_BETWEEN_NAMES = re.compile(r",(?![^\[]*\])")
 
 
 def needs_expanding(value: str) -> bool:
-    return bool(WILDCARD.search(value)) or "@" in value or value.startswith("glob(")
+    return bool(WILDCARD.search(value)) or "@" in value or "!" in value or value.startswith("glob(")
 
 
 def expand(value: str, launch: Launch) -> list[str]:

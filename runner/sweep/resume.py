@@ -2,70 +2,78 @@
 
 import dataclasses
 import json
-import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from runner import events
-from runner.errors import InvalidInput, JobError
-from runner.files import write_text
-from runner.reports.stored import read_result
-from runner.result import Placement, Result
+from runner.errors import InvalidInput
+from runner.reports.stored import RESULT, Entry, read_result
+from runner.result import Placement, Result, decisive_settings
 from runner.supervisor import inputs
 from runner.supervisor.plan import Plan
-from runner.supervisor.process import run_worker
-from runner.supervisor.supervise import Assignment, Conditions, turn_on_board
+from runner.supervisor.supervise import Assignment, Conditions, see_through
+
+# `hold`: the job cannot run now, and its earlier result is kept for when that can be confirmed.
+Decision = Literal["run", "reuse", "hold"]
+ENVIRONMENT_KEYS = ("device.python", "device.activate")
 
 _surveys: dict[str, Result] = {}
 
 
-def standing_result(job: Assignment, conditions: Conditions) -> Result | None:
+def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
+    """What to do with the job, and the result that goes with that."""
     try:
-        earlier = read_result(job.folder / "result.json")
+        earlier = read_result(job.folder / RESULT)
     except InvalidInput:
-        return None
-    if earlier.verdict == "interrupted" or (earlier.verdict != "passed" and job.result.config["retry_failed"]):
-        return None
+        return "run", job.result
+    same_job = decisive_settings(earlier.config) == decisive_settings(job.result.config)
+    # What makes a job invalid, such as a module or a download that is missing, leaves no trace to compare.
+    if not same_job or earlier.verdict in ("interrupted", "invalid"):
+        return "run", job.result
     if job.plan is None:
-        return earlier if earlier.message == job.result.message else None
-    if not inputs.unchanged(job.folder, job.plan.resolved):
-        return None
+        return "hold", job.result
+
     now = _survey(job.plan, job.folder, conditions)
-    if now.verdict == "interrupted":
-        return earlier
-    if _access(now) != _access(earlier):
-        # What the device itself showed is not given up for a stand-in's result, or for none.
-        return earlier if _access(now) < _access(earlier) else None
-    if earlier.verdict == "unavailable" and now.verdict == "unavailable":
-        return earlier
-    same_versions = all(now.versions.get(name, version) == version for name, version in earlier.versions.items())
-    return earlier if same_versions else None
+    if now.verdict == "interrupted" or (_on_device(earlier) and not (now.verdict == "passed" and _on_device(now))):
+        verdict = "unavailable" if now.verdict == "passed" else now.verdict
+        message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
+        return "hold", dataclasses.replace(job.result, verdict=verdict, message=message)
+    stands = (
+        (earlier.verdict == "passed" or not job.result.config["retry_failed"])
+        and earlier.device == now.device
+        and (earlier.verdict == "unavailable") == (now.verdict == "unavailable")
+        and earlier.versions.items() <= now.versions.items()
+        and inputs.unchanged(job.folder, job.plan.resolved)
+    )
+    return ("reuse", earlier) if stands else ("run", job.result)
 
 
-def _access(result: Result) -> int:
-    """0 if the device was unavailable, 1 if a stand-in took its place, and 2 if it could be used."""
-    return 0 if result.verdict == "unavailable" else 1 if result.device.stand_in else 2
+def retire_superseded(in_folder: Sequence[Entry], current: Sequence[Entry]) -> None:
+    """Setting up a vendor's environment changes the config, so the jobs that lacked it have folders of their own."""
+
+    def work(entry: Entry) -> str:
+        settings = decisive_settings(entry.result.config)
+        return json.dumps(
+            {key: value for key, value in settings.items() if key not in ENVIRONMENT_KEYS}, sort_keys=True
+        )
+
+    redone, folders = set(map(work, current)), {entry.folder for entry in current}
+    for entry in in_folder:
+        if entry.has_result and entry.folder not in folders and not _on_device(entry.result) and work(entry) in redone:
+            entry.file.rename(entry.folder / "superseded.json")
+
+
+def _on_device(result: Result) -> bool:
+    return result.device.executed_on is not None and not result.device.stand_in and result.verdict != "unavailable"
 
 
 def _survey(plan: Plan, folder: Path, conditions: Conditions) -> Result:
     """Ask a worker, once for each device: only it can see into a vendor's environment."""
     job = plan.job
     key = json.dumps([job.device, job.settings, job.stand_in, plan.launch], default=dataclasses.asdict)
-    if key in _surveys:
-        return _surveys[key]
-    found, job_file = Result(Placement(job.device.name), "", ""), folder / ".survey.json"
-    write_text(job_file, job.to_json())
-    conditions.progress.show(f"Looking at {job.device.name}")
-    try:
-        with turn_on_board(plan, conditions) as has_turn:
-            if has_turn:
-                launch, arguments = conditions.adapt(plan.launch), ["survey", str(job_file)]
-                run_worker(
-                    launch, arguments, Path(os.devnull), lambda e: events.apply(e, found), conditions.interruption
-                )
-    except JobError as error:
-        found.verdict = error.verdict
-    finally:
-        job_file.unlink()
-    if conditions.interruption.signal:
-        return dataclasses.replace(found, verdict="interrupted")
-    return _surveys.setdefault(key, found)
+    if key not in _surveys:
+        found = _surveys[key] = Result(Placement(job.device.name), "", "")
+        conditions.progress.show(f"Looking at {job.device.name}")
+        see_through("survey", plan, folder, found, conditions, lambda event: events.apply(event, found))
+    return _surveys[key]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from runner.errors import InvalidInput
 from runner.supervisor.turns import machine_lock
 
 Kind = Literal["in_process", "joblib", "submitit_local", "slurm", "other"]
@@ -30,6 +31,8 @@ class Sharing:
         if kind == "joblib":
             from joblib import effective_n_jobs
 
+            if launcher["n_jobs"] == 0:
+                raise InvalidInput("hydra.launcher.n_jobs=0 would run nothing")
             return cls(kind, min(effective_n_jobs(launcher["n_jobs"]), jobs))
         return cls(kind, {"in_process": 1, "submitit_local": min(_cores(), jobs)}.get(kind))
 

@@ -54,6 +54,6 @@ def broken(model="net", message="no rule", verdict="error", stage="export", **fi
 
 def store_sweep(folder, made):
     for number, result in enumerate(made):
-        result.save(Path(folder, f"job {number}#", "skipped.json" if result.verdict == "skipped" else "result.json"))
+        result.save(Path(folder, f"job {number}#", "not_run.json" if result.verdict == "skipped" else "result.json"))
         Path(folder, f"job {number}#", "worker.log").write_text(f"the log of {result.model}")
     return str(folder)

@@ -12,8 +12,8 @@ SLOW = {"step_ms_p50": 150.0, "step_ms_p90": 152.0}
 UNAVAILABLE = dataclasses.replace(broken(verdict="unavailable"), device=Placement("board"))
 
 
-def guessing(probability):
-    top5 = [{"index": 0, "label": "cat", "probability": probability}]
+def guessing(probability, index=0):
+    top5 = [{"index": index, "label": "cat", "probability": probability}]
     return made_up(mode="infer", losses=[], predictions=[{"input": "cat.jpg", "top5": top5}])
 
 
@@ -46,6 +46,11 @@ def diff(capsys):
         (made_up(), made_up(losses=[2.0, 1.0, 0.9]), "Drifted in numerics", 1),
         (made_up(), made_up(checks={"parity": Check(True, 0.02, 0.03)}), "Drifted in numerics", 1),
         (guessing(0.9), guessing(0.89), "Drifted in numerics", 1),
+        (guessing(0.9), guessing(0.9, index=1), "Drifted in numerics", 1),
+        (made_up(metrics={"top1_accuracy": 0.9}), made_up(metrics={"top1_accuracy": 0.8}), "Drifted in numerics", 1),
+        (made_up(metrics={"eval_loss": 0.2}), made_up(metrics={"eval_loss": 3}), "Drifted in numerics", 1),
+        (*(made_up(mode="infer", metrics={"loss": loss}) for loss in (1, 1.1)), "Drifted in numerics", 1),
+        (made_up(), made_up(losses=[3.0], config={"data": {"workers": 2}}), "Drifted in numerics", 1),
         (made_up(), made_up(losses=[3.0], config={"seed": 1}), "Drifted in numerics", 0),
         (made_up(), made_up(metrics=SLOW), "Slower", 1),
         (made_up(), made_up(metrics=SLOW, provenance={"beside_other_jobs": True}), "Slower", 0),
@@ -79,6 +84,11 @@ def test_other_weights_or_hardware_are_warned_of_and_excuse_what_they_explain(di
     assert exit_code == 0
     for words in ("warning: not the same weights", "warning: not the same hardware", "not counted: other weights"):
         assert words in printed
+
+
+def test_a_key_that_one_side_lacks_is_warned_of(diff):
+    _, printed = diff([made_up()], [made_up(config={"device": {"options": {"fast_math": 1}}})])
+    assert "warning: not the same device.options.fast_math" in printed
 
 
 def test_jobs_are_paired_by_what_varies_in_a_sweep_even_if_the_sdk_moved(diff):

@@ -28,6 +28,7 @@ def expand(monkeypatch):
         ("'resnet[1,5]?',mine", "resnet18 resnet50 mine"),
         ("resnet5*.*", "resnet50.a1 resnet50.a2"),
         ("vit*,*,!*34", "vit_tiny resnet18 resnet50"),
+        ("a,b,!b", "a"),
         ("glob(resnet*)", "resnet18 resnet34 resnet50"),
         ("glob([vit*,res*],exclude=[*18,*34])", "vit_tiny resnet50"),
     ],

@@ -58,9 +58,9 @@ def test_parallel_jobs_take_turns_on_a_board():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker dies at its next event")
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_joblibs_jobs_end_with_the_sweep(mlflow, ending):
-    process = start(*JOBLIB, "hydra.launcher.n_jobs=2", "device.fault=hang", "seed=range(4)")
+@pytest.mark.parametrize(("launcher", "ending"), [("joblib", signal.SIGTERM), ("submitit_local", signal.SIGKILL)])
+def test_parallel_jobs_end_with_the_sweep(mlflow, launcher, ending):
+    process = start(*FAULTY, f"hydra/launcher={launcher}", "device.fault=hang", "seed=range(2)")
     hanging_processes()
     pids = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     process.send_signal(ending)

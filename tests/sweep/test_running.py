@@ -153,7 +153,9 @@ def test_a_stand_in_and_an_unavailable_job_run_again_once_the_device_is_there_an
     assert command(*job, PYTHONPATH=f"{ROOT}:{ROOT}/tests/doubles").returncode == 0
     with_sdk = results("choice.device")
     assert [result["device"]["executed_on"] == name for name, result in with_sdk.items()] == [True, True]
-    assert (command(*job).returncode, results("choice.device")) == (0, with_sdk)
+    gone = command(*job, "retry_failed=true")
+    assert (gone.returncode, results("choice.device")) == (3, with_sdk)
+    assert "its earlier verdict (passed) cannot be confirmed" in gone.stdout
 
 
 @pytest.mark.usefixtures("mlflow")

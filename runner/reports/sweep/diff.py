@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from runner.job import INCIDENTAL
 from runner.reports import wording
 from runner.reports.stored import Entry
 from runner.reports.sweep import variants
@@ -25,6 +24,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 FORWARD_DRIFT = {True: 1e-3, False: 5e-2}  # of a first loss or a probability, by whether both runs were in float32
 CURVE_DRIFT = 0.1  # of the largest loss
+ACCURACY_DRIFT = 0.05
 PARITY_GROWTH, PARITY_SHARE = 10, 1 / 3  # an error that is this many times the old one, and this much of its limit
 SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
 FEWEST_TIMED_STEPS = 3
@@ -34,6 +34,11 @@ PROVENANCE = {
     "weights": ("weights.sha256",),
     "data": ("data.first_batch_sha256", "data.examples"),
     "hardware": ("hardware", "accelerator", "threads"),
+}
+# The config keys that change what is computed, in inference and in training, beyond what the provenance shows.
+WORK_KEYS = {
+    False: ("batch_size", "seed"),
+    True: ("batch_size", "seed", "optimizer", "mode.repeat_batch", "mode.epochs"),
 }
 
 
@@ -82,8 +87,9 @@ class _Pair:
             for part, keys in PROVENANCE.items()
             if any(key in ours and key in theirs and ours[key] != theirs[key] for key in keys)
         ]
-        shared = [key for key in old.settings if key in new.settings and key not in INCIDENTAL]
-        self._other_keys = [key for key in shared if old.settings[key] != new.settings[key]]
+        self._other_keys = [
+            key for key in old.settings | new.settings if old.settings.get(key) != new.settings.get(key)
+        ]
 
     def caveats(self) -> Iterator[str]:
         yield from (f"not the same {part}" for part in self._unlike)
@@ -115,9 +121,7 @@ class _Pair:
         old, new = self._old, self._new
         if old.evidence == "matched" != new.evidence:
             yield Change("No longer compared", self._job, new.checks["parity"].reason or "", regression=True)
-        # A device's keys and the exporter are what is being tried. Any other key changes the question.
-        other_work = [key for key in self._other_keys if not key.startswith(("device.", "mode.exporter"))]
-        changed_by = [key for key in other_work if not key.endswith((".path", ".checkpoint", ".cache_dir"))]
+        changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS[new.mode == "train"])]
         if drift := next(_drifts(old, new), None):
             excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]
             yield self._gated("Drifted in numerics", drift, excuses)
@@ -142,15 +146,30 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
     for step, (was, now) in enumerate(zip(old.losses, new.losses, strict=False)):
         if abs(now - was) > (CURVE_DRIFT * max(map(abs, old.losses)) if step else limit * abs(was)):
             yield f"the loss in step {step + 1} went from {was:.5g} to {now:.5g}"
-    if new.mode == "infer" or "eval_loss" not in new.metrics:  # after training, every run has weights of its own
+    yield from _drifts_of_metrics(old, new, limit)
+    if "eval_loss" not in new.metrics:  # after training, every run has weights of its own
         for before, after in zip(old.predictions, new.predictions, strict=False):
-            was, now = before["top5"][0], after["top5"][0]
-            if abs(now["probability"] - was["probability"]) > limit * was["probability"]:
-                guesses = (f"{guess['label']} {guess['probability']:.5g}" for guess in (was, now))
-                yield f"the top class of {after['input']} went from {' to '.join(guesses)}"
+            best, ranked = before["top5"][0], after["top5"]
+            was = best["probability"]
+            now = next((guess for guess in ranked if guess["index"] == best["index"]), {"probability": 0})[
+                "probability"
+            ]
+            if abs(now - was) > limit * was:
+                yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     earlier, later = _share_of_limit(old), _share_of_limit(new)
     if earlier is not None and later is not None and later > max(PARITY_GROWTH * earlier, PARITY_SHARE):
         yield f"parity's error went from {earlier:.1%} to {later:.1%} of its limit"
+
+
+def _drifts_of_metrics(old: Result, new: Result, limit: float) -> Iterator[str]:
+    was, now = old.metrics, new.metrics
+    allowed = {"top1_accuracy": ACCURACY_DRIFT, "eval_loss": CURVE_DRIFT * max(map(abs, old.losses), default=0)}
+    if new.mode == "infer" and "loss" in was:
+        allowed["loss"] = limit * abs(was["loss"])
+    if new.mode == "train" or len(old.predictions) == len(new.predictions):  # else they are means over other inputs
+        for name, distance in allowed.items():
+            if name in was and name in now and abs(now[name] - was[name]) > distance:
+                yield f"{name} went from {was[name]:.5g} to {now[name]:.5g}"
 
 
 def _share_of_limit(result: Result) -> float | None:

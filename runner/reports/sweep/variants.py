@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.job import GROUPS, INCIDENTAL
+from runner.job import GROUPS
 from runner.reports.stored import Entry
 
 FOLDER = "folder"  # the last resort, for jobs that differ in a masked secret alone
@@ -27,7 +27,7 @@ def telling_keys(*sweeps: Sequence[Entry]) -> list[str]:
     keys: list[str] = []
     told_apart = distinct(keys)
     for key in [*candidates, FOLDER]:
-        if key not in INCIDENTAL and told_apart < sum(map(len, sweeps)) and distinct([*keys, key]) > told_apart:
+        if told_apart < sum(map(len, sweeps)) and distinct([*keys, key]) > told_apart:
             keys.append(key)
             told_apart = distinct(keys)
     return keys
