@@ -87,7 +87,9 @@ class Feed:
             yield list(itertools.islice(positions, self.batch_size))
 
     def load(self, indices: Sequence[int]) -> Tensors:
-        batch = self.dataset.batch(indices)
+        return self.with_labels(self.dataset.batch(indices), indices)
+
+    def with_labels(self, batch: Tensors, indices: Sequence[int]) -> Tensors:
         if self.training and self.labels is not None:
             return {**batch, "label": torch.tensor([self.labels[index] for index in indices])}
         return batch

@@ -34,6 +34,11 @@ def test_a_model_with_its_own_inputs_outputs_and_loss(mode, exporter):
     assert result.metrics["loss"] > 0
 
 
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_a_model_that_sizes_a_buffer_in_its_first_call(mode):
+    assert matches(*custom("with_lazy_buffer"), f"mode={mode}").checks["parity"].passed
+
+
 def test_preprocessing_is_the_one_that_the_models_config_names():
     path = Path(colour_folders("data"), "red/0.png")
     network = timm.create_model("test_vit").eval()

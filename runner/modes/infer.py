@@ -31,7 +31,7 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     parity = InferenceParity(
         trial.reference, trial.device.arithmetic, trial.job.mode.tolerance, classifier=work.classes is not None
     )
-    source = work.feed.source()
+    source = work.feed.source() if batches > 1 else BatchSource.repeating(work.step.sample)
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
     with_nan: set[str] = set()
     losses = []

@@ -7,7 +7,6 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from runner.checks.reference import rehearse
 from runner.checks.waking import wake
@@ -18,7 +17,7 @@ from runner.events import Reporter
 from runner.job import Job
 from runner.model import Classifier, Model
 from runner.modes.trial import Classes, Workload
-from runner.step import Step
+from runner.step import Step, Tensors
 from runner.weights import fingerprint, read_weights
 from runner.worker.classes import classes_of_head, labels_for_head
 from runner.worker.initial_weights import build_network, seed_everything
@@ -48,11 +47,15 @@ def prepare(job: Job, report: Reporter) -> Workload:
     weights = {"source": source, "sha256": fingerprint(network.state_dict())}
 
     report.stage("data", "Reading the first batch")
-    classes = None
-    if model.inputs.batch is None:
-        classes = _classes(network, feed, ids)
+    classifier = model.inputs.batch is None
+    module, root = (Classifier(network), "network") if classifier else (network, "")
+    step = Step(module, feed.first_batch(), seed=job.seed, root=root)
+    # A classifier has no labels yet; any other model may return its loss in training mode alone.
+    outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if training and not classifier else step)
+    classes = _classes(outputs["logits"].shape[1], ids) if classifier else None
+    if classes:
         feed = _labelled(job, feed, classes)
-    step = _step(network, feed, classifier=classes is not None)
+        step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
     if woken := not training and source == "random":
         wake(step)
 
@@ -86,14 +89,20 @@ def _open_feed(job: Job, model: Model, training: bool, batch_size: int | None = 
     return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
 
 
-def _step(network: nn.Module, feed: Feed, *, classifier: bool) -> Step:
-    module, root = (Classifier(network), "network") if classifier else (network, "")
-    return Step(module, feed.first_batch(), seed=feed.seed, root=root)
+def _first_call(step: Step) -> Tensors:
+    """The outputs of a copy. A buffer that it sizes to suit the input is adopted, since a device's state is static."""
+    called = step.copy()
+    outputs, _ = rehearse(called)
+    before = dict(step.model.named_buffers())
+    for name, buffer in called.model.named_buffers():
+        if name not in before or before[name].shape != buffer.shape:
+            owner, _, attribute = name.rpartition(".")
+            if hasattr(step.model.get_submodule(owner), attribute):
+                setattr(step.model.get_submodule(owner), attribute, buffer)
+    return outputs
 
 
-def _classes(network: nn.Module, feed: Feed, ids: list[str] | None) -> Classes:
-    outputs, _ = rehearse(_step(network, feed, classifier=True).copy())
-    size = outputs["logits"].shape[1]
+def _classes(size: int, ids: list[str] | None) -> Classes:
     if ids and len(ids) > size:
         raise InvalidInput(f"there are {len(ids)} classes, but the model has only {size} outputs")
     # A head that cannot be resized keeps its spare outputs.

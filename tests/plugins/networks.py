@@ -62,6 +62,23 @@ def with_graph_break():
     return ConvNet(10, Lambda(torch.compiler.disable(lambda x: x + 1)))
 
 
+class Positions(nn.Module):
+    """Sizes a buffer in its first call."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        if len(self.table) != x.shape[1]:
+            self.table = torch.linspace(0, 1, x.shape[1])
+        return x * self.table
+
+
+def with_lazy_buffer():
+    return ConvNet(10, Positions())
+
+
 def deaf():
     """Its outputs ignore its input."""
     return ConvNet(10, Lambda(lambda x: x * 0))
