@@ -11,31 +11,37 @@ from pathlib import Path
 
 import psutil
 
+from runner.supervisor.launch import STEADY_MALLOC
+
 PHOTOS = Path(__file__).parent.parent / "datasets" / "photos"
 JOB = ["device=cpu", "model=timm", "model.name=test_resnet", "model.pretrained=false"]
-# The job's inference and no more: its photographs as one batch, once for the top-5 and twelve times for the timing.
+# The job's inference and no more: its photographs as one batch, for the top-5, the warm-up and the timed steps.
 SCRIPT = """
 import pathlib, sys, timm, torch
 from PIL import Image
-model = timm.create_model("test_resnet").eval()
-transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-batch = torch.stack([transform(Image.open(path).convert("RGB")) for path in pathlib.Path(sys.argv[1]).glob("*.jpg")])
-with torch.no_grad():
-    for _ in range(13):
-        model(batch).topk(5)
+photos, jobs, steps = pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+for _ in range(jobs):
+    model = timm.create_model("test_resnet").eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    batch = torch.stack([transform(Image.open(path).convert("RGB")) for path in photos.glob("*.jpg")])
+    with torch.no_grad():
+        for _ in range(1 + 2 + steps):
+            model(batch).topk(5)
 """
 
 
-def fresh_processes(jobs: int) -> float:
+def scripts(processes: int, jobs_in_each: int, steps: int) -> float:
     started = time.perf_counter()
-    for _ in range(jobs):
-        subprocess.run([sys.executable, "-c", SCRIPT, str(PHOTOS)], check=True)
+    for _ in range(processes):
+        command = [sys.executable, "-c", SCRIPT, str(PHOTOS), str(jobs_in_each), str(steps)]
+        subprocess.run(command, env=os.environ | STEADY_MALLOC, check=True)
     return time.perf_counter() - started
 
 
-def sweep(jobs: int, folder: Path) -> tuple[float, list[tuple[float, float]]]:
+def sweep(jobs: int, steps: int, folder: Path) -> tuple[float, list[tuple[float, float]]]:
     """On a new MLflow store. The seconds in all, and the time and the supervisor's MB at the end of each job."""
-    command = [sys.executable, "-m", "runner", "-m", *JOB, f"seed=range({jobs})", "hydra.sweep.dir=sweep"]
+    command = [sys.executable, "-m", "runner", "-m", *JOB, f"mode.steps={steps}", f"seed=range({jobs})"]
+    command.append("hydra.sweep.dir=sweep")
     env = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"}
     folder.mkdir(parents=True)
     started = time.perf_counter()
@@ -48,15 +54,20 @@ def sweep(jobs: int, folder: Path) -> tuple[float, list[tuple[float, float]]]:
     return time.perf_counter() - started, marks
 
 
-def compare(jobs: int, rounds: int, folder: Path) -> None:
-    pairs = [(fresh_processes(jobs), sweep(jobs, folder / f"round{number}")[0]) for number in range(rounds)]
-    for name, seconds in zip(("fresh processes", "one sweep"), zip(*pairs, strict=True), strict=True):
-        print(f"{jobs} jobs, {name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
-    print(f"ratio: {statistics.median(fresh / swept for fresh, swept in pairs):.2f}")
+def compare(jobs: int, steps: int, rounds: int, folder: Path) -> None:
+    names = ("a fresh process for each", "one sweep", "a bare loop in one process")
+    timed = [
+        (scripts(jobs, 1, steps), sweep(jobs, steps, folder / f"round{number}")[0], scripts(1, jobs, steps))
+        for number in range(rounds)
+    ]
+    for name, seconds in zip(names, zip(*timed, strict=True), strict=True):
+        ratio = statistics.median(fresh / own for (fresh, _, _), own in zip(timed, seconds, strict=True))
+        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        print(f"{jobs} jobs, {name}: {statistics.median(seconds):.1f} s ({spread}), {ratio:.2f}x")
 
 
-def endure(jobs: int, folder: Path) -> None:
-    _, marks = sweep(jobs, folder / "long")
+def endure(jobs: int, steps: int, folder: Path) -> None:
+    _, marks = sweep(jobs, steps, folder / "long")
     quarter = jobs // 4
     for first in range(0, 4 * quarter, quarter):
         (started, _), (ended, megabytes) = marks[first], marks[first + quarter - 1]
@@ -67,15 +78,16 @@ def endure(jobs: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=20)
-    parser.add_argument("--rounds", type=int, default=3, help="of both sides, alternating; 0 leaves this out")
+    parser.add_argument("--steps", type=int, default=12, help="timed steps of each job; 12 is the runner's default")
+    parser.add_argument("--rounds", type=int, default=3, help="of all sides, alternating; 0 leaves this out")
     parser.add_argument("--long", type=int, default=200, help="jobs of the long sweep; 0 leaves it out")
     parser.add_argument("--keep", type=Path, help="a new folder in which the sweeps stay")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.rounds:
-            compare(options.jobs, options.rounds, options.keep or Path(scratch))
+            compare(options.jobs, options.steps, options.rounds, options.keep or Path(scratch))
         if options.long:
-            endure(options.long, options.keep or Path(scratch))
+            endure(options.long, options.steps, options.keep or Path(scratch))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 from runner.errors import DeviceUnavailable
 
 BOOT = ("-u", "-X", "faulthandler", str(Path(__file__).parent.parent / "worker" / "boot.py"))
+# Left alone, glibc gives freed memory back at a threshold that shifts as it runs, and a step's time shifts with it.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 ACTIVATION_FAILED, NOT_FOUND = 78, 127
 # The script and the command arrive as arguments, so the shell never parses them.
 ACTIVATE = f'_script=$1 _worker=("${{@:2}}"); set --; . "$_script" || exit {ACTIVATION_FAILED}; exec "${{_worker[@]}}"'
@@ -32,7 +34,7 @@ class Launch:
         return "python3" if self.activate else sys.executable
 
     def environment(self) -> dict[str, str]:
-        env = {name: value for name, value in {**os.environ, **self.env}.items() if value is not None}
+        env = {name: value for name, value in {**STEADY_MALLOC, **os.environ, **self.env}.items() if value is not None}
         if os.sep in self.interpreter:  # as activating its environment would: SDKs start their tools through PATH
             env["PATH"] = os.pathsep.join([str(Path(self.interpreter).absolute().parent), env.get("PATH", os.defpath)])
         return env

@@ -1,6 +1,6 @@
 """One job's MLflow run."""
 
-import dataclasses
+import json
 import logging
 import math
 import re
@@ -59,7 +59,6 @@ class Tracker:
         self._flush()
         self._submit(self._log_result)
         self._submit(self._log_files)
-        self._submit(self._log_pictures)
         self._submit(lambda: self._client.set_terminated(self._run, STATUS.get(self._result.verdict, "FAILED")))
         self._thread.shutdown()
         return self._failure
@@ -97,6 +96,7 @@ class Tracker:
         tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message", "known_failure")}
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
+        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": name, "type": "table"} for name in _tables(result)])
         for name, check in result.checks.items():
             tags[f"check.{name}"] = wording.status(check)
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
@@ -104,26 +104,18 @@ class Tracker:
         self._log(metrics=metrics, tags=tags)
 
     def _log_files(self) -> None:
+        from runner.reports import pictures  # loading NumPy would slow down --help
+
         self._result.save(self._folder / "result.json")
         for name in ("result.json", "worker.log", "predictions.csv"):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
-        if self._result.checks:
-            checks = [{"check": name, **dataclasses.asdict(check)} for name, check in self._result.checks.items()]
-            self._log_table(checks, "checks.json")
-        if self._result.predictions:
-            self._log_table(list(wording.top5_rows(self._result.predictions)), "top5.json")
-
-    def _log_table(self, rows: list[dict[str, Any]], name: str) -> None:
-        self._client.log_table(self._run, {column: [row[column] for row in rows] for column in rows[0]}, name)
-
-    def _log_pictures(self) -> None:
-        if self._result.losses or self._result.predictions:
-            from runner.reports import pictures  # loading NumPy would slow down --help
-
-            with tempfile.TemporaryDirectory() as folder:
-                pictures.draw(self._result, Path(folder))
-                self._client.log_artifacts(self._run, folder)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, rows in _tables(self._result).items():
+                content = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+                Path(folder, name).write_text(json.dumps(content))
+            pictures.draw(self._result, Path(folder))
+            self._client.log_artifacts(self._run, folder)
 
     def _log(self, points: Sequence[Point] = (), **fields: Mapping[str, Any]) -> None:
         log_batch(self._client, self._run, points, **fields)
@@ -150,6 +142,17 @@ def log_batch(
         [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
         [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
     )
+
+
+def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:
+    """Written as `log_table` would, which reads the whole run and goes through pandas for each."""
+    checks = [
+        {"check": name, "result": wording.status(check), "value": wording.number(check.value)}
+        | {"limit": wording.number(check.limit), "detail": "; ".join(filter(None, [check.reason, *check.notes]))}
+        for name, check in result.checks.items()
+    ]
+    tables = {"checks.json": checks, "top5.json": list(wording.top5_rows(result.predictions))}
+    return {name: rows for name, rows in tables.items() if rows}
 
 
 def _tags_of_placement(result: Result) -> dict[str, str]:
