@@ -34,6 +34,9 @@ model:
   pretrained: false
   checkpoint: null
   cache_dir: null
+  fp8: false
+  scale_metric: amax
+  scale: 0
 
 data:
   workers: 0

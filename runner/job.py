@@ -10,6 +10,7 @@ from typing import Any, Literal
 from runner.optimizer import Optimizer
 
 Exporter = Literal["fx2onnx", "legacy"]
+ScaleMetric = Literal["amax", "manual_scale", "mse"]
 LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
@@ -43,6 +44,12 @@ class WeightsSource:
 
 
 @dataclass(frozen=True)
+class Fp8:
+    scale_metric: ScaleMetric
+    scale: int  # for `manual_scale`: tensors are multiplied by two to this power before they are rounded
+
+
+@dataclass(frozen=True)
 class Mode:
     """All modes share these keys, so that a sweep can cross modes. The metadata holds their ranges."""
 
@@ -64,6 +71,7 @@ class Job:
     allow_fallback: bool
     model: Plugin
     weights: WeightsSource
+    fp8: Fp8 | None  # of the model's linear layers
     data: Plugin
     data_workers: int
     mode: Mode
@@ -81,5 +89,5 @@ class Job:
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
         parts: dict[str, Any] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
-        parts.update(settings=DeviceSettings, weights=WeightsSource, mode=Mode, optimizer=Optimizer)
+        parts.update(settings=DeviceSettings, weights=WeightsSource, fp8=Fp8, mode=Mode, optimizer=Optimizer)
         return cls(**{**fields, **{key: part(**fields[key]) for key, part in parts.items() if fields[key]}})

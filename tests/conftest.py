@@ -8,7 +8,7 @@ from runner.cli import TELEMETRY_OFF
 # Workers inherit these. One thread each, because the tests run side by side.
 os.environ.update(TELEMETRY_OFF, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 for name in list(os.environ):
-    if name.startswith(("RUNNER_", "MNCORE_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
+    if name.startswith(("RUNNER_", "MNCORE_", "MNIST_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
         del os.environ[name]
 
 settings.register_profile(

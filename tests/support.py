@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
 import tempfile
@@ -94,3 +95,18 @@ def colour_folders(root, each=4, seed=0):
             pixels = np.add(colour, noise.integers(-30, 30, (24, 32, 3))).astype(np.uint8)
             Image.fromarray(pixels).save(Path(root, name, f"{number}.png"))
     return root
+
+
+def idx(array):
+    return b"\0\0\x08" + struct.pack(f">B{array.ndim}I", array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def write_digits(root, spell="{}", pack=bytes):
+    """In MNIST's format, but made up: each class is a bright row in noise."""
+    noise = np.random.default_rng(0)
+    Path(root).mkdir(parents=True)
+    for part, count in (("train", 320), ("t10k", 70)):
+        labels, images = np.arange(count) % 10, noise.integers(0, 60, (count, 28, 28))
+        images[np.arange(count), 2 * labels] = 255
+        for name, array in ((f"{part}-images-idx3-ubyte", images), (f"{part}-labels-idx1-ubyte", labels)):
+            Path(root, spell.format(name)).write_bytes(pack(idx(array)))

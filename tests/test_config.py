@@ -16,7 +16,7 @@ OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted((ROOT / "conf").
 def test_every_shipped_option_composes(option):
     group, _, name = option.partition("=")
     chosen = plan(option, *NEEDS.get(option, "").split()).resolved["choice"]
-    assert chosen["model"] == "timm" if group == "experiment" else chosen[group] == name
+    assert name.startswith(chosen["model"]) if group == "experiment" else chosen[group] == name
 
 
 def test_presets():

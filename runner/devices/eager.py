@@ -18,7 +18,7 @@ FIRST_LOSS_SCALE = 2.0**16
 
 
 class Eager(Device):
-    features = frozenset({"warmup", "max_grad_norm"})
+    features = frozenset({"warmup", "max_grad_norm", "fp8"})
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings)

@@ -25,7 +25,7 @@ EXPORTERS = {"fx2onnx": fx2onnx.export, "legacy": legacy.export}
 
 
 class OnnxRuntime(Device):
-    features = frozenset({"warmup", "max_grad_norm", "randomness_switch"})
+    features = frozenset({"warmup", "max_grad_norm", "fp8", "randomness_switch"})
 
     def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
         super().__init__(settings)

@@ -96,10 +96,15 @@ class Trial:
             self.report.record(evidence="matched")
 
     def _refuse_missing_features(self) -> None:
-        optional: tuple[Feature, ...] = ("warmup", "max_grad_norm")
-        for feature in optional:
-            if getattr(self.work.step.optimizer, feature, None) is not None and feature not in self.device.features:
-                raise InvalidInput(f"device={self.job.device.name} does not support optimizer.{feature} here")
+        optimizer = self.work.step.optimizer
+        asked: dict[Feature, tuple[str, object]] = {
+            "warmup": ("optimizer", optimizer and optimizer.warmup),
+            "max_grad_norm": ("optimizer", optimizer and optimizer.max_grad_norm),
+            "fp8": ("model", self.job.fp8),
+        }
+        for feature, (group, value) in asked.items():
+            if value is not None and feature not in self.device.features:
+                raise InvalidInput(f"device={self.job.device.name} does not support {group}.{feature} here")
 
     def _report_fallbacks(self, fallbacks: Sequence[str]) -> None:
         reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None

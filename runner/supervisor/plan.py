@@ -18,7 +18,7 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import InvalidInput, describe, suggest
-from runner.job import GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Job, Plugin, WeightsSource
+from runner.job import GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
 from runner.result import decisive_settings
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
@@ -52,6 +52,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         allow_fallback=device.allow_fallback,
         model=model.plugin(choices["model"], schema.SharedModelKeys),
         weights=WeightsSource(model.pretrained, model.checkpoint, model.cache_dir),
+        fp8=Fp8(model.scale_metric, model.scale) if model.fp8 else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
         data_workers=config.data.workers,
         mode=config.mode,

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from runner.errors import InvalidInput, suggest
-from runner.job import Mode, Plugin
+from runner.job import Mode, Plugin, ScaleMetric
 from runner.optimizer import Optimizer
 
 
@@ -73,6 +73,9 @@ class SharedModelKeys(_PluginConfig):
     pretrained: bool
     checkpoint: ExistingPath | None
     cache_dir: AbsolutePath | None
+    fp8: bool
+    scale_metric: ScaleMetric
+    scale: Annotated[int, Field(ge=-31, le=31)]
 
 
 class ModelConfig(SharedModelKeys):

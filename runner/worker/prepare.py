@@ -7,6 +7,7 @@ import logging
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from runner.checks.reference import rehearse
 from runner.checks.waking import wake
@@ -14,7 +15,8 @@ from runner.data import DataRequest, Dataset, Feed
 from runner.dispatch import instantiate
 from runner.errors import InvalidInput
 from runner.events import Reporter
-from runner.job import Job
+from runner.fp8 import LinearFP8, with_fp8
+from runner.job import Fp8, Job
 from runner.model import Classifier, Model
 from runner.modes.trial import Classes, Workload
 from runner.step import Step, Tensors
@@ -45,6 +47,8 @@ def prepare(job: Job, report: Reporter) -> Workload:
     ids = list(dataset.classes) if new_head else ids
     network, source = build_network(job, model, len(ids) if ids else model.num_classes, checkpoint, new_head=new_head)
     weights = {"source": source, "sha256": fingerprint(network.state_dict())}
+    if job.fp8:
+        network = _in_fp8(network, job.fp8, report)
 
     report.stage("data", "Reading the first batch")
     classifier = model.inputs.batch is None
@@ -75,6 +79,14 @@ def prepare(job: Job, report: Reporter) -> Workload:
         data["preprocessing"] = model.inputs.preprocessing
     report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
     return Workload(step, feed, steps, repeat_batch, classes, evaluation)
+
+
+def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
+    network = with_fp8(network, settings)
+    if not (layers := sum(isinstance(module, LinearFP8) for module in network.modules())):
+        raise InvalidInput("model.fp8=true would change nothing: the model has no nn.Linear layer")
+    report.record(provenance={"fp8_layers": layers})
+    return network
 
 
 def _open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:

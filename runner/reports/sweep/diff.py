@@ -36,10 +36,8 @@ PROVENANCE = {
     "hardware": ("hardware", "accelerator", "threads"),
 }
 # The config keys that change what is computed, in inference and in training, beyond what the provenance shows.
-WORK_KEYS = {
-    False: ("batch_size", "seed"),
-    True: ("batch_size", "seed", "optimizer", "mode.repeat_batch", "mode.epochs"),
-}
+INFERENCE_KEYS = ("batch_size", "seed", "model.fp8", "model.scale")
+WORK_KEYS = {"infer": INFERENCE_KEYS, "train": (*INFERENCE_KEYS, "optimizer", "mode.repeat_batch", "mode.epochs")}
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ class _Pair:
         old, new = self._old, self._new
         if old.evidence == "matched" != new.evidence:
             yield Change("No longer compared", self._job, new.checks["parity"].reason or "", regression=True)
-        changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS[new.mode == "train"])]
+        changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS.get(new.mode, INFERENCE_KEYS))]
         if drift := next(_drifts(old, new), None):
             excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]
             yield self._gated("Drifted in numerics", drift, excuses)

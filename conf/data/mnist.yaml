@@ -1,0 +1,2 @@
+_target_: runner.datasets.mnist.Mnist
+path: ${oc.env:MNIST_DATASET_LOCATION,null} # null downloads it
