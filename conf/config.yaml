@@ -54,6 +54,8 @@ mode:
   eval_batch_size: null
   min_accuracy: null
   tolerance: null
+  checkpoint_every: null
+  resume: null
 
 hydra:
   job:

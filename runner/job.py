@@ -14,7 +14,15 @@ ScaleMetric = Literal["amax", "manual_scale", "mse"]
 LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
-INCIDENTAL = ("timeout", "fail_fast", "retry_failed", "known_failures", "device.exclusive", "device.warm")
+INCIDENTAL = (
+    "timeout",
+    "fail_fast",
+    "retry_failed",
+    "known_failures",
+    "device.exclusive",
+    "device.warm",
+    "mode.checkpoint_every",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class Mode:
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0})
+    checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: at the end alone; 0: never
+    resume: str | None = None
 
 
 @dataclass(frozen=True)

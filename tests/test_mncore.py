@@ -89,6 +89,20 @@ def test_dropout_view_buffers_and_an_output_named_like_an_input(install, factory
     matches(*custom(factory), "device=pfvm", "mode=train")
 
 
+def test_a_checkpoint_goes_to_the_device_and_comes_back_unless_the_exporter_hides_the_optimizer(install, monkeypatch):
+    install()
+    job = ("model=linear", "mode=train", "optimizer=adamw", "optimizer.lr=1e-4")
+    result = passes(*job, "device=cpu", "mode.steps=4")
+    for device, steps in (("pfvm", 8), ("cpu", 12)):
+        result = passes(*job, f"device={device}", f"mode.steps={steps}", f"mode.resume={result.folder}")
+    assert result.losses == pytest.approx(passes(*job, "device=cpu").losses, rel=1e-4)
+
+    monkeypatch.setenv(LEGACY_EXPORTER_VARIABLE, "1")
+    monkeypatch.delitem(sys.modules, "mlsdk")
+    resume = f"mode.resume={passes(*job[:2], 'device=cpu').folder}"
+    assert "cannot resume" in run_job(*job[:2], "device=pfvm", "mode.steps=20", resume).message
+
+
 def test_trained_weights_come_back_for_saving_and_evaluation(install):
     install()
     data = ("data=images", f"data.path={colour_folders('colours')}", "batch_size=5")

@@ -10,6 +10,7 @@ from runner.checks.training_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.devices.base import Executable
 from runner.modes.predictions import check_accuracy, one_pass, recording
+from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
 from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
@@ -23,6 +24,7 @@ MEASURED_BATCHES = 4  # of a stream, for `loss_decreased`
 def train(trial: Trial) -> None:
     work = trial.work
     source = BatchSource.repeating(work.step.sample) if work.repeat_batch else work.feed.source()
+    checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
     probe, notes = trial.program_for_checks(executable)
     initial = executable.read_state().weights
@@ -36,7 +38,10 @@ def train(trial: Trial) -> None:
     if work.classes and not work.evaluation:
         _predict_first_batch(trial, probe, work.classes)
 
-    losses = _run_steps(trial, executable, source)
+    # Only now, so that every check judges a resumed run as it would the unbroken one.
+    if checkpoint:
+        restore(trial, executable, checkpoint)
+    losses = _run_steps(trial, executable, source, checkpoint.losses if checkpoint else [])
     trained = executable.read_state().weights
     if trial.job.mode.epochs or not work.repeat_batch:
         _save(trial, trained)
@@ -52,17 +57,20 @@ def train(trial: Trial) -> None:
         _evaluate(trial, work.evaluation, work.classes, trained)
 
 
-def _run_steps(trial: Trial, executable: Executable, source: BatchSource) -> list[float]:
-    work, report = trial.work, trial.report
+def _run_steps(trial: Trial, executable: Executable, source: BatchSource, earlier: list[float]) -> list[float]:
+    work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
     report.stage("run", "Training")
-    losses, seconds = [], []
-    for index, outcome in enumerate(executable.run(source, work.steps)):
+    losses, seconds = list(earlier), []
+    outcomes = executable.run(dataclasses.replace(source, start=len(earlier)), work.steps - len(earlier))
+    for index, outcome in enumerate(outcomes, start=len(earlier)):
         losses.append(float(outcome.outputs["loss"]))
         seconds.append(outcome.seconds)
         report.step(index, loss=losses[-1], learning_rate=work.step.schedule.rate(index), step_ms=1000 * seconds[-1])
         report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
         if not math.isfinite(losses[-1]):  # it never recovers
             break
+        if (every and len(losses) % every == 0) or (every != 0 and len(losses) == work.steps):
+            save_checkpoint(trial, executable, losses)
     report.record(metrics={"loss": losses[-1]})
     record_timing(trial, seconds)
     if not report.checks["parity"].passed:

@@ -94,7 +94,7 @@ class DataConfig(SharedDataKeys):
 
 
 class Config(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     device: DeviceConfig
     model: ModelConfig

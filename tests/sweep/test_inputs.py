@@ -110,7 +110,7 @@ def test_a_change_to_a_named_file_the_data_or_the_code_is_noticed(tmp_path, chan
     Path("images/cat").mkdir(parents=True)
     for name in ("weights.pt", "code.py"):
         Path(name).write_text("old")
-    config = {"device": {}, "model": {"checkpoint": "weights.pt"}, "data": {"path": "images"}}
+    config = {"device": {}, "mode": {}, "model": {"checkpoint": "weights.pt"}, "data": {"path": "images"}}
     used = inputs.Inputs(config)
     used.add(str(tmp_path / "code.py"))
     used.save(tmp_path)

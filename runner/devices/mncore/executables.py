@@ -17,6 +17,7 @@ from runner.step import State, Step, Tensors, assign, slot_name, snapshot
 
 Program = Callable[[Tensors], Any]
 ALIAS = "returned_"  # for an output named like an input; PFN's examples keep the two apart
+COUNTER = slot_name("", "step")  # the optimizer's own count of steps, which a State holds as one number
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,14 @@ class _Registered(HostDriven):
 
     def read_state(self) -> State:
         self.context.synchronize()
-        return State(snapshot(self.step.weights()), snapshot(self.slots()), self.step_number)
+        slots = {name: tensor for name, tensor in self.slots().items() if not name.endswith(COUNTER)}
+        return State(snapshot(self.step.weights()), snapshot(slots), self.step_number)
 
     def write_state(self, state: State) -> None:
         self.context.synchronize()
         registered = {**self.step.weights(), **self.slots()}
-        for name, value in {**state.weights, **state.slots}.items():
+        counters = {name: torch.full_like(x, state.step) for name, x in self.slots().items() if name.endswith(COUNTER)}
+        for name, value in {**state.weights, **state.slots, **counters}.items():
             if not torch.equal(registered[name], value):
                 assign(registered, {name: value})
                 self.context.get_registered_value_proxy(registered[name]).load_from(value, clone=True)

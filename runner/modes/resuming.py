@@ -1,0 +1,60 @@
+"""Saving a training run's checkpoints, and going on from one."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from runner.checkpoint import Checkpoint, read_checkpoint
+from runner.devices.base import Executable
+from runner.errors import InvalidInput
+from runner.modes.trial import Trial
+
+log = logging.getLogger(__name__)
+
+
+def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
+    """Read before compiling, so that a wrong one costs no time."""
+    if trial.job.mode.resume is None:
+        return None
+    checkpoint, steps = read_checkpoint(Path(trial.job.mode.resume).expanduser()), trial.work.steps
+    checkpoint.require_fit(trial.work.step.initial_state())
+    if checkpoint.state.step >= steps:
+        raise InvalidInput(
+            f"mode.resume has taken {checkpoint.state.step} steps, and this job ends after {steps}; "
+            "raise mode.steps or mode.epochs, which count from the start"
+        )
+    for key, value in _course(trial).items():
+        if checkpoint.course.get(key, value) != value:
+            log.warning(f"This is no exact continuation: {key} was {checkpoint.course[key]}, and is now {value}.")
+    trial.report.record(provenance={"resumed": {"from": trial.job.mode.resume, "step": checkpoint.state.step}})
+    return checkpoint
+
+
+def restore(trial: Trial, executable: Executable, checkpoint: Checkpoint) -> None:
+    if checkpoint.state.slots.keys() - executable.read_state().slots.keys():
+        raise InvalidInput(f"device={trial.job.device.name} cannot be given an optimizer's state, so it cannot resume")
+    executable.write_state(checkpoint.state)
+    for index, loss in enumerate(checkpoint.losses):
+        trial.report.step(index, loss=loss)
+
+
+def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> None:
+    state = executable.read_state()
+    # One of a run that has diverged would replace the last that is of use.
+    if not any(tensor.isnan().any() for tensor in state.weights.values()):
+        Checkpoint(state, losses, _course(trial)).save(trial.folder)
+
+
+def _course(trial: Trial) -> dict[str, Any]:
+    work = trial.work
+    return {
+        **{f"optimizer.{key}": value for key, value in dataclasses.asdict(trial.job.optimizer).items()},
+        "the schedule's length": work.steps if trial.job.optimizer.warmup is not None else None,
+        "seed": trial.job.seed,
+        "batch_size": work.feed.batch_size,
+        "mode.repeat_batch": work.repeat_batch,
+        "the data": work.feed.dataset.description,
+    }
