@@ -24,7 +24,7 @@ class Images(Dataset):
     def __init__(self, request: DataRequest, path: str) -> None:
         shape = request.inputs.shape
         if len(shape) != 3 or shape[0] not in (1, 3):
-            takes = f"inputs of shape {list(shape)}" if shape else "a batch of its own"
+            takes = f"inputs of shape {list(shape)}" if shape else "other inputs"
             raise InvalidInput(f"images need a model whose input is [1 or 3, height, width]; this one takes {takes}")
         self._grey = shape[0] == 1
         unnamed = {"input_size": shape, "mean": (0.5,), "std": (0.5,)} if self._grey else {"input_size": shape}

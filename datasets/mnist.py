@@ -44,7 +44,7 @@ class Mnist(Dataset):
         if max(self.labels) >= len(self.classes):
             raise InvalidInput(f"{labels} has the label {max(self.labels)}, which is no digit")
         if math.prod(self._shape) != self._pixels[0].size:
-            takes = f"inputs of shape {list(self._shape)}" if self._shape else "a batch of its own"
+            takes = f"inputs of shape {list(self._shape)}" if self._shape else "other inputs"
             raise InvalidInput(f"{images} has images of {list(self._pixels.shape[1:])}, but the model takes {takes}")
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class Dataset(ABC):
     batch_size: int | None = None  # of data that comes as one fixed batch
     classes: Sequence[str] = ()
     labels: Sequence[int] | None = None  # for each example, an index into `classes`
+    vocabulary: Sequence[str] = ()  # of text, where it is known
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -43,6 +44,10 @@ class Dataset(ABC):
 
     def name(self, index: int) -> str:
         return f"example {index}"
+
+    def shuffled(self, generator: np.random.RandomState) -> Iterable[int]:
+        """The order of one pass in training."""
+        return generator.permutation(len(self)).tolist()
 
     def batch(self, indices: Sequence[int]) -> Tensors:
         examples = [self.example(index) for index in indices]
@@ -100,11 +105,11 @@ class Feed:
     def source(self) -> BatchSource:
         return BatchSource(_stream, {"feed": self})
 
-    def _order(self, epoch: int) -> Sequence[int]:
+    def _order(self, epoch: int) -> Iterable[int]:
         if not self.training:
             return range(len(self.dataset))
         # RandomState, because its stream is frozen: every environment shuffles alike.
-        return np.random.RandomState([self.seed, epoch]).permutation(len(self.dataset)).tolist()
+        return self.dataset.shuffled(np.random.RandomState([self.seed, epoch]))
 
 
 def _repeat(batch: Tensors, start: int) -> Iterator[Tensors]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,18 @@ from torch.nn import functional
 
 from runner.errors import InvalidInput
 from runner.step import Tensors
+from runner.weights import WeightsFile
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """Of a model that takes Google's pretraining examples. In inference it returns `logits`, a row for each mask slot,
+    and `sentence_logits`."""
+
+    sequence_length: int
+    mask_tokens: int
+    vocabulary_size: int
+    vocabulary_source: str  # a repository on Hugging Face's hub
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,11 @@ class InputSpec:
     shape: tuple[int, ...] = ()  # of one input of a classifier
     preprocessing: dict[str, Any] = field(default_factory=dict)  # of images, as timm's `create_transform` takes it
     batch: Tensors | None = None  # of a model that is no classifier, in place of the above
+    text: TextSpec | None = None  # likewise
+
+    @property
+    def of_classifier(self) -> bool:
+        return self.batch is None and self.text is None
 
 
 class Model(ABC):
@@ -32,7 +50,14 @@ class Model(ABC):
 
     @abstractmethod
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
-        """A classifier from a batch of inputs to logits or, given `inputs.batch`, a module as a Step takes it."""
+        """A classifier from a batch of inputs to logits or, for other inputs, a module as a Step takes it."""
+
+    def adapt(self, weights: WeightsFile) -> WeightsFile:
+        """Rename or drop the tensors of a file that another library wrote."""
+        return weights
+
+    def export(self, network: nn.Module, folder: Path) -> None:  # noqa: B027
+        """Write trained weights into the output folder in the form that another library loads."""
 
 
 class Classifier(nn.Module):

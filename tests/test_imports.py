@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 SUPERVISOR_ONLY = ("runner.__main__", "runner.cli", "runner.supervisor", "runner.sweep", "runner.reports")
 ONNX_ONLY = ("runner.export", "runner.devices.onnxruntime")
-WORKER_PACKAGES = {"torch", "numpy", "safetensors", "PIL", "timm"}
+WORKER_PACKAGES = {"torch", "numpy", "safetensors", "PIL", "timm", "huggingface_hub", "tokenizers"}
 
 
 def modules():

@@ -27,12 +27,12 @@ class InferenceParity:
         self._batches = 0
         self._misranked: list[str] = []
 
-    def add(self, batch: Tensors, outputs: Tensors, names: list[str]) -> Tensors:
-        """Compare one batch, whose rows beyond `names` are padding. Returns the reference's outputs."""
+    def add(self, batch: Tensors, outputs: Tensors, names: dict[int, str]) -> Tensors:
+        """Compare one batch, and return the reference's outputs. `names` has the logits' rows but for padding."""
         self._batches += 1
         expected = self._reference.run(batch)
         # Logits that hardly depend on the input would match with two samples swapped.
-        contrasted = self._classifier and bool((batch["input"] != batch["input"][0]).any())
+        contrasted = self._classifier and any((x != x[0]).any() for x in batch.values())
 
         def observe(tensors: Tensors) -> Observed:
             observed = {Subject("output", key): tensor for key, tensor in tensors.items()}
@@ -53,7 +53,7 @@ class InferenceParity:
         if self._classifier:
             limit = next(difference.limit for difference in differences if difference.subject == LOGITS)
             agreed = _ranked_alike(outputs["logits"], expected["logits"], limit)
-            self._misranked += [name for name, agrees in zip(names, agreed) if not agrees]
+            self._misranked += [name for row, name in names.items() if not agreed[row]]
         return expected
 
     def parity(self, notes: list[str]) -> Check:

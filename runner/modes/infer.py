@@ -9,7 +9,8 @@ from runner.checks.waking import woken_parameters
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
-from runner.modes.predictions import check_accuracy, one_pass, recording
+from runner.modes.masked_words import MaskedWords
+from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.timing import WARMUP_STEPS, record_timing
 from runner.modes.trial import Trial
 from runner.result import Check
@@ -35,22 +36,26 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
     with_nan: set[str] = set()
     losses = []
+    words = MaskedWords(work.feed) if work.model.inputs.text else None
     with ExitStack() as stack:
-        predictions = stack.enter_context(recording(trial, work.feed, work.classes)) if work.classes else None
+        predictions = stack.enter_context(recording(trial, work.classes)) if work.classes else None
         outcomes = executable.run(source, batches, randomness=False)
         for done, (outcome, indices) in enumerate(zip(outcomes, one_pass(work.feed, batches)), start=1):
             outputs = outcome.outputs
+            batch = next(inputs) if words or not trial.why_no_parity else {}
+            questions = words.add(batch, outputs, indices) if words else questions_about(work.feed, indices)
             expected = outputs if trial.device.is_reference else {}
             if not trial.why_no_parity:
-                expected = parity.add(next(inputs), outputs, [work.feed.dataset.name(index) for index in indices])
+                expected = parity.add(batch, outputs, {row: name for row, name, _ in questions})
             if predictions:
-                predictions.add(indices, outputs["logits"], expected.get("logits"))
+                predictions.add(questions, outputs["logits"], expected.get("logits"))
             if "loss" in outputs:
                 losses.append(float(outputs["loss"].mean()))
             with_nan.update(key for key, tensor in outputs.items() if tensor.isnan().any())
             report.progress("Predicting", done, batches)
 
     metrics = predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
+    metrics = words.metrics(metrics) if words else metrics
     report.record(evidence="ran", metrics=metrics)
     trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
     not_run = Check.not_run(trial.why_no_parity) if trial.why_no_parity else None

@@ -1,10 +1,10 @@
-"""A classifier's top-5 for each input, beside the reference's, and its accuracy."""
+"""The top-5 for each input or masked word, beside the reference's, and its accuracy."""
 
 from __future__ import annotations
 
 import csv
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 from torch import Tensor
 from torch.nn import functional
@@ -21,20 +21,32 @@ COLUMNS = ["input", "target", "rank"] + [
 ]
 
 
+class Question(NamedTuple):
+    """What one row of the logits answers. Rows without one are padding."""
+
+    row: int
+    name: str
+    target: int | None
+
+
+def questions_about(feed: Feed, indices: Sequence[int]) -> list[Question]:
+    return [
+        Question(row, feed.dataset.name(index), None if feed.labels is None else feed.labels[index])
+        for row, index in enumerate(indices)
+    ]
+
+
 class Predictions:
-    def __init__(self, feed: Feed, classes: Classes, writer: Any) -> None:
-        self._feed, self._classes, self._writer = feed, classes, writer
+    def __init__(self, classes: Classes, writer: Any) -> None:
+        self._classes, self._writer = classes, writer
         self.kept: list[dict[str, Any]] = []
         self._count = 0
         self._sums = {"top1_accuracy": 0.0, "top5_accuracy": 0.0, "loss": 0.0}
 
-    def add(self, indices: Sequence[int], logits: Tensor, reference_logits: Tensor | None) -> None:
-        """Rows of the logits beyond `indices` are padding."""
-        for row, index in enumerate(indices):
-            target = None if self._feed.labels is None else self._feed.labels[index]
+    def add(self, questions: Sequence[Question], logits: Tensor, reference_logits: Tensor | None) -> None:
+        for row, name, target in questions:
             top5 = self._top(logits[row])
             reference_top5 = None if reference_logits is None else self._top(reference_logits[row])
-            name = self._feed.dataset.name(index)
             if len(self.kept) < KEPT_IN_RESULT:
                 self.kept.append({"input": name, "target": target, "top5": top5, "reference_top5": reference_top5})
             for rank, entry in enumerate(top5):
@@ -59,13 +71,13 @@ class Predictions:
 
 
 @contextmanager
-def recording(trial: Trial, feed: Feed, classes: Classes) -> Iterator[Predictions]:
+def recording(trial: Trial, classes: Classes) -> Iterator[Predictions]:
     """Stream predictions into predictions.csv, and put the first of them into the result."""
     with atomically(trial.folder / "predictions.csv") as path:  # noqa: SIM117
         with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
             writer = csv.writer(file)
             writer.writerow(COLUMNS)
-            predictions = Predictions(feed, classes, writer)
+            predictions = Predictions(classes, writer)
             yield predictions
     trial.report.record(predictions=predictions.kept)
 

@@ -9,7 +9,7 @@ from runner.checks.learning import loss_decreased, measure_loss
 from runner.checks.training_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.devices.base import Executable
-from runner.modes.predictions import check_accuracy, one_pass, recording
+from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
 from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
@@ -85,15 +85,16 @@ def _predict_first_batch(trial: Trial, executable: Executable, classes: Classes)
     [outcome] = executable.run(BatchSource.repeating(work.step.sample), 1, schedule=Schedule(0.0), randomness=False)
     executable.write_state(original)
     if "logits" in outcome.outputs:
-        with recording(trial, work.feed, classes) as predictions:
+        with recording(trial, classes) as predictions:
             expected = trial.reference.sample_outputs["logits"]
-            predictions.add(next(work.feed.indices()), outcome.outputs["logits"], expected)
+            predictions.add(questions_about(work.feed, next(work.feed.indices())), outcome.outputs["logits"], expected)
 
 
 def _save(trial: Trial, trained: Tensors) -> None:
     step, classes = trial.work.step.copy(), trial.work.classes
     assign(step.weights(), trained)
     save_weights(trial.folder / "weights.safetensors", step.model, classes=classes.ids if classes else None)
+    trial.work.model.export(step.model, trial.folder)
 
 
 def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> None:
@@ -103,10 +104,10 @@ def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> N
     executable = trial.compile(step, "evaluation")
     trial.report.stage("run", "Evaluating")
     batches = feed.batches_in(1)
-    with recording(trial, feed, classes) as predictions:
+    with recording(trial, classes) as predictions:
         outcomes = executable.run(feed.source(), batches)
         for done, (outcome, indices) in enumerate(zip(outcomes, one_pass(feed, batches)), start=1):
-            predictions.add(indices, outcome.outputs["logits"], None)
+            predictions.add(questions_about(feed, indices), outcome.outputs["logits"], None)
             trial.report.progress("Evaluating", done, batches)
     metrics = predictions.metrics()
     metrics["eval_loss"] = metrics.pop("loss")

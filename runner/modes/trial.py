@@ -16,6 +16,7 @@ from runner.devices.base import Device, Executable, Feature
 from runner.errors import InvalidInput, listing
 from runner.events import Reporter
 from runner.job import Job
+from runner.model import Model
 from runner.result import Check
 from runner.step import Step
 
@@ -43,7 +44,8 @@ class Workload:
     feed: Feed
     steps: int
     repeat_batch: bool
-    classes: Classes | None  # None unless the model is a classifier
+    model: Model
+    classes: Classes | None  # what the columns of its `logits` stand for, if it returns such
     evaluation: Feed | None = None  # on which to measure accuracy after training
 
 

@@ -1,6 +1,7 @@
 """inputs.json: a digest of each file that a job's result rests on, for a resumed sweep to compare."""
 
 import functools
+import glob
 import hashlib
 import json
 import os
@@ -40,7 +41,9 @@ def _named_by(config: dict[str, Any]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode")}):
         if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
             path = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
-            if key in ("data.path", "mode.resume") or os.path.isfile(path):  # noqa: PTH113
+            if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
+                yield from glob.iglob(path, recursive=True)  # noqa: PTH207
+            elif key in ("data.path", "mode.resume") or os.path.isfile(path):  # noqa: PTH113
                 yield path
 
 

@@ -1,6 +1,7 @@
 """The config's types. Devices, models and datasets may have keys beyond these, which go to their classes."""
 
 import dataclasses
+import glob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -29,7 +30,7 @@ def _absolute(path: str) -> str:
 
 
 def _existing(path: str) -> str:
-    if not Path(path).exists():
+    if not Path(path).exists() and next(glob.iglob(path, recursive=True), None) is None:  # noqa: PTH207
         raise ValueError(f"{path} does not exist")
     return path
 
@@ -83,6 +84,12 @@ class ModelConfig(SharedModelKeys):
     factory: str | None = None
     input_shape: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     num_classes: PositiveInt | None = None
+    layers: PositiveInt | None = None
+    hidden: PositiveInt | None = None
+    heads: PositiveInt | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    sequence_length: PositiveInt | None = None
+    mask_tokens: PositiveInt | None = None
 
 
 class SharedDataKeys(_PluginConfig):
@@ -91,6 +98,8 @@ class SharedDataKeys(_PluginConfig):
 
 class DataConfig(SharedDataKeys):
     path: ExistingPath | None = None
+    text: str | None = None
+    vocab: ExistingPath | None = None
 
 
 class Config(BaseModel):

@@ -34,7 +34,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
     report.stage("setup", "Loading the model")
     seed_everything(job.seed)
     model = instantiate(job.model, Model)
-    checkpoint = read_weights(Path(job.weights.checkpoint)) if job.weights.checkpoint else None
+    checkpoint = model.adapt(read_weights(Path(job.weights.checkpoint))) if job.weights.checkpoint else None
 
     report.stage("data", "Reading the data")
     feed = _open_feed(job, model, training)
@@ -51,7 +51,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
         network = _in_fp8(network, job.fp8, report)
 
     report.stage("data", "Reading the first batch")
-    classifier = model.inputs.batch is None
+    classifier = model.inputs.of_classifier
     module, root = (Classifier(network), "network") if classifier else (network, "")
     step = Step(module, feed.first_batch(), seed=job.seed, root=root)
     # A classifier has no labels yet; any other model may return its loss in training mode alone.
@@ -60,6 +60,9 @@ def prepare(job: Job, report: Reporter) -> Workload:
     if classes:
         feed = _labelled(job, feed, classes)
         step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
+    elif model.inputs.text and not training:
+        words = [*dataset.vocabulary, *map(str, range(len(dataset.vocabulary), model.inputs.text.vocabulary_size))]
+        classes = Classes.named(words)
     if woken := not training and source == "random":
         wake(step)
 
@@ -68,7 +71,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
     if training:
         step = dataclasses.replace(step, optimizer=job.optimizer, schedule=job.optimizer.schedule(steps))
     evaluation = _evaluation(job, model, feed, classes) if training else None
-    if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels):
+    if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels or _has_answers(step)):
         raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
 
     data = {"source": dataset.description, "examples": len(dataset), "batch_size": feed.batch_size}
@@ -78,7 +81,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
     if model.inputs.preprocessing:
         data["preprocessing"] = model.inputs.preprocessing
     report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
-    return Workload(step, feed, steps, repeat_batch, classes, evaluation)
+    return Workload(step, feed, steps, repeat_batch, model, classes, evaluation)
 
 
 def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
@@ -138,6 +141,10 @@ def _repeats_batch(job: Job, dataset: Dataset) -> bool:
     if job.mode.repeat_batch is None:
         return dataset.repeat_batch and not job.mode.epochs
     return job.mode.repeat_batch
+
+
+def _has_answers(step: Step) -> bool:
+    return "masked_lm_ids" in step.sample and bool(step.sample["masked_lm_ids"].any())
 
 
 def _count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:

@@ -1,0 +1,3 @@
+_target_: runner.datasets.bert_records.BertRecords
+path: ???
+workers: 1
