@@ -56,6 +56,12 @@ mode:
   tolerance: null
   checkpoint_every: null
   resume: null
+  global_batch_size: null
+  device_iterations: 1
+  replicas: 1
+  nodes: 1
+  node_rank: 0
+  rendezvous: null
 
 hydra:
   job:

@@ -61,6 +61,9 @@ class BertRecords(Dataset):
                 raise tfrecord.damaged(file, offset, f"its {name} reach {max(features[name])}, beyond {bound - 1}")
         return masked.as_example(features, spec)
 
+    def batch(self, indices: Sequence[int]) -> Tensors:
+        return masked.weighted(super().batch(indices))
+
     def _locate(self, index: int) -> tuple[Path, int]:
         file = bisect.bisect_right(self._starts, index) - 1
         return self._files[file], index - self._starts[file]

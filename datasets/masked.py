@@ -32,3 +32,12 @@ def as_example(features: Mapping[str, Sequence[int]], spec: TextSpec) -> Tensors
     }
     example["next_sentence_labels"] = example["next_sentence_labels"][0]
     return {**example, "position_ids": torch.arange(spec.sequence_length)}
+
+
+def weighted(batch: Tensors) -> Tensors:
+    """With weights under which the mean over all mask slots is the mean over the used ones, whose ids are not 0.
+
+    They are made for the whole batch, so that its micro-batches add up to it however many words each has masked.
+    """
+    used = (batch["masked_lm_ids"] != 0).float()
+    return {**batch, "masked_lm_weights": used * used.numel() / used.sum().clamp(min=1)}

@@ -34,8 +34,10 @@ class Synthetic(Dataset):
         return {"input": torch.tensor(generator.standard_normal(inputs.shape), dtype=torch.float32)}
 
     def batch(self, indices: Sequence[int]) -> Tensors:
-        own = self._request.inputs.batch
-        return super().batch(indices) if own is None else own
+        inputs = self._request.inputs
+        if inputs.batch is not None:
+            return inputs.batch
+        return masked.weighted(super().batch(indices)) if inputs.text else super().batch(indices)
 
 
 def _random_text(spec: TextSpec, generator: np.random.RandomState) -> Tensors:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Sequence
 
 import numpy as np
 from tokenizers import BertWordPieceTokenizer
@@ -54,6 +55,9 @@ class Text(Dataset):
     def example(self, index: int) -> Tensors:
         features = self._to_fill() if self._text is not None else self._to_learn_from(index)
         return masked.as_example({**features, "input_mask": [1] * len(features["input_ids"])}, self._spec)
+
+    def batch(self, indices: Sequence[int]) -> Tensors:
+        return masked.weighted(super().batch(indices))
 
     def _to_fill(self) -> dict[str, list[int]]:
         [[tokens]], spec = self._passages, self._spec

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from runner.step import Tensors
 
@@ -90,8 +91,9 @@ class WordHead(nn.Module):
 
 
 class BertForPretraining(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, recompute: bool = False) -> None:
         super().__init__()
+        self.recompute = recompute
         self.bert = _group(
             embeddings=Embeddings(size),
             encoder=_group(layer=nn.ModuleList(Layer(size) for _ in range(size.layers))),
@@ -112,20 +114,21 @@ class BertForPretraining(nn.Module):
         input_mask: Tensor,
         masked_lm_positions: Tensor,
         masked_lm_ids: Tensor,
+        masked_lm_weights: Tensor,
         next_sentence_labels: Tensor,
     ) -> Tensors:
         x = self.bert.embeddings(input_ids, position_ids, segment_ids)
         padding = (1 - input_mask[:, None, None, :]).to(x.dtype) * PADDING_SCORE
+        recompute = self.recompute and self.training
         for layer in self.bert.encoder.layer:
-            x = layer(x, padding)
+            x = checkpoint(layer, x, padding, use_reentrant=False) if recompute else layer(x, padding)
 
         # The decoder is most of the work, so it sees the masked positions alone.
         masked = x.gather(1, masked_lm_positions[..., None].expand(-1, -1, x.shape[-1])).flatten(0, 1)
         logits = self.cls.predictions(masked, self.bert.embeddings.word_embeddings.weight)
         sentence_logits = self.cls.seq_relationship(self.bert.pooler.dense(x[:, 0]).tanh())
 
-        words = masked_lm_ids.flatten()
-        total = functional.cross_entropy(logits, words, ignore_index=0, reduction="sum")  # 0 marks an unused slot
-        word_loss = total / (words != 0).to(total.dtype).sum().clamp(min=1)
+        word_losses = functional.cross_entropy(logits, masked_lm_ids.flatten(), reduction="none")
+        word_loss = (word_losses * masked_lm_weights.flatten()).mean()
         loss = word_loss + functional.cross_entropy(sentence_logits, next_sentence_labels)
         return {"loss": loss} if self.training else {"loss": loss, "logits": logits, "sentence_logits": sentence_logits}

@@ -21,7 +21,15 @@ REDUNDANT = ("cls.predictions.decoder.", "bert.embeddings.position_ids")  # tied
 
 class Bert(Model):
     def __init__(
-        self, layers: int, hidden: int, heads: int, dropout: float, hub_id: str, sequence_length: int, mask_tokens: int
+        self,
+        layers: int,
+        hidden: int,
+        heads: int,
+        dropout: float,
+        hub_id: str,
+        sequence_length: int,
+        mask_tokens: int,
+        recompute: bool,
     ) -> None:
         if hidden % heads:
             raise InvalidInput(f"model.heads={heads} does not divide model.hidden={hidden}")
@@ -31,10 +39,11 @@ class Bert(Model):
                 f"and at most {bert.POSITIONS}"
             )
         self._size, self.pretrained_source = bert.Size(layers, hidden, heads, dropout), hub_id
+        self.recomputes = recompute
         self.inputs = InputSpec(text=TextSpec(sequence_length, mask_tokens, bert.VOCABULARY, hub_id))
 
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
-        network = bert.BertForPretraining(self._size)
+        network = bert.BertForPretraining(self._size, self.recomputes)
         if pretrained:
             advice = "Name a local file with model.checkpoint, or use random weights with model.pretrained=false"
             self.adapt(read_weights(download(str(self.pretrained_source), "model.safetensors", advice))).load_into(

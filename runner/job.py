@@ -71,6 +71,12 @@ class Mode:
     tolerance: float | None = field(default=None, metadata={"ge": 0})
     checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: at the end alone; 0: never
     resume: str | None = None
+    global_batch_size: int | None = field(default=None, metadata={"gt": 0})
+    device_iterations: int = field(default=1, metadata={"gt": 0})
+    replicas: int = field(default=1, metadata={"gt": 0})  # on all nodes together
+    nodes: int = field(default=1, metadata={"gt": 0})
+    node_rank: int = field(default=0, metadata={"ge": 0})
+    rendezvous: str | None = None  # host:port on the first node
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,21 @@ class Job:
     folder: str
     import_paths: list[str]
     main_versions: dict[str, str]  # of the supervisor's environment, whichever interpreter runs the worker
+    local_rank: int = 0  # among the replicas of this node
+
+    @property
+    def replicas(self) -> int:
+        return self.mode.replicas if self.mode.name == "train" else 1
+
+    @property
+    def micro_batches(self) -> int:
+        """In each update, over all replicas."""
+        total = self.mode.global_batch_size if self.mode.name == "train" else None
+        return total // self.batch_size if total else self.replicas
+
+    @property
+    def follows_another_node(self) -> bool:
+        return self.replicas > 1 and self.mode.node_rank > 0
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2)

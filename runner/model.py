@@ -47,6 +47,7 @@ class Model(ABC):
     num_classes: int | None = None  # of the head as it comes
     pretrained_source: str | None = None  # where pretrained weights come from, if there are any
     initial_source: str = "random"  # and where the weights come from otherwise
+    recomputes = False  # it repeats parts of the forward pass in the backward pass
 
     @abstractmethod
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:

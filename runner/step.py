@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Dict, Mapping
+from typing import Any, Dict, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from runner.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
+GRADIENT_NORM = "gradient_norm"  # an output of a step that clips: the norm before it does
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Step:
     schedule: Schedule = field(default_factory=lambda: Schedule(0.0))
     seed: int = 0
     root: str = ""  # where the user's model sits inside `module`
+    micro_batches: int = 1  # equal parts of each batch, whose gradients are averaged into one update
+    replicas: int = 1  # among which those are divided; the first one's buffers count
+    device_iterations: int = 1  # updates for each call from the host
 
     @property
     def training(self) -> bool:
@@ -62,9 +66,17 @@ class Step:
             by_decay.setdefault(self.optimizer.decay(parameter.ndim), []).append(parameter)
         return [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
 
-    def clip_gradients(self) -> None:
-        if self.optimizer and self.optimizer.max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self.module.parameters(), self.optimizer.max_grad_norm)
+    def clip_gradients(self) -> Tensors:
+        """Returns what this adds to the step's outputs."""
+        if not self.optimizer or self.optimizer.max_grad_norm is None:
+            return {}
+        return {GRADIENT_NORM: nn.utils.clip_grad_norm_(self.module.parameters(), self.optimizer.max_grad_norm)}
+
+    def split(self, batch: Tensors) -> list[Tensors]:
+        if self.micro_batches == 1:
+            return [batch]
+        parts = {key: x.chunk(self.micro_batches) if x.ndim else [x] * self.micro_batches for key, x in batch.items()}
+        return [dict(zip(parts, tensors)) for tensors in zip(*parts.values())]
 
     def initial_state(self) -> State:
         slots = self.optimizer.slots if self.optimizer else ()
@@ -76,6 +88,17 @@ class Step:
         module = copy.deepcopy(self.module)
         module.train(self.training)
         return dataclasses.replace(self, module=module)
+
+
+def merged(outputs: Sequence[Tensors]) -> Tensors:
+    """Those of a whole batch, from its micro-batches': the mean of the loss and other numbers, and all rows."""
+    if len(outputs) == 1:
+        return outputs[0]
+    parts = {key: [each[key] for each in outputs] for key in outputs[0]}
+    return {
+        key: torch.cat(xs) if xs[0].ndim and key != "loss" else torch.stack(xs).float().mean(0)
+        for key, xs in parts.items()
+    }
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -12,3 +12,4 @@ model:
   hub_id: google/bert_uncased_L-2_H-128_A-2
   sequence_length: 128
   mask_tokens: 20
+  recompute: false

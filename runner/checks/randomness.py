@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import pickle
 import random
-from typing import Any, Callable
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +24,8 @@ def without_randomness(step: Step) -> Step:
     """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
     calm = step.copy()
     calm.module.forward = functools.partial(_call_with_means, calm.module.forward)
+    for dropout in _dropouts(calm.module):  # a pass that is recomputed runs outside `forward`
+        dropout.p = 0.0
     return calm
 
 
@@ -34,6 +37,24 @@ def generator_states() -> tuple[bytes, ...]:
 def _call_with_means(forward: Callable[..., Any], **batch: Tensor) -> Any:
     with _Means():
         return forward(**batch)
+
+
+def _dropouts(module: nn.Module) -> list[nn.Dropout]:
+    return [each for each in module.modules() if type(each) is nn.Dropout]
+
+
+@contextmanager
+def switched_off(module: nn.Module) -> Iterator[None]:
+    """The same for the module itself, within the block."""
+    probabilities = {dropout: dropout.p for dropout in _dropouts(module)}
+    try:
+        for dropout in probabilities:
+            dropout.p = 0.0
+        with _Means():
+            yield
+    finally:
+        for dropout, probability in probabilities.items():
+            dropout.p = probability
 
 
 class _Means(TorchFunctionMode):

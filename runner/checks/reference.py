@@ -13,7 +13,7 @@ from runner.checks.rounding import Rounding
 from runner.data import BatchSource
 from runner.devices.eager import EagerExecutable
 from runner.errors import InvalidInput, JobError, describe
-from runner.step import State, Step, Tensors, snapshot
+from runner.step import State, Step, Tensors, merged, snapshot
 
 _THREADS = torch.get_num_threads()  # before an SDK changes it
 
@@ -57,13 +57,18 @@ def _own_threads() -> Iterator[None]:
 def rehearse(step: Step) -> tuple[Tensors, bool]:
     """Run the forward pass, so that a model's own fault is never blamed on a device. Also says whether it is random."""
     before = generator_states()
+    outputs = merged([_checked_outputs(step, part) for part in step.split(step.sample)])
+    return outputs, generator_states() != before
+
+
+def _checked_outputs(step: Step, batch: Tensors) -> Tensors:
     try:
         with torch.set_grad_enabled(step.training):
-            outputs = step.module(**snapshot(step.sample))
+            outputs = step.module(**snapshot(batch))
     except JobError:
         raise
     except Exception as error:
-        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in step.sample.items())
+        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
         raise InvalidInput(f"the model fails in eager PyTorch on a batch of {shapes}: {describe(error)}") from error
     if not (isinstance(outputs, dict) and outputs and all(isinstance(value, Tensor) for value in outputs.values())):
         raise InvalidInput("the model must return a dict of tensors")
@@ -71,4 +76,4 @@ def rehearse(step: Step) -> tuple[Tensors, bool]:
         raise InvalidInput(f"to be trained, the model must return one number named loss; it returns {list(outputs)}")
     if step.training and not outputs["loss"].requires_grad:
         raise InvalidInput("the model's loss depends on no trainable parameter")
-    return snapshot(outputs), generator_states() != before
+    return snapshot(outputs)

@@ -15,7 +15,7 @@ from runner.devices.base import Arithmetic, Executable
 from runner.errors import listing
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import State, Step, Tensors, slot_name
+from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
 STEPS = 2  # dropped momentum shows only in the second
 # The job's own rate may be too small to move a float32 weight, or zero.
@@ -61,7 +61,7 @@ def _probe(
     emphasis = _emphasis(step, expected_after)
 
     def observe(outputs: Tensors, state: State) -> Observed:
-        observed = {Subject("output", key): tensor for key, tensor in outputs.items()}
+        observed = {Subject("slot" if key == GRADIENT_NORM else "output", key): x for key, x in outputs.items()}
         for name, tensor in state.weights.items():
             change = _number(tensor) - _number(before.weights[name])
             observed[_subject(step, name)] = change * emphasis[name] if name in emphasis else change

@@ -21,6 +21,9 @@ Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half"]
 Feature = Literal[
     "warmup",  # the learning rate can change with every step
     "max_grad_norm",
+    "accumulation",  # Step.micro_batches
+    "device_iterations",
+    "recompute",  # torch.utils.checkpoint saves memory
     "fp8",  # it computes the emulation in runner/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
 ]

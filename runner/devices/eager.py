@@ -7,10 +7,10 @@ from typing import Callable, cast
 
 import torch
 
-from runner.devices.base import Arithmetic, Device, Executable, HostDriven
+from runner.devices.base import Arithmetic, Device, HostDriven
 from runner.errors import DeviceUnavailable, InvalidInput
 from runner.job import DeviceSettings
-from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
 HOST = torch.device("cpu")
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +18,7 @@ FIRST_LOSS_SCALE = 2.0**16
 
 
 class Eager(Device):
-    features = frozenset({"warmup", "max_grad_norm", "fp8"})
+    features = frozenset({"warmup", "max_grad_norm", "accumulation", "recompute", "fp8"})
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings)
@@ -35,7 +35,7 @@ class Eager(Device):
             # Left alone, cuDNN would round float32 convolutions to TF32.
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.arithmetic == "tf32"
 
-    def compile(self, step: Step, folder: Path) -> Executable:
+    def compile(self, step: Step, folder: Path) -> EagerExecutable:
         return EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
 
     def versions(self) -> dict[str, str]:
@@ -65,39 +65,58 @@ class EagerExecutable(HostDriven):
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         if not self.step.training:
             return self._on_host(self._forward_pass(batch))
-        outputs = self._both_passes(batch) if self._loss_scale == 1 else self._both_passes_without_overflow(batch)
-        self.step.clip_gradients()
+        outputs = self._gradients(batch) if self._loss_scale == 1 else self._gradients_without_overflow(batch)
+        outputs = {**outputs, **self.step.clip_gradients()}
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()
+        self._optimizer.zero_grad()
         return self._on_host(outputs)
 
-    def _forward_pass(self, batch: Tensors) -> Tensors:
-        # As on onnxruntime, dropout depends on the seed and the step number alone.
+    def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
+        # As on onnxruntime, dropout depends on the seed and on the numbers of the step and the micro-batch alone.
         generator = torch.default_generator if self._place == HOST else torch.cuda.default_generators[self._place.index]
-        generator.manual_seed(hash((self.step.seed, self.step_number)) % 2**32)
+        generator.manual_seed(hash((self.step.seed, self.step_number, number)) % 2**32)
         inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
         autocast = torch.autocast(self._place.type, self._autocast, enabled=self._autocast is not None)
         with torch.set_grad_enabled(self.step.training), autocast:
             return self.forward(**inputs)
 
-    def _both_passes(self, batch: Tensors) -> Tensors:
-        self._optimizer.zero_grad()
-        outputs = self._forward_pass(batch)
-        (outputs["loss"] * self._loss_scale).backward()
-        return {key: tensor.detach().clone() for key, tensor in outputs.items()}  # one may be a view of a weight
+    def _gradients(self, batch: Tensors) -> Tensors:
+        """Takes the part of each replica in turn, the first one last, since its buffers are those that count."""
+        buffers = snapshot(dict(self.step.model.named_buffers())) if self.step.replicas > 1 else {}
+        outputs: list[Tensors] = []
+        for replica in reversed(range(self.step.replicas)):
+            self._set_buffers(buffers)
+            outputs[:0] = self._share(batch, replica)
+        return merged(outputs)
 
-    def _both_passes_without_overflow(self, batch: Tensors) -> Tensors:
+    def _share(self, batch: Tensors, replica: int) -> list[Tensors]:
+        """Add the gradients of one replica's micro-batches, and return their outputs."""
+        parts, count = self.step.split(batch), self.step.micro_batches // self.step.replicas
+        found = []
+        for number in range(replica * count, (replica + 1) * count):
+            outputs = self._forward_pass(parts[number], number)
+            (outputs["loss"] * (self._loss_scale / len(parts))).backward()
+            found.append({key: x.detach().clone() for key, x in outputs.items()})  # one may be a view of a weight
+        return found
+
+    def _set_buffers(self, buffers: Tensors) -> None:
+        if buffers:
+            assign(self.step.weights(), buffers)
+
+    def _gradients_without_overflow(self, batch: Tensors) -> Tensors:
         """Loss scaling for float16. Where GradScaler would skip the step, this repeats it at half the scale."""
         buffers = {name: buffer.clone() for name, buffer in self.step.model.named_buffers()}
         while True:
-            outputs = self._both_passes(batch)
+            outputs = self._gradients(batch)
             parameters = self.step.module.parameters()
             gradients = [p.grad.div_(self._loss_scale) for p in parameters if p.grad is not None]
             if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
                 return outputs
             self._loss_scale /= 2
-            assign(self.step.weights(), snapshot(buffers))
+            self._optimizer.zero_grad()
+            self._set_buffers(snapshot(buffers))
 
     def _on_host(self, outputs: Tensors) -> Tensors:
         if self._place != HOST:

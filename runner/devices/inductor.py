@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 import torch._dynamo
 
-from runner.devices.base import Executable
 from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
 from runner.job import DeviceSettings
 from runner.step import Step
@@ -18,7 +17,7 @@ class Inductor(Eager):
         super().__init__(settings, backend or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.is_reference = False
 
-    def compile(self, step: Step, folder: Path) -> Executable:
+    def compile(self, step: Step, folder: Path) -> EagerExecutable:
         executable = EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
         executable.forward = torch.compile(step.module, dynamic=False, options=self.settings.options or None)
         counters = torch._dynamo.utils.counters

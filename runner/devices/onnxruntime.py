@@ -1,5 +1,6 @@
 """ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from runner.export import fx2onnx, legacy, program
 from runner.export.graph import Array
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE
 from runner.job import DeviceSettings
-from runner.step import State, Step, Tensors
+from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
 
 CPU = "CPUExecutionProvider"
 ERRORS_ONLY = 3
@@ -25,7 +26,7 @@ EXPORTERS = {"fx2onnx": fx2onnx.export, "legacy": legacy.export}
 
 
 class OnnxRuntime(Device):
-    features = frozenset({"warmup", "max_grad_norm", "fp8", "randomness_switch"})
+    features = frozenset({"warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"})
 
     def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
         super().__init__(settings)
@@ -39,7 +40,8 @@ class OnnxRuntime(Device):
                 raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        return OnnxExecutable(self, step, EXPORTERS[self.settings.exporter](step), folder / "step.onnx")
+        model = EXPORTERS[self.settings.exporter](dataclasses.replace(step, sample=step.split(step.sample)[0]))
+        return OnnxExecutable(self, step, model, folder / "step.onnx")
 
     def versions(self) -> dict[str, str]:
         return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
@@ -83,6 +85,8 @@ class OnnxExecutable(HostDriven):
         initial = step.initial_state()
         self._weight_names = set(initial.weights)
         self._state = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
+        self._sums = _named(model.graph.input, STATE).keys() - self._state.keys()
+        self._state |= {name: np.zeros_like(self._state[name.rpartition(":")[0]]) for name in self._sums}
         self._outputs = _named(model.graph.output, OUTPUT)
         self._spare = {name: np.empty_like(self._state[name]) for name in _named(model.graph.output, NEXT)}
         # In inference the weights are constants, so that the runtime can fold and repack them.
@@ -93,11 +97,22 @@ class OnnxExecutable(HostDriven):
             "seed": np.array(step.seed, np.int64),
             "randomness": np.ones((), bool),
         }
+        if step.micro_batches > 1:
+            self._scalars["micro_batch"] = np.zeros((), np.int64)
         self._load()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         for name, value in (("learning_rate", rate), ("step", self.step_number), ("randomness", randomness)):
             self._scalars[name][()] = value
+        if self.step.micro_batches == 1:
+            return self._run_graph(batch)
+        outputs = []
+        for number, part in enumerate(self.step.split(batch)):
+            self._scalars["micro_batch"][()] = number
+            outputs.append(self._run_graph(part))
+        return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
+
+    def _run_graph(self, batch: Tensors) -> Tensors:
         binding = next(self._bindings)
         inputs = {BATCH + key: tensor.contiguous().numpy() for key, tensor in batch.items()}
         outputs = {key: _allocate(info) for key, info in self._outputs.items()}
@@ -107,7 +122,7 @@ class OnnxExecutable(HostDriven):
         return {key: torch.from_numpy(array) for key, array in outputs.items()}
 
     def read_state(self) -> State:
-        tensors = {name: torch.tensor(array) for name, array in self._state.items()}
+        tensors = {name: torch.tensor(array) for name, array in self._state.items() if name not in self._sums}
         weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
         return State(weights, tensors, self.step_number)
 

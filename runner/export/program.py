@@ -1,6 +1,8 @@
 """The signature of an exported step, which both exporters fill in and the runtime binds.
 
 batch/KEY, state/NAME, learning_rate, step, seed, randomness  ->  output/KEY, next/NAME
+
+The graph of a step with micro-batches takes one of them at a time, and its number as `micro_batch`.
 """
 
 from collections.abc import Mapping
@@ -15,11 +17,13 @@ import torch
 from runner.errors import ExportError
 from runner.export.graph import Array, Graph, Origin, Value
 from runner.export.randomness import Randomness
-from runner.export.update import update
+from runner.export.update import clipped, update
 from runner.files import atomically
-from runner.step import Step, slot_name
+from runner.optimizer import Optimizer
+from runner.step import GRADIENT_NORM, Step, slot_name
 
 BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"
+SUM = "gradient_sum"  # a slot of the graph's own, which is zero between updates
 DATA_DEPENDENT = "a shape or a branch depends on a tensor's values"
 PAGE = 65536  # ONNX Runtime maps external data at aligned offsets without copying it
 
@@ -44,7 +48,11 @@ class Program:
         self.rate = self.graph.input("learning_rate", (), np.float32)
         self.step_number = self.graph.input("step", (), np.int64)
         seed, enabled = self.graph.input("seed", (), np.int64), self.graph.input("randomness", (), bool)
-        self.randomness = Randomness(seed, self.step_number, enabled)
+        draw = self.step_number
+        if step.micro_batches > 1:
+            self._micro_batch = self.graph.input("micro_batch", (), np.int64)
+            draw = self.step_number * step.micro_batches + self._micro_batch
+        self.randomness = Randomness(seed, draw, enabled)
 
     def finish(self, computed: Computed) -> onnx.ModelProto:
         changed = dict(computed.buffers)
@@ -53,13 +61,29 @@ class Program:
                 raise ExportError(
                     f"buffer {name} changes its shape from {old} to {new}, but a step's shapes are static"
                 )
-        if optimizer := self.step.optimizer:
-            trainable = self.step.trainable()
-            slots = {slot_name(name, slot): trainable[name] for name in computed.gradients for slot in optimizer.slots}
-            state = self.weights | {name: self._declare(STATE + name, like) for name, like in slots.items()}
-            changed |= update(optimizer, state, computed.gradients, self.rate, self.step_number)
         outputs = {OUTPUT + key: value for key, value in computed.outputs.items()}
+        if self.step.optimizer:
+            with self.graph.at(Origin("", "update", f"{__file__}:{Program._update.__code__.co_firstlineno}")):
+                outputs |= self._update(self.step.optimizer, computed.gradients)
         return self.graph.to_model(outputs | {NEXT + name: value for name, value in changed.items()})
+
+    def _update(self, optimizer: Optimizer, gradients: dict[str, Value]) -> dict[str, Value]:
+        """The outputs that it adds. With micro-batches, all but the last only add to a sum of gradients."""
+        trainable, count = self.step.trainable(), self.step.micro_batches
+        kept = (*optimizer.slots, *[SUM] * (count > 1))
+        slots = {slot_name(name, slot): trainable[name] for name in gradients for slot in kept}
+        state = self.weights | {name: self._declare(STATE + name, like) for name, like in slots.items()}
+        sums, outputs = {}, {}
+        if count > 1:
+            sums = gradients = {name: state[slot_name(name, SUM)] + g / count for name, g in gradients.items()}
+        if optimizer.max_grad_norm is not None:
+            gradients, outputs[OUTPUT + GRADIENT_NORM] = clipped(gradients, optimizer.max_grad_norm)
+        changed = update(optimizer, state, gradients, self.rate, self.step_number)
+        if count > 1:
+            last = self._micro_batch.apply("Equal", count - 1)
+            changed = {name: last.where(value, state[name]) for name, value in changed.items()}
+            changed |= {slot_name(name, SUM): last.where(0, total) for name, total in sums.items()}
+        return outputs | {NEXT + name: value for name, value in changed.items()}
 
     def _declare(self, name: str, like: torch.Tensor) -> Value:
         return self.graph.input(name, like.shape, numpy_dtype(like.dtype))

@@ -23,8 +23,6 @@ def update(
     source = f"{inspect.getfile(make_rule)}:{make_rule.__code__.co_firstlineno}"
     with graph.at(Origin("", "update", source)):
         rule = make_rule(optimizer, rate, step)
-        if optimizer.max_grad_norm is not None:
-            gradients = _clipped(gradients, optimizer.max_grad_norm)
     updated: dict[str, Value] = {}
     for name, gradient in gradients.items():
         slots = [slot_name(name, slot) for slot in optimizer.slots]
@@ -34,11 +32,12 @@ def update(
     return updated
 
 
-def _clipped(gradients: Mapping[str, Value], max_norm: float) -> dict[str, Value]:
+def clipped(gradients: Mapping[str, Value], max_norm: float) -> tuple[dict[str, Value], Value]:
+    """Also returns their norm before."""
     squares = [arrays.total(g * g, range(g.rank), keep=False) for g in gradients.values()]
     norm = squares[0].apply("Sum", *squares[1:]).apply("Sqrt")
     scale = (max_norm / (norm + 1e-6)).apply("Min", 1.0)
-    return {name: gradient * scale for name, gradient in gradients.items()}
+    return {name: gradient * scale for name, gradient in gradients.items()}, norm
 
 
 def _sgd(optimizer: Optimizer, rate: Value, step: Value) -> Rule:

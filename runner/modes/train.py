@@ -15,7 +15,7 @@ from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import Tensors, assign
+from runner.step import GRADIENT_NORM, Tensors, assign
 from runner.weights import save_weights
 
 MEASURED_BATCHES = 4  # of a stream, for `loss_decreased`
@@ -65,7 +65,9 @@ def _run_steps(trial: Trial, executable: Executable, source: BatchSource, earlie
     for index, outcome in enumerate(outcomes, start=len(earlier)):
         losses.append(float(outcome.outputs["loss"]))
         seconds.append(outcome.seconds)
-        report.step(index, loss=losses[-1], learning_rate=work.step.schedule.rate(index), step_ms=1000 * seconds[-1])
+        metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
+        speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
+        report.step(index, **metrics, learning_rate=work.step.schedule.rate(index), **speed)
         report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
         if not math.isfinite(losses[-1]):  # it never recovers
             break
@@ -99,7 +101,9 @@ def _save(trial: Trial, trained: Tensors) -> None:
 
 def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> None:
     """Hand the trained weights to an inference step, compiled for the same device."""
-    step = dataclasses.replace(trial.work.step, sample=feed.first_batch(), optimizer=None).copy()
+    step = dataclasses.replace(
+        trial.work.step, sample=feed.first_batch(), optimizer=None, micro_batches=1, replicas=1
+    ).copy()
     assign(step.weights(), trained)
     executable = trial.compile(step, "evaluation")
     trial.report.stage("run", "Evaluating")

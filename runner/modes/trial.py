@@ -98,15 +98,18 @@ class Trial:
             self.report.record(evidence="matched")
 
     def _refuse_missing_features(self) -> None:
-        optimizer = self.work.step.optimizer
-        asked: dict[Feature, tuple[str, object]] = {
-            "warmup": ("optimizer", optimizer and optimizer.warmup),
-            "max_grad_norm": ("optimizer", optimizer and optimizer.max_grad_norm),
-            "fp8": ("model", self.job.fp8),
-        }
-        for feature, (group, value) in asked.items():
-            if value is not None and feature not in self.device.features:
-                raise InvalidInput(f"device={self.job.device.name} does not support {group}.{feature} here")
+        step, optimizer = self.work.step, self.work.step.optimizer
+        wanted: list[tuple[Feature, str, object]] = [
+            ("warmup", "optimizer.warmup", optimizer and optimizer.warmup is not None),
+            ("max_grad_norm", "optimizer.max_grad_norm", optimizer and optimizer.max_grad_norm),
+            ("accumulation", "mode.global_batch_size", step.micro_batches > step.replicas),
+            ("device_iterations", "mode.device_iterations", step.device_iterations > 1),
+            ("recompute", "model.recompute", optimizer and self.work.model.recomputes),
+            ("fp8", "model.fp8", self.job.fp8),
+        ]
+        for feature, key, is_wanted in wanted:
+            if is_wanted and feature not in self.device.features:
+                raise InvalidInput(f"device={self.job.device.name} does not support {key} here")
 
     def _report_fallbacks(self, fallbacks: Sequence[str]) -> None:
         reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -88,6 +89,7 @@ class ModelConfig(SharedModelKeys):
     hidden: PositiveInt | None = None
     heads: PositiveInt | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    recompute: bool | None = None
     sequence_length: PositiveInt | None = None
     mask_tokens: PositiveInt | None = None
 
@@ -121,6 +123,22 @@ class Config(BaseModel):
     def _epochs_are_passes_over_the_data(self) -> Self:
         if self.mode.name == "train" and self.mode.epochs and self.mode.repeat_batch:
             raise ValueError("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
+        return self
+
+    @model_validator(mode="after")
+    def _the_batch_divides_among_replicas(self) -> Self:
+        mode = self.mode
+        if mode.name != "train":
+            return self
+        if mode.global_batch_size and mode.global_batch_size % (self.batch_size * mode.replicas):
+            raise ValueError(
+                f"mode.global_batch_size={mode.global_batch_size} is no multiple of batch_size={self.batch_size} "
+                f"times mode.replicas={mode.replicas}"
+            )
+        if mode.replicas % mode.nodes or mode.node_rank >= mode.nodes:
+            raise ValueError(f"mode.nodes={mode.nodes} must divide mode.replicas, and be above mode.node_rank")
+        if (mode.nodes > 1 or mode.rendezvous) and not re.fullmatch(r"[\w.-]+:\d{1,5}", mode.rendezvous or ""):
+            raise ValueError("mode.rendezvous must be the first node's address, as host:port")
         return self
 
 

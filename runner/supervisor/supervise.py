@@ -76,12 +76,14 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
     folder, result = job.folder, job.result
     for name in OUTPUTS:
         (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / "compile", ignore_errors=True)
+    for name in ("compile", "replicas"):
+        shutil.rmtree(folder / name, ignore_errors=True)
     if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
         result.save(folder / "result.json")
         return
     with library_logs_to(folder / "supervisor.log"):
-        tracker = Tracker(result, folder, conditions.parent_run)
+        recorded = not (job.plan and job.plan.job.follows_another_node)  # the first node records the job
+        tracker = Tracker(result, folder, conditions.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, folder, result, tracker, conditions)
         result.known_failure = conditions.explain(result)

@@ -35,7 +35,9 @@ Point = tuple[str, float, int, int]  # name, value, time in ms, step
 class Tracker:
     """Talks to MLflow on a thread of its own, so that neither its import nor a slow store holds up the worker."""
 
-    def __init__(self, result: Result, folder: Path, parent_run: Callable[[], str | None] | None = None) -> None:
+    def __init__(
+        self, result: Result, folder: Path, parent_run: Callable[[], str | None] | None = None, *, enabled: bool = True
+    ) -> None:
         """Given a result that has a verdict, it completes that result's run."""
         self._result, self._folder, self._parent_run = result, folder, parent_run
         self._thread = ThreadPoolExecutor(1, "mlflow")
@@ -44,7 +46,8 @@ class Tracker:
         self._flushed = time.monotonic()
         self._failure: str | None = None
         self._earlier_losses = list(result.losses)
-        self._thread.submit(self._attempt, self._start)
+        if enabled:
+            self._thread.submit(self._attempt, self._start)
 
     def follow(self, event: Event) -> None:
         if event["kind"] == "placement":

@@ -12,7 +12,7 @@ from runner.events import Reporter
 from runner.job import DeviceSettings, Job
 from runner.modes.infer import infer
 from runner.modes.train import train
-from runner.modes.trial import Trial
+from runner.modes.trial import Trial, Workload
 from runner.result import Placement
 from runner.worker import machine
 from runner.worker.prepare import prepare
@@ -24,8 +24,34 @@ MODES = {"infer": infer, "train": train}
 
 def execute(job: Job, report: Reporter) -> None:
     device = _describe_device(job, report)
+    if job.replicas > 1:
+        _execute_as_replica(job, device, report)
+        return
     work = prepare(job, report)
     report.record(versions=machine.library_versions())
+    _run_mode(job, work, device, report)
+
+
+def _execute_as_replica(job: Job, device: Device, report: Reporter) -> None:
+    from runner.devices.replicas import Replica  # a vendor's torch may lack torch.distributed
+    from runner.worker.replication import Team
+
+    team = Team(job, device)
+    work = prepare(job, report)
+    report.record(versions=machine.library_versions())
+    report.stage("setup", "Waiting for the other replicas")
+    team.device.open()
+    team.join()
+    if team.rank == 0:
+        _run_mode(job, work, team.device, report)
+    else:
+        report.stage("run", "Training for the first node, which has the checks")
+        Replica(work.step.copy(), team.device).follow()
+        report.record(evidence="ran")
+    team.leave()
+
+
+def _run_mode(job: Job, work: Workload, device: Device, report: Reporter) -> None:
     reference = Reference(work.step)
     report.stage("setup", "Opening the device")
     device.open()

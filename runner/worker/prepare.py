@@ -53,7 +53,9 @@ def prepare(job: Job, report: Reporter) -> Workload:
     report.stage("data", "Reading the first batch")
     classifier = model.inputs.of_classifier
     module, root = (Classifier(network), "network") if classifier else (network, "")
-    step = Step(module, feed.first_batch(), seed=job.seed, root=root)
+    step = Step(
+        module, feed.first_batch(), seed=job.seed, root=root, micro_batches=job.micro_batches, replicas=job.replicas
+    )
     # A classifier has no labels yet; any other model may return its loss in training mode alone.
     outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if training and not classifier else step)
     classes = _classes(outputs["logits"].shape[1], ids) if classifier else None
@@ -69,7 +71,12 @@ def prepare(job: Job, report: Reporter) -> Workload:
     repeat_batch = _repeats_batch(job, dataset)
     steps = _count_steps(job, feed, repeat_batch)
     if training:
-        step = dataclasses.replace(step, optimizer=job.optimizer, schedule=job.optimizer.schedule(steps))
+        step = dataclasses.replace(
+            step,
+            optimizer=job.optimizer,
+            schedule=job.optimizer.schedule(steps),
+            device_iterations=job.mode.device_iterations,
+        )
     evaluation = _evaluation(job, model, feed, classes) if training else None
     if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels or _has_answers(step)):
         raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
@@ -94,13 +101,16 @@ def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
 
 def _open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
-    request = DataRequest(model.inputs, training, batch_size or job.batch_size, different_batches, job.seed)
+    size = batch_size or job.batch_size * (job.micro_batches if training else 1)
+    request = DataRequest(model.inputs, training, size, different_batches, job.seed)
     dataset = instantiate(job.data, Dataset, request)
     if not len(dataset):
         raise InvalidInput(f"there are no examples in {dataset.description}")
-    size = dataset.batch_size or request.batch_size
+    size = dataset.batch_size or size
+    if training and size % job.micro_batches:
+        raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
     if training and len(dataset) < size:
-        log.warning(f"With {len(dataset)} examples and batch_size={size}, each batch holds some of them twice.")
+        log.warning(f"With {len(dataset)} examples and batches of {size}, each batch holds some of them twice.")
     return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
 
 

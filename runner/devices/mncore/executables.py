@@ -158,7 +158,7 @@ class Fx2OnnxExecutable(_Registered):
         self.optimizer.zero_grad()
         outputs = self.forward(batch)
         outputs["loss"].backward()
-        self.step.clip_gradients()
+        outputs.update(self.step.clip_gradients())
         self.optimizer.step()
         return outputs
 

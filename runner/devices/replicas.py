@@ -1,0 +1,125 @@
+"""Data parallelism over torch.distributed. Replica 0 runs the job; the others do as it says, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from runner.checks.randomness import switched_off
+from runner.devices.eager import AUTOCAST, HOST, Eager, EagerExecutable
+from runner.errors import DeviceUnavailable, describe
+from runner.job import DeviceSettings, Mode
+from runner.step import State, Step, Tensors, merged, snapshot
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+JOIN_S = 900.0  # other nodes may have weights to download first
+
+
+def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: Callable[[], None]) -> None:
+    """Returns once every replica is there."""
+    try:
+        store = _store(mode, rank, store_file)
+        store.add("present", 1)
+        deadline = time.monotonic() + JOIN_S
+        while (present := store.add("present", 0)) < mode.replicas:
+            if time.monotonic() > deadline:
+                raise DeviceUnavailable(f"only {present} of {mode.replicas} replicas came within {JOIN_S:g} s")
+            while_waiting()
+            time.sleep(0.1)
+        dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=mode.replicas)
+    except (OSError, RuntimeError) as error:
+        raise DeviceUnavailable(
+            f"the replicas cannot meet at {mode.rendezvous or store_file}: {describe(error)}"
+        ) from error
+
+
+def _store(mode: Mode, rank: int, store_file: Path) -> dist.Store:
+    if mode.rendezvous is None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+        return dist.FileStore(str(store_file), mode.replicas)
+    host, _, port = mode.rendezvous.rpartition(":")
+    # Left to itself the store would listen on every interface.
+    listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
+    return dist.TCPStore(host, int(port), is_master=rank == 0, wait_for_workers=False, master_listen_fd=listener)
+
+
+class Replica(EagerExecutable):
+    """Computes its share of each batch's micro-batches. All then make the same update."""
+
+    def __init__(self, step: Step, device: Eager) -> None:
+        super().__init__(step, device.place, AUTOCAST.get(device.arithmetic))
+        self._rank = dist.get_rank()
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        return self._order("_call", batch, rate, randomness, self.step_number)
+
+    def write_state(self, state: State) -> None:
+        self._order("_write_state", state)
+
+    def follow(self) -> None:
+        while (order := _from_first(None)) is not None:
+            getattr(self, order[0])(*order[1:])
+
+    def _order(self, method: str, *arguments: Any) -> Any:
+        _from_first((method, *arguments))
+        return getattr(self, method)(*arguments)
+
+    def _call(self, batch: Tensors, rate: float, randomness: bool, step_number: int) -> Tensors:
+        self.step_number = step_number
+        with nullcontext() if randomness else switched_off(self.step.module):
+            return super().call(batch, rate, randomness)
+
+    def _write_state(self, state: State) -> None:
+        super().write_state(state)
+
+    def _gradients(self, batch: Tensors) -> Tensors:
+        outputs = merged(self._share(batch, self._rank))
+        # One that only some replicas' data reaches would otherwise leave them waiting for each other.
+        parameters = list(self.step.trainable().values())
+        reached = torch.tensor([float(p.grad is not None) for p in parameters], device=self._place)
+        dist.all_reduce(reached)
+        parameters = [parameter for parameter, count in zip(parameters, reached.tolist()) if count]
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
+        dist.all_reduce(flat)
+        for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters])):
+            parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
+        gathered: list[Any] = [None] * self.step.replicas
+        dist.all_gather_object(gathered, snapshot(outputs))
+        buffers = _from_first(snapshot(dict(self.step.model.named_buffers())))
+        self._set_buffers(buffers)
+        return merged(gathered)
+
+
+def dismiss() -> None:
+    _from_first(None)
+
+
+def _from_first(content: Any) -> Any:
+    box = [content]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+class Replicated(Eager):
+    """An eager device whose training steps are shared with the other replicas."""
+
+    features = Eager.features | {"randomness_switch"}
+
+    def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
+        super().__init__(settings, backend)
+        self.is_reference, self.on_gpu = False, self.place != HOST
+
+    def compile(self, step: Step, folder: Path) -> EagerExecutable:
+        if not step.training:
+            return super().compile(step, folder)
+        replica = Replica(step, self)
+        replica.write_state(replica.read_state())  # another node may have made other weights
+        return replica

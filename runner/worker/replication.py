@@ -1,0 +1,56 @@
+"""The processes of a job with `mode.replicas`. On each node the worker starts that node's other replicas."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from runner.devices import replicas
+from runner.devices.base import Device
+from runner.devices.eager import Eager
+from runner.errors import InvalidInput, JobError
+from runner.files import write_text
+from runner.job import Job
+
+BOOT = Path(__file__).parent / "boot.py"
+
+
+class Team:
+    """The replicas stay in the worker's process group, so whatever ends the worker ends them."""
+
+    def __init__(self, job: Job, device: Device) -> None:
+        if type(device) is not Eager:
+            raise InvalidInput(f"device={job.device.name} does not support mode.replicas; cpu and cuda do")
+        self._job, self._on_this_node = job, job.mode.replicas // job.mode.nodes
+        self._folder = Path(job.folder, "replicas")
+        self.rank = job.mode.node_rank * self._on_this_node + job.local_rank
+        self.device = replicas.Replicated(job.settings, **job.device.options)
+        self._peers = [self._start(number) for number in range(1, self._on_this_node) if job.local_rank == 0]
+
+    def join(self) -> None:
+        torch.set_num_threads(max(torch.get_num_threads() // self._on_this_node, 1))
+        replicas.join(self._job.mode, self.rank, self._folder / "store", self.device.on_gpu, self._require_peers)
+
+    def leave(self) -> None:
+        if self.rank == 0:
+            replicas.dismiss()
+        for peer in self._peers:
+            peer.wait()
+
+    def _start(self, number: int) -> subprocess.Popen[bytes]:
+        job, job_file = self._job, self._folder / f"{number}.json"
+        settings = dataclasses.replace(job.settings, index=(job.settings.index or 0) + number)
+        write_text(job_file, dataclasses.replace(job, settings=settings, local_rank=number).to_json())
+        with Path(os.devnull).open("w") as events:  # it reports to nobody; its errors go to the worker's log
+            command = [sys.executable, "-u", str(BOOT), str(events.fileno()), "run", str(job_file)]
+            return subprocess.Popen(command, pass_fds=[events.fileno()])
+
+    def _require_peers(self) -> None:
+        for number, peer in enumerate(self._peers, start=self.rank + 1):
+            if peer.poll() is not None:
+                raise JobError(f"replica {number} stopped before it had joined; the worker's log says why")
