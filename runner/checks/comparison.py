@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Dict, Iterable, Literal, NamedTuple, Sequence
+from typing import Callable, Dict, Iterable, Literal, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -38,7 +38,8 @@ class Subject(NamedTuple):
         return _PHRASES[self.kind].format(self.name)
 
 
-Observed = Dict[Subject, Tensor]
+# Each tensor is made when it is asked for: all at once, they would be several copies of a large model.
+Observed = Dict[Subject, Callable[[], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,19 @@ def compare(
 
     `rounded` yields reruns of the reference in the device's arithmetic. They are drawn only while some tensor is
     beyond its limit, and widen only the limits of such tensors. `resolution` is the distance that storing a tensor in
-    float32 accounts for.
+    float32 accounts for. A rerun may overwrite the tensors behind `expected`.
     """
     subjects = [subject for subject in expected if subject in actual]
-    sizes = {subject: norm(expected[subject]) for subject in subjects}
-    distances = {subject: _distance(actual[subject], expected[subject]) for subject in subjects}
+    sizes, distances, floors = {}, {}, {}
+    for subject in subjects:
+        tensor = expected[subject]()
+        sizes[subject], distances[subject] = norm(tensor), _distance(actual[subject](), tensor)
+        floors[subject] = FLOORS[subject.kind] * sizes[subject] if tensor.is_floating_point() else 0.0
     small = {kind: NEGLIGIBLE * _typical(sizes, kind) for kind in ("change", "slot")}
 
     def judge(subject: Subject, noise: float | None) -> Difference:
         size, unresolved = sizes[subject], (resolution or {}).get(subject, 0.0)
-        floor = FLOORS[subject.kind] * size if expected[subject].is_floating_point() else 0.0
+        floor = floors[subject]
         allowed = max(floor, NOISE_MULTIPLE * (noise or 0.0)) if tolerance is None else tolerance * size
         negligible = subject.kind != "contrast" and unresolved >= size / 2
         # A gradient that is zero in exact arithmetic, such as that of a bias before BatchNorm, is noise on both sides.
@@ -106,12 +110,13 @@ def compare(
     differences = {subject: judge(subject, None) for subject in subjects}
     noises = dict.fromkeys(subjects, 0.0)
     reruns = iter(rounded)
+    kept = {subject: expected[subject]().clone() for subject in subjects if not differences[subject].passed}
     while beyond := [s for s in subjects if not differences[s].passed and math.isfinite(distances[s])]:
         rerun = next(reruns, None)
         if rerun is None:
             break
         for subject in beyond:
-            noise = _distance(rerun[subject], expected[subject])
+            noise = _distance(rerun[subject](), kept[subject])
             noises[subject] = max(noises[subject], noise if math.isfinite(noise) else 0.0)
             differences[subject] = judge(subject, noises[subject])
     return list(differences.values())

@@ -35,10 +35,10 @@ class InferenceParity:
         contrasted = self._classifier and any((x != x[0]).any() for x in batch.values())
 
         def observe(tensors: Tensors) -> Observed:
-            observed = {Subject("output", key): tensor for key, tensor in tensors.items()}
+            observed: Observed = {Subject("output", key): tensor.detach for key, tensor in tensors.items()}
             if contrasted and "logits" in tensors:
                 logits = tensors["logits"].double().nan_to_num(neginf=0.0)
-                observed[Subject("contrast", "logits")] = logits - logits.mean(0)
+                observed[Subject("contrast", "logits")] = lambda: logits - logits.mean(0)
             return observed
 
         missing = {key: tensor.new_empty(0, 0) for key, tensor in expected.items() if key not in outputs}

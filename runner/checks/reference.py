@@ -37,8 +37,8 @@ class Reference:
             outcomes = EagerExecutable(self.step.copy()).run(BatchSource.repeating(self.step.sample), steps)
             return [outcome.seconds for outcome in outcomes]
 
-    def read_state(self) -> State:
-        return self._executable.read_state()
+    def live_state(self) -> State:
+        return self._executable.live_state()
 
     def write_state(self, state: State) -> None:
         self._executable.write_state(state)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 
 import torch
 
@@ -15,7 +15,7 @@ from runner.devices.base import Arithmetic, Executable
 from runner.errors import listing
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
+from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name, snapshot
 
 STEPS = 2  # dropped momentum shows only in the second
 # The job's own rate may be too small to move a float32 weight, or zero.
@@ -27,16 +27,16 @@ def training_parity(
 ) -> Check:
     """Leaves the executable as it found it, as far as its state can be written."""
     step = reference.step
-    original, initial = executable.read_state(), step.initial_state()
-    executable.write_state(State(woken_parameters(step), step=original.step))
-    # What the device cannot read back, the reference carries on by itself.
-    before = _completed(State({**initial.weights, **woken_parameters(step)}, initial.slots), executable.read_state())
+    original, woken = _without_copies(executable.read_state(), step), woken_parameters(step)
+    executable.write_state(State(woken, step=original.step))
+    reference.write_state(step.initial_state())
+    reference.write_state(State(woken))
     differences: list[Difference] = []
     for _ in range(STEPS):
-        found, before = _probe(executable, reference, before, arithmetic, tolerance)
-        differences += found
+        differences += _probe(executable, reference, arithmetic, tolerance)
     executable.write_state(original)
-    unread = {*initial.weights, *initial.slots} - {*original.weights, *original.slots}
+    whole = reference.live_state()
+    unread = {*whole.weights, *whole.slots} - {*original.weights, *original.slots}
     notes = [f"the device cannot read back {listing(unread)}"] if unread else []
     check = conclude(differences, arithmetic, tolerance, notes)
     if check.passed and unread.issuperset(step.trainable()):
@@ -45,29 +45,39 @@ def training_parity(
 
 
 def _probe(
-    executable: Executable, reference: Reference, before: State, arithmetic: Arithmetic, tolerance: float | None
-) -> tuple[list[Difference], State]:
+    executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None
+) -> list[Difference]:
     step = reference.step
     assert step.optimizer
     rate = RATES[step.optimizer.name]
+    read = executable.read_state()
+    # What the device cannot read back, the reference carries on by itself.
+    carried = _beyond(read, reference.live_state())
+    known_slots = {name: tensor for name, tensor in read.slots.items() if name in reference.live_state().slots}
+    before = State({**read.weights, **carried.weights}, {**known_slots, **carried.slots}, read.step)
 
     def run_reference(rounding: Rounding | None) -> tuple[Tensors, State]:
         reference.write_state(before)
-        return reference.run(step.sample, rate, rounding), reference.read_state()
+        return reference.run(step.sample, rate, rounding), reference.live_state()
 
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
-    after = executable.read_state()
     expected_outputs, expected_after = run_reference(None)
+    carried = _beyond(read, expected_after)
     emphasis = _emphasis(step, expected_after)
 
+    def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        plain = _number(tensor) - _number(before.weights[name])
+        return plain * emphasis[name] if name in emphasis else plain
+
     def observe(outputs: Tensors, state: State) -> Observed:
-        observed = {Subject("slot" if key == GRADIENT_NORM else "output", key): x for key, x in outputs.items()}
+        observed: Observed = {}
+        for key, tensor in outputs.items():
+            observed[Subject("slot" if key == GRADIENT_NORM else "output", key)] = tensor.detach
         for name, tensor in state.weights.items():
-            change = _number(tensor) - _number(before.weights[name])
-            observed[_subject(step, name)] = change * emphasis[name] if name in emphasis else change
+            observed[_subject(step, name)] = functools.partial(change, name, tensor)
         for name, tensor in state.slots.items():
             # The root of Adam's second moment, so that its error is on the gradient's scale.
-            observed[Subject("slot", name)] = tensor.sqrt() if name.endswith("_sq") else tensor
+            observed[Subject("slot", name)] = tensor.sqrt if name.endswith("_sq") else tensor.detach
         return observed
 
     eps = torch.finfo(torch.float32).eps
@@ -77,14 +87,15 @@ def _probe(
         if tensor.is_floating_point()
     }
     differences = compare(
-        observe(outcome.outputs, after),
+        observe(outcome.outputs, executable.read_state()),
         observe(expected_outputs, expected_after),
         (observe(*run_reference(rounding)) for rounding in roundings(arithmetic)),
         resolution=resolution,
         tolerance=tolerance,
         when=f" in step {before.step + 1}",
     )
-    return differences, _completed(expected_after, after)
+    reference.write_state(carried)  # the reruns have changed it
+    return differences
 
 
 def _emphasis(step: Step, state: State) -> Tensors:
@@ -93,9 +104,19 @@ def _emphasis(step: Step, state: State) -> Tensors:
     return {name: moment.sqrt() for name, moment in second_moments.items() if moment is not None and moment.any()}
 
 
-def _completed(assumed: State, read: State) -> State:
-    slots = {name: read.slots.get(name, tensor) for name, tensor in assumed.slots.items()}
-    return dataclasses.replace(read, weights={**assumed.weights, **read.weights}, slots=slots)
+def _beyond(read: State, whole: State) -> State:
+    """A copy of the tensors of `whole` that `read` lacks."""
+    weights = {name: tensor for name, tensor in whole.weights.items() if name not in read.weights}
+    slots = {name: tensor for name, tensor in whole.slots.items() if name not in read.slots}
+    return State(snapshot(weights), snapshot(slots))
+
+
+def _without_copies(state: State, step: Step) -> State:
+    """The same values in next to no memory: as a rule they are the step's own weights, and slots of zeros."""
+    own = {name: tensor.detach() for name, tensor in step.weights().items()}
+    weights = {name: own[name] if torch.equal(own[name], x) else x for name, x in state.weights.items()}
+    slots = {name: x if x.any() else x.new_zeros(()).expand(x.shape) for name, x in state.slots.items()}
+    return State(weights, slots, state.step)
 
 
 def _subject(step: Step, name: str) -> Subject:

@@ -124,7 +124,12 @@ class EagerExecutable(HostDriven):
         return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
 
     def read_state(self) -> State:
-        return State(snapshot(self.step.weights()), snapshot(self._slots), self.step_number)
+        live = self.live_state()
+        return State(snapshot(live.weights), snapshot(live.slots), live.step)
+
+    def live_state(self) -> State:
+        """No copy: the next step changes these tensors."""
+        return State({name: x.detach() for name, x in self.step.weights().items()}, self._slots, self.step_number)
 
     def write_state(self, state: State) -> None:
         assign(self.step.weights(), state.weights)

@@ -80,7 +80,7 @@ class OnnxExecutable(HostDriven):
     """Keeps two copies of the state that changes: each step reads one and writes the other."""
 
     def __init__(self, device: OnnxRuntime, step: Step, model: onnx.ModelProto, path: Path) -> None:
-        super().__init__(step)
+        super().__init__(dataclasses.replace(step, module=torch.nn.Module()))  # which frees a copy of the weights
         self._device, self._model, self._path = device, model, path
         initial = step.initial_state()
         self._weight_names = set(initial.weights)

@@ -27,7 +27,7 @@ def train(trial: Trial) -> None:
     checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
     probe, notes = trial.program_for_checks(executable)
-    initial = executable.read_state().weights
+    initial = {name: tensor.detach() for name, tensor in work.step.weights().items()}
 
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
     if trial.why_no_parity:

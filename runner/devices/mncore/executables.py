@@ -93,7 +93,7 @@ class _Registered(HostDriven):
         for name, value in {**state.weights, **state.slots, **counters}.items():
             if not torch.equal(registered[name], value):
                 assign(registered, {name: value})
-                self.context.get_registered_value_proxy(registered[name]).load_from(value, clone=True)
+                self.context.get_registered_value_proxy(registered[name]).load_from(value.contiguous(), clone=True)
         self.step_number = state.step
 
     def _program(self) -> Program:
