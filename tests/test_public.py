@@ -17,7 +17,10 @@ KEYS = {
     "model.pretrained model.checkpoint model.cache_dir model.num_classes data.workers mode.exporter mode.steps "
     "mode.epochs mode.repeat_batch mode.eval_batch_size mode.min_accuracy mode.tolerance optimizer.lr "
     "optimizer.momentum optimizer.weight_decay optimizer.warmup optimizer.max_grad_norm",
-    "mode=train": "mode.checkpoint_every mode.resume",
+    "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
+    "mode.nodes mode.node_rank mode.rendezvous",
+    "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
+    "model.layers model.hidden model.heads data.text data.vocab",
     "model=mnist_fp8": "model.fp8 model.scale_metric model.scale data.path",
     "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1",
     "model=custom model.factory=a.b data=images data.path=.": "model.factory model.input_shape data.path",

@@ -53,7 +53,7 @@ def test_draws_have_their_distribution_and_switch_off_as_in_the_reference(export
     assert (reference.is_random, reference.stays_random) == (True, False)
 
     torch.testing.assert_close(run(executable, randomness=False)[0]["y0"], reference.run({})["y0"])
-    torch.testing.assert_close(executable.read_state().slots, reference.read_state().slots, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(executable.read_state().slots, reference.live_state().slots, rtol=1e-3, atol=1e-3)
     drawn = run(executable)[0]["y0"]
     assert float(drawn.mean()) == pytest.approx(mean, abs=0.03 * deviation)
     assert float(drawn.std()) == pytest.approx(deviation, rel=0.03)
