@@ -104,20 +104,22 @@ class OnnxExecutable(HostDriven):
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         for name, value in (("learning_rate", rate), ("step", self.step_number), ("randomness", randomness)):
             self._scalars[name][()] = value
+        # A check runs the reference next, which has better use for the memory of the activations.
+        options = _releasing_memory() if self.step.training and not randomness else None
         if self.step.micro_batches == 1:
-            return self._run_graph(batch)
+            return self._run_graph(batch, options)
         outputs = []
         for number, part in enumerate(self.step.split(batch)):
             self._scalars["micro_batch"][()] = number
-            outputs.append(self._run_graph(part))
+            outputs.append(self._run_graph(part, options))
         return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
 
-    def _run_graph(self, batch: Tensors) -> Tensors:
+    def _run_graph(self, batch: Tensors, options: onnxruntime.RunOptions | None) -> Tensors:
         binding = next(self._bindings)
         inputs = {BATCH + key: tensor.contiguous().numpy() for key, tensor in batch.items()}
         outputs = {key: _allocate(info) for key, info in self._outputs.items()}
         _bind(binding, inputs, {OUTPUT + key: array for key, array in outputs.items()})
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, options)
         self._state, self._spare = self._state | self._spare, {name: self._state[name] for name in self._spare}
         return {key: torch.from_numpy(array) for key, array in outputs.items()}
 
@@ -144,6 +146,12 @@ class OnnxExecutable(HostDriven):
             inputs = self._scalars | {STATE + name: now[name] for name in variable}
             _bind(bindings[-1], inputs, {NEXT + name: following[name] for name in self._spare})
         self._bindings = itertools.cycle(bindings)
+
+
+def _releasing_memory() -> onnxruntime.RunOptions:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
 
 
 def _named(values: Sequence[onnx.ValueInfoProto], prefix: str) -> dict[str, onnx.ValueInfoProto]:

@@ -8,7 +8,7 @@ from runner.reports.sweep import commands
 from runner.result import Check, Placement
 from tests.sweep.support import broken, made_up, store_sweep
 
-SLOW = {"step_ms_p50": 150.0, "step_ms_p90": 152.0}
+SLOW = {"step_ms_p50": 200.0, "step_ms_p90": 202.0}
 UNAVAILABLE = dataclasses.replace(broken(verdict="unavailable"), device=Placement("board"))
 
 
@@ -19,8 +19,8 @@ def guessing(probability, index=0):
 
 @pytest.fixture
 def diff(capsys):
-    def run(old, new):
-        exit_code = commands.diff([store_sweep("old", old), store_sweep("new", new)])
+    def run(old, new, *options):
+        exit_code = commands.diff([store_sweep("old", old), store_sweep("new", new), *options])
         return exit_code, capsys.readouterr().out
 
     return run
@@ -68,7 +68,7 @@ def test_a_change_is_listed_and_only_a_regression_exits_1(diff, old, new, headin
     [
         (broken(), broken(message="another line number")),
         (made_up(), made_up(losses=[2.0001, 1.05, 0.45], metrics={"step_ms_p50": 115.0})),
-        (made_up(metrics={"step_ms_p90": 130.0}), made_up(metrics=SLOW)),
+        (made_up(metrics={"step_ms_p90": 140.0}), made_up(metrics=SLOW)),
         (made_up(stand_in=True), made_up(stand_in=True, metrics=SLOW)),
         (guessing(0.9), guessing(0.900001)),
         (made_up(config={"timeout": 1}), made_up(config={"timeout": 2})),
@@ -84,6 +84,12 @@ def test_other_weights_or_hardware_are_warned_of_and_excuse_what_they_explain(di
     assert exit_code == 0
     for words in ("warning: not the same weights", "warning: not the same hardware", "not counted: other weights"):
         assert words in printed
+
+
+@pytest.mark.parametrize(("options", "exit_code"), [((), 0), (("--noise=0.1",), 1)])
+def test_a_slowdown_within_the_machines_noise_is_listed_but_not_counted(diff, options, exit_code):
+    found, printed = diff([made_up()], [made_up(metrics={"step_ms_p50": 150.0})], *options)
+    assert (found, "Slower (1)" in printed) == (exit_code, True)
 
 
 def test_a_key_that_one_side_lacks_is_warned_of(diff):

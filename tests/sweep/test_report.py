@@ -23,7 +23,7 @@ def no_rule(model, module, line):
 @pytest.fixture
 def sweep():
     jobs = [
-        made_up("resnet101", metrics={"step_ms_p50": 9.0}),
+        made_up("resnet101", evidence="ran", metrics={"step_ms_p50": 9.0}),
         made_up("resnet18", known_failure="an old ticket"),
         made_up("resnet18", mode="infer", losses=[]),
         made_up("resnet18", "mncore2", stand_in=True),
@@ -68,7 +68,7 @@ def test_the_csv_keeps_text_as_text_and_gives_a_stand_in_no_times(sweep):
 def test_the_markdown_has_the_matrix_and_no_markup_of_users(sweep):
     text = (sweep / "report.md").read_text()
     assert "| resnet18 | passed | passed | stand-in |" in text
-    assert "| Passed | 1 of 1 | 2 of 6 | 0 of 1 |" in text
+    assert "| Passed | 1 of 1 | 2 of 6, 1 not compared | 0 of 1 |" in text
     assert "## Known failures that now pass\n\n- resnet18 train on board: an old ticket" in text
     assert [part for part in ("<img", "*a*", "[b]", '">|') if part in text] == []
 

@@ -7,7 +7,7 @@ from runner.errors import InvalidInput, listing
 from runner.reports import terminal, wording
 from runner.reports.stored import RESULT, Entry, read_sweep
 from runner.reports.sweep import files, summary
-from runner.reports.sweep.diff import KINDS, compare
+from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, compare
 from runner.reports.sweep.overview import Overview
 from runner.result import EXIT_CODES
 
@@ -30,11 +30,17 @@ def diff(argv: list[str]) -> int:
     )
     parser.add_argument("old", type=_folder, help="the folder of a sweep, or of one job")
     parser.add_argument("new", type=_folder)
-    folders = parser.parse_args(argv)
-    (old, unreadable), (new, also_unreadable) = _read(folders.old), _read(folders.new)
+    parser.add_argument(
+        "--noise",
+        type=float,
+        default=MACHINE_NOISE,
+        help="the share by which this machine's step times vary between identical runs (default: %(default)s)",
+    )
+    options = parser.parse_args(argv)
+    (old, unreadable), (new, also_unreadable) = _read(options.old), _read(options.new)
     for problem in [*unreadable, *also_unreadable]:
         raise InvalidInput(problem)
-    comparison, out = compare(old, new), terminal.console()
+    comparison, out = compare(old, new, options.noise), terminal.console()
     for caveat, jobs in comparison.caveats.items():
         out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow", soft_wrap=True)
     for kind in KINDS:

@@ -27,6 +27,7 @@ CURVE_DRIFT = 0.1  # of the largest loss
 ACCURACY_DRIFT = 0.05
 PARITY_GROWTH, PARITY_SHARE = 10, 1 / 3  # an error that is this many times the old one, and this much of its limit
 SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
+MACHINE_NOISE = 0.9  # between processes on a shared virtual machine, which no single run can measure
 FEWEST_TIMED_STEPS = 3
 
 # Parts of a result's provenance, by what a difference in them makes incomparable.
@@ -55,7 +56,7 @@ class Comparison:
     compared: int
 
 
-def compare(old: Sequence[Entry], new: Sequence[Entry]) -> Comparison:
+def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = MACHINE_NOISE) -> Comparison:
     """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
     keys = variants.telling_keys(old, new)
     before, after = ({variants.identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
@@ -69,7 +70,7 @@ def compare(old: Sequence[Entry], new: Sequence[Entry]) -> Comparison:
         elif identity not in before:
             changes.append(Change("New", job, _state(result)))
         else:
-            pair = _Pair(before[identity], entry, job)
+            pair = _Pair(before[identity], entry, job, machine_noise)
             changes += pair.changes()
             for caveat in pair.caveats():
                 caveats.setdefault(caveat, []).append(job)
@@ -77,7 +78,8 @@ def compare(old: Sequence[Entry], new: Sequence[Entry]) -> Comparison:
 
 
 class _Pair:
-    def __init__(self, old: Entry, new: Entry, job: str) -> None:
+    def __init__(self, old: Entry, new: Entry, job: str, machine_noise: float) -> None:
+        self._machine_noise = machine_noise
         self._old, self._new, self._job = old.result, new.result, job
         ours, theirs = (dict(flattened(result.provenance)) for result in (self._old, self._new))
         self._unlike = [
@@ -123,7 +125,7 @@ class _Pair:
         if drift := next(_drifts(old, new), None):
             excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]
             yield self._gated("Drifted in numerics", drift, excuses)
-        if not new.device.stand_in and (slowdown := _slowdown(old, new)):
+        if not new.device.stand_in and (slowdown := _slowdown(old, new, min(SLOWER_SHARE, self._machine_noise))):
             excuses = [
                 f"other {part}" for part in [*self._unlike, *changed_by] if part not in ("weights", "data", "seed")
             ]
@@ -131,6 +133,8 @@ class _Pair:
                 excuses.append("timed beside other jobs")
             if min(result.provenance.get("timed_steps", 0) for result in (old, new)) < FEWEST_TIMED_STEPS:
                 excuses.append("too few timed steps")
+            if new.metrics["step_ms_p50"] <= (1 + self._machine_noise) * old.metrics["step_ms_p50"]:
+                excuses.append(f"within --noise={self._machine_noise:g}")
             yield self._gated("Slower", slowdown, excuses)
 
     def _gated(self, kind: Kind, detail: str, excuses: Sequence[str]) -> Change:
@@ -175,12 +179,12 @@ def _share_of_limit(result: Result) -> float | None:
     return parity.value / parity.limit if parity and parity.limit and parity.value is not None else None
 
 
-def _slowdown(old: Result, new: Result) -> str | None:
+def _slowdown(old: Result, new: Result, least_share: float) -> str | None:
     was, now = (result.metrics.get("step_ms_p50") for result in (old, new))
     if not (was and now):
         return None
     spread = max(result.metrics.get("step_ms_p90", 0) - result.metrics["step_ms_p50"] for result in (old, new))
-    noise = max(SPREADS * spread, SLOWER_SHARE * was, SLOWER_MS)
+    noise = max(SPREADS * spread, least_share * was, SLOWER_MS)
     if now - was <= noise:
         return None
     return f"a step went from {wording.number(was)} to {wording.number(now)} ms; noise is {wording.number(noise)} ms"

@@ -96,7 +96,8 @@ class Overview:
 
     def passes(self, target: Heading) -> str:
         rows = [row for row in self.rows if row.target == target]
-        return f"{sum(row.outcome == 'passed' for row in rows)} of {len(rows)}"
+        evidence = Counter(row.result.evidence for row in rows if row.outcome == "passed")
+        return f"{evidence.total()} of {len(rows)}" + (f", {evidence['ran']} not compared" if evidence["ran"] else "")
 
     @functools.cached_property
     def causes(self) -> list[tuple[str, list[Row]]]:
