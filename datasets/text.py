@@ -30,7 +30,7 @@ class Text(Dataset):
         if (path is None) == (text is None) or (text is not None and request.training):
             raise InvalidInput("data=text takes either data.path, a corpus, or in inference data.text, with a [MASK]")
         file = Path(vocab) if vocab else download(self._spec.vocabulary_source, "vocab.txt", "Name it with data.vocab")
-        self.vocabulary = read_text(file).replace("\r\n", "\n").rstrip("\n").split("\n")
+        self.vocabulary = [line.strip(" \t") for line in read_text(file).rstrip("\n").split("\n")]
         self._ids = {word: number for number, word in enumerate(self.vocabulary)}
         if not self._ids.keys() >= set(SPECIAL) or len(self.vocabulary) > self._spec.vocabulary_size:
             raise InvalidInput(f"{file} must have {listing(SPECIAL)}, among at most {self._spec.vocabulary_size} lines")

@@ -24,12 +24,11 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, as Windows saves it."""
+    """UTF-8, or UTF-16 with its byte order mark, as Windows saves it. Any line ending becomes a newline."""
     try:
-        content = path.read_bytes()
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        with path.open("rb") as file:
+            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:

@@ -174,7 +174,7 @@ def test_any_bytes_with_a_right_checksum_give_an_example_or_a_clear_error(at, re
 
 @pytest.fixture
 def vocab():
-    Path("vocab.txt").write_text("\n".join(WORDS) + "\n")
+    Path("vocab.txt").write_text(" \r\n".join(WORDS) + "\n")
     return (*SMALL, "data=text", "data.vocab=vocab.txt")
 
 
@@ -199,9 +199,7 @@ def test_text_that_does_not_fit_is_refused(vocab, override, message):
 
 @pytest.mark.usefixtures("vocab")
 def test_a_corpus_gives_pairs_that_are_labelled_1_if_random():
-    Path("corpus.txt").write_bytes(
-        ("the cat\r\ncat sat\r\n\r\n" * 60 + "dog dog\r\ndog dogs\r\n \r\n" * 60).encode("utf-16")
-    )
+    Path("corpus.txt").write_bytes(("the cat\rcat sat\r\r" * 60 + "dog dog\r\ndog dogs\r\n \r\n" * 60).encode("utf-16"))
     text = Text(REQUEST, "corpus.txt", vocab="vocab.txt")
     mixed = []
     for example in map(text.example, range(len(text))):
