@@ -142,7 +142,7 @@ def test_names_stay_text_in_the_spreadsheet():
         ([*CONVNET, *images("data/red"), "mode=train"], "a folder for each class"),
         ([*custom("two_classes"), *images("data"), "mode=train"], "3 classes, but the model has only 2 outputs"),
         (["model=linear", "data=samples"], "inputs of shape [784]"),
-        ([*custom("regression"), "data=samples"], "a batch of its own"),
+        ([*custom("regression"), "data=samples"], "other inputs"),
     ],
 )
 def test_unusable_data_is_named(overrides, message):

@@ -125,7 +125,9 @@ def test_a_timeout_takes_the_workers_children_too(mlflow):
 @pytest.mark.usefixtures("mlflow")
 def test_an_sdk_comes_from_its_activation_script_and_the_environment():
     script = Path("it's a $(touch executed) script.sh")
-    script.write_text(f'export PYTHONPATH="{ROOT}/tests/doubles"\necho activated\n')
+    script.write_text(
+        f'export PATH="{Path(sys.executable).parent}:$PATH" PYTHONPATH="{ROOT}/tests/doubles"\necho activated\n'
+    )
     device = ("device=mncore2", "device.env.MLSDK_DOUBLE_VERSION=early", "mode.exporter=legacy")
     done = command("model=linear", "mode=train", *device, OUT, RUNNER_MNCORE_ACTIVATE=str(script))
     assert done.returncode == 0, done.stdout
