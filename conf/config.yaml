@@ -14,6 +14,11 @@ defaults:
 batch_size: 8
 seed: 0
 timeout: null
+executable: null
+cache_dir: ${oc.env:RUNNER_CACHE_DIR,${runner.default_cache:}}
+cache_limit_gb: 10
+profile: false
+locate: false
 fail_fast: false
 retry_failed: false
 known_failures: null
@@ -23,6 +28,7 @@ device:
   activate: null
   env: {}
   index: null
+  threads: null
   precision: null
   options: {}
   stand_in: null
@@ -48,6 +54,11 @@ optimizer:
 
 mode:
   exporter: ${runner.default_exporter:}
+  target: infer
+  export_weights: true
+  save_executable: false
+  reload: false
+  compare_steps: null
   steps: null
   epochs: null
   repeat_batch: null

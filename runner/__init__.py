@@ -1,10 +1,22 @@
 """Compile a PyTorch model for an accelerator, prove it against eager PyTorch, and record the verdict."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from runner.api import Compiled, Optimizer, compile, load  # noqa: A004
+
+__all__ = ["Compiled", "Optimizer", "__version__", "compile", "load"]
 __version__ = "0.1.0"
 
 # A checkout keeps conf/, models/ and datasets/ beside this package; a wheel has them inside it.
 if not (Path(__file__).parent / "conf").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> Any:
+    """The API needs torch, which the command line's supervisor never imports."""
+    if name not in __all__:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(importlib.import_module("runner.api"), name)

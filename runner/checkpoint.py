@@ -14,9 +14,10 @@ import safetensors
 import safetensors.torch
 import torch
 
-from runner.errors import InvalidInput, describe, listing
+from runner.errors import InvalidInput, describe
 from runner.files import atomically
 from runner.step import State, Tensors
+from runner.weights import misfit
 
 FORMAT = 1
 METADATA_KEY = "runner_checkpoint"
@@ -30,30 +31,22 @@ class Checkpoint:
     course: dict[str, Any]  # what decides the steps to come, by config key
 
     def save(self, folder: Path) -> None:
-        tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64)}
-        for part, named in (("weights", self.state.weights), ("slots", self.state.slots)):
-            tensors.update({f"{part}/{name}": tensor for name, tensor in named.items()})
+        tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), **flat_tensors(self.state)}
         ours = {"format": FORMAT, "step": self.state.step, "course": self.course}
         with atomically(folder / FOLDER / FILE) as partial:
             safetensors.torch.save_file(tensors, str(partial), {METADATA_KEY: json.dumps(ours)})
 
     def require_fit(self, expected: State) -> None:
         stored, wanted = ({**state.weights, **state.slots} for state in (self.state, expected))
-        faults = {
-            "missing": wanted.keys() - stored.keys(),
-            "not in this job": stored.keys() - wanted.keys(),
-            "of another shape": {name for name in wanted.keys() & stored if wanted[name].shape != stored[name].shape},
-        }
-        if any(faults.values()):
-            found = "; ".join(f"{fault}: {listing(names, 3)}" for fault, names in faults.items() if names)
-            raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {found}")
+        if faults := misfit(stored, wanted, "this job"):
+            raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
     """`path` is the file, its folder, or the job's output folder."""
     file = next((each for each in (path / FOLDER / FILE, path / FILE, path) if each.is_file()), None)
     if file is None:
-        raise InvalidInput(f"mode.resume: there is no checkpoint in {path}")
+        raise InvalidInput(f"{key}: there is no checkpoint in {path}")
     try:
         with safetensors.safe_open(str(file), "pt") as opened:
             metadata = opened.metadata() or {}
@@ -63,11 +56,27 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if ours["format"] > FORMAT:
             raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
         tensors = safetensors.torch.load_file(str(file))
-        state = State(_part(tensors, "weights/"), _part(tensors, "slots/"), ours["step"])
-        return Checkpoint(state, tensors["losses"].tolist(), ours["course"])
+        return Checkpoint(state_from(tensors, ours["step"]), tensors["losses"].tolist(), ours["course"])
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
         raise InvalidInput(f"cannot read the checkpoint {file}: {describe(error)}") from error
 
 
-def _part(tensors: Tensors, prefix: str) -> Tensors:
+def is_checkpoint(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(str(path), "pt") as opened:
+            return METADATA_KEY in (opened.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def flat_tensors(state: State) -> Tensors:
+    parts = {"weights": state.weights, "slots": state.slots}
+    return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+
+
+def state_from(tensors: Tensors, step: int) -> State:
+    return State(under_prefix(tensors, "weights/"), under_prefix(tensors, "slots/"), step)
+
+
+def under_prefix(tensors: Tensors, prefix: str) -> Tensors:
     return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -5,12 +5,19 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
+import sysconfig
 from typing import Any, Callable, TypeVar, cast
 
 from runner.errors import InvalidInput, JobError, suggest
 from runner.job import Plugin
 
 T = TypeVar("T")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file is a library's, which its version stands for, and not the user's."""
+    return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def resolve(dotted: str, missing_package: type[JobError] = InvalidInput) -> Any:

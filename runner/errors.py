@@ -10,6 +10,7 @@ Verdict = Literal[
     "passed", "failed", "invalid", "unavailable", "error", "crashed", "timeout", "mismatch", "interrupted", "skipped"
 ]
 Stage = Literal["setup", "data", "export", "compile", "run", "check"]
+Phase = Literal["forward", "backward", "update"]
 
 
 class JobError(Exception):
@@ -31,6 +32,12 @@ class DeviceUnavailable(JobError):
 
 class DeviceAbsent(DeviceUnavailable):
     """This machine has no trace of the device. Only this permits a stand-in."""
+
+
+class VersionMismatch(JobError):
+    """The SDK and the cluster are of versions that do not work together."""
+
+    verdict: Verdict = "mismatch"
 
 
 class ExportError(JobError):

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Callable, Dict
 
 from runner.errors import Stage, Verdict
-from runner.result import Check, Placement, Result
+from runner.result import Check, Located, Placement, Result, Suspect
 
 Event = Dict[str, Any]
 
@@ -42,6 +42,9 @@ class Reporter:
         self.checks[name] = check
         self._send({"kind": "check", "name": name, "check": dataclasses.asdict(check)})
 
+    def located(self, located: Located) -> None:
+        self._send({"kind": "located", "located": dataclasses.asdict(located)})
+
     def source(self, path: str) -> None:
         self._send({"kind": "source", "path": path})
 
@@ -61,6 +64,8 @@ def apply(event: Event, result: Result) -> None:
         result.losses.append(event["metrics"]["loss"])
     elif kind == "check":
         result.checks[event["name"]] = Check(**event["check"])
+    elif kind == "located":
+        result.located = Located(**{**event["located"], "tried": [Suspect(**s) for s in event["located"]["tried"]]})
     elif kind == "placement":
         result.device = Placement(**event["placement"])
     elif kind == "warning":

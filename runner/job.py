@@ -10,12 +10,16 @@ from typing import Any, Literal
 from runner.optimizer import Optimizer
 
 Exporter = Literal["fx2onnx", "legacy"]
+Target = Literal["infer", "train"]
 ScaleMetric = Literal["amax", "manual_scale", "mse"]
 LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
+DEVICE_MODES = ("check", "conformance")  # they bring their own models, and read no model or data keys
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = (
     "timeout",
+    "cache_dir",
+    "cache_limit_gb",
     "fail_fast",
     "retry_failed",
     "known_failures",
@@ -42,6 +46,9 @@ class DeviceSettings:
     precision: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for the compiler
     exporter: Exporter = "fx2onnx"
+    threads: int | None = None  # on the host
+    compile_only: bool = False  # nothing will run, so the hardware need not be there
+    profile: bool = False  # a profile will be asked for, which some compilers must know
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,13 @@ class Fp8:
 class Mode:
     """All modes share these keys, so that a sweep can cross modes. The metadata holds their ranges."""
 
-    name: Literal["infer", "train"]
+    name: Literal["infer", "train", "compile", "check", "conformance"]
     exporter: Exporter = "fx2onnx"
+    target: Target = "infer"  # of `compile`
+    export_weights: bool = True
+    save_executable: bool = False
+    reload: bool = False
+    compare_steps: int | None = field(default=None, metadata={"gt": 0})
     steps: int | None = field(default=None, metadata={"gt": 0})
     epochs: int | None = field(default=None, metadata={"gt": 0})
     repeat_batch: bool | None = None
@@ -78,6 +90,11 @@ class Mode:
     node_rank: int = field(default=0, metadata={"ge": 0})
     rendezvous: str | None = None  # host:port on the first node
 
+    @property
+    def trains(self) -> bool:
+        """Whether the job's model gets a training step."""
+        return (self.target if self.name == "compile" else self.name) == "train"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -85,7 +102,7 @@ class Job:
     settings: DeviceSettings
     stand_in: Plugin | None  # runs the job if the machine has no trace of the device
     allow_fallback: bool
-    model: Plugin
+    model: Plugin | None  # None where an executable comes without it
     weights: WeightsSource
     fp8: Fp8 | None  # of the model's linear layers
     data: Plugin
@@ -97,16 +114,20 @@ class Job:
     folder: str
     import_paths: list[str]
     main_versions: dict[str, str]  # of the supervisor's environment, whichever interpreter runs the worker
+    executable: str | None = None
+    cache_dir: str | None = None
+    cache_limit_gb: float = 0.0
+    locate: bool = False
     local_rank: int = 0  # among the replicas of this node
 
     @property
     def replicas(self) -> int:
-        return self.mode.replicas if self.mode.name == "train" else 1
+        return self.mode.replicas if self.mode.trains else 1
 
     @property
     def micro_batches(self) -> int:
         """In each update, over all replicas."""
-        total = self.mode.global_batch_size if self.mode.name == "train" else None
+        total = self.mode.global_batch_size if self.mode.trains else None
         return total // self.batch_size if total else self.replicas
 
     @property

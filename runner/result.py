@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Iterator, Literal, Mapping
 
-from runner.errors import Stage, Verdict
+from runner.errors import Phase, Stage, Verdict
 from runner.files import write_text
 from runner.job import INCIDENTAL
 
@@ -61,6 +61,28 @@ class Crash:
     stderr_tail: list[str]
 
 
+@dataclass(frozen=True)
+class Suspect:
+    """A module that was tried alone."""
+
+    module: str
+    type: str
+    wrong: bool | None  # None if it could not be judged
+    error: float | None = None  # as parity measures it
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Located:
+    module: str  # as `named_modules` gives it; empty for the whole model
+    type: str
+    phase: Phase | None
+    error: float | None  # None where it does not compile, or gives no finite values
+    alone: bool  # false if it is only the smallest wrong module around parts that are each right
+    message: str
+    tried: list[Suspect] = field(default_factory=list)
+
+
 @dataclass
 class Result:
     device: Placement
@@ -77,6 +99,10 @@ class Result:
     predictions: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     crash: Crash | None = None
+    located: Located | None = None
+    loss_curves: dict[str, list[float]] = field(default_factory=dict)
+    profile: list[dict[str, Any]] = field(default_factory=list)
+    executable: str | None = None  # the file that the job wrote
     cache_hit: bool = False
     mlflow_run_id: str | None = None
     versions: dict[str, str] = field(default_factory=dict)

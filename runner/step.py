@@ -40,6 +40,7 @@ class Step:
     micro_batches: int = 1  # equal parts of each batch, whose gradients are averaged into one update
     replicas: int = 1  # among which those are divided; the first one's buffers count
     device_iterations: int = 1  # updates for each call from the host
+    has_code: bool = True  # false for a loaded executable's, whose module holds the tensors and cannot be called
 
     @property
     def training(self) -> bool:
@@ -99,6 +100,11 @@ def merged(outputs: Sequence[Tensors]) -> Tensors:
         key: torch.cat(xs) if xs[0].ndim and key != "loss" else torch.stack(xs).float().mean(0)
         for key, xs in parts.items()
     }
+
+
+def signature(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """The type and shape of each, as people read them."""
+    return {name: f"{str(x.dtype).rpartition('.')[2]}{list(x.shape)}" for name, x in tensors.items()}
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

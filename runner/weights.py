@@ -24,7 +24,7 @@ METADATA_KEY = "runner"
 
 @dataclass(frozen=True)
 class WeightsFile:
-    path: Path
+    path: Path | str  # as messages name it
     tensors: Tensors
     classes: list[str] | None = None  # what the head's outputs stand for
     source: str | None = None  # where cached weights first came from
@@ -32,23 +32,30 @@ class WeightsFile:
     def load_into(self, model: nn.Module, *, new_head: int | None = None, advice: str = "") -> None:
         """Load every tensor or refuse. The tensors of a head with `new_head` outputs may keep their fresh values."""
         own = model.state_dict()
-        reshaped = {name for name, tensor in self.tensors.items() if name in own and own[name].shape != tensor.shape}
-        head = {name for name in reshaped if own[name].shape[:1] == (new_head,)}
-        tensors = {**self.tensors, **{name: own[name] for name in head}}
+        unstored = dict(model.named_buffers()).keys() - own.keys()  # a device's state has these, a state dict has not
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in unstored}
+        reshaped = {name for name, tensor in tensors.items() if name in own and own[name].shape != tensor.shape}
+        tensors.update({name: own[name] for name in reshaped if own[name].shape[:1] == (new_head,)})
         loaded = {own[name].data_ptr() for name in tensors if name in own}  # a tied tensor may be stored once
-        missing = {name for name, tensor in own.items() if tensor.data_ptr() not in loaded}
-        faults = {
-            "missing": [name for name in missing if not name.endswith("num_batches_tracked")],
-            "not in the model": list(tensors.keys() - own.keys()),
-            "of another shape": [
-                f"{name} {list(tensors[name].shape)} (the model's is {list(own[name].shape)})"
-                for name in reshaped - head
-            ],
-        }
-        if any(faults.values()):
-            found = "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
-            raise InvalidInput(f"{self.path} does not fit the model. Tensors {found}. {advice}")
+        optional = {name for name, x in own.items() if x.data_ptr() in loaded or name.endswith("num_batches_tracked")}
+        wanted = {name: tensor for name, tensor in own.items() if name in tensors or name not in optional}
+        if faults := misfit(tensors, wanted, "the model"):
+            raise InvalidInput(f"{self.path} does not fit the model. Tensors {faults}. {advice}")
         model.load_state_dict(tensors, strict=False)
+
+
+def misfit(given: Tensors, wanted: Tensors, owner: str) -> str:
+    """How the names and shapes of `given` differ from those that `owner` wants; empty if they do not."""
+    faults = {
+        "missing": list(wanted.keys() - given.keys()),
+        f"not in {owner}": list(given.keys() - wanted.keys()),
+        "of another shape": [
+            f"{name} {list(given[name].shape)} ({owner}'s is {list(tensor.shape)})"
+            for name, tensor in wanted.items()
+            if name in given and given[name].shape != tensor.shape
+        ],
+    }
+    return "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
 
 
 def read_weights(path: Path) -> WeightsFile:

@@ -10,6 +10,7 @@ os.environ.update(TELEMETRY_OFF, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 for name in list(os.environ):
     if name.startswith(("RUNNER_", "MNCORE_", "MNIST_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
         del os.environ[name]
+os.environ["RUNNER_CACHE_DIR"] = "cache"  # in the working directory of each test, never the user's
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=4, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from runner import events
 from runner.result import Placement, Result
-from runner.supervisor import command_line
+from runner.supervisor import command_line, shipped
 from runner.supervisor.plan import make_plan
 from runner.worker.main import run_to_verdict
 
@@ -37,13 +37,13 @@ def plan(*overrides):
         with open_dict(config):
             run = config.pop("hydra")
         run.runtime.output_dir = tempfile.mkdtemp(dir=Path.cwd())
-        return make_plan(config, run)
+        return make_plan(*shipped.adopt(config, run))
 
 
 def run_job(*overrides):
     """The worker's result, with the job's output folder as `folder`."""
     job = plan(*overrides).job
-    result = Result(Placement(job.device.name), job.model.name, job.mode.name)
+    result = Result(Placement(job.device.name), job.model.name if job.model else "", job.mode.name)
     run_to_verdict(job, events.Reporter(lambda event: events.apply(json.loads(json.dumps(event)), result)))
     result.folder = Path(job.folder)
     return result

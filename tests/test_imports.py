@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 SUPERVISOR_ONLY = ("runner.__main__", "runner.cli", "runner.supervisor", "runner.sweep", "runner.reports")
 ONNX_ONLY = ("runner.export", "runner.devices.onnxruntime")
+API_ONLY = ("runner.api", "runner.device_options")
 WORKER_PACKAGES = {"torch", "numpy", "safetensors", "PIL", "timm", "huggingface_hub", "tokenizers"}
 
 
@@ -23,7 +24,9 @@ MODULES = dict(modules())
 
 def imports_of(name):
     found = set()
-    for node in ast.walk(ast.parse(MODULES[name].read_text())):
+    tree = ast.parse(MODULES[name].read_text())
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -46,7 +49,7 @@ def packages(names):
 
 
 def test_a_vendors_worker_needs_only_the_documented_packages():
-    worker = [name for name in MODULES if not name.startswith(SUPERVISOR_ONLY + ONNX_ONLY)]
+    worker = [name for name in MODULES if not name.startswith(SUPERVISOR_ONLY + ONNX_ONLY + API_ONLY)]
     assert packages(worker) == WORKER_PACKAGES
 
 
@@ -64,6 +67,7 @@ def test_modes_and_checks_know_no_device_but_the_reference(layer):
     assert {name for name in reached if name.startswith("runner.devices.")} == {
         "runner.devices.base",
         "runner.devices.eager",
+        "runner.devices.eager_profile",
     }
 
 

@@ -13,10 +13,17 @@ from torch import Tensor
 from runner.errors import listing
 from runner.result import Check
 
-Kind = Literal["output", "contrast", "buffer", "change", "slot"]
+Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve"]
 
 # Relative errors that always pass. A gradient's is wide because one ReLU that flips moves it by up to 1%.
-FLOORS: dict[Kind, float] = {"output": 1e-4, "contrast": 1e-3, "buffer": 1e-3, "change": 3e-2, "slot": 3e-2}
+FLOORS: dict[Kind, float] = {
+    "output": 1e-4,
+    "contrast": 1e-3,
+    "buffer": 1e-3,
+    "change": 3e-2,
+    "slot": 3e-2,
+    "curve": 1e-2,
+}
 NOISE_MULTIPLE = 3.0
 BLIND = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
@@ -27,6 +34,7 @@ _PHRASES: dict[Kind, str] = {
     "buffer": "the change of buffer {}",
     "change": "the change of {}",
     "slot": "optimizer state {}",
+    "curve": "the curve of the {}",
 }
 
 
@@ -77,7 +85,7 @@ class Difference:
 def compare(
     actual: Observed,
     expected: Observed,
-    rounded: Iterable[Observed],
+    rounded: Iterable[Observed] | None,
     *,
     resolution: dict[Subject, float] | None = None,
     tolerance: float | None = None,
@@ -87,7 +95,8 @@ def compare(
 
     `rounded` yields reruns of the reference in the device's arithmetic. They are drawn only while some tensor is
     beyond its limit, and widen only the limits of such tensors. `resolution` is the distance that storing a tensor in
-    float32 accounts for. A rerun may overwrite the tensors behind `expected`.
+    float32 accounts for. A rerun may overwrite the tensors behind `expected`. None stands for a device held against
+    itself, whose noise cannot be measured apart from its faults.
     """
     subjects = [subject for subject in expected if subject in actual]
     sizes, distances, floors = {}, {}, {}
@@ -103,13 +112,14 @@ def compare(
         allowed = max(floor, NOISE_MULTIPLE * (noise or 0.0)) if tolerance is None else tolerance * size
         negligible = subject.kind != "contrast" and unresolved >= size / 2
         # A gradient that is zero in exact arithmetic, such as that of a bias before BatchNorm, is noise on both sides.
-        if noise is not None and size < small.get(subject.kind, 0.0) and NOISE_MULTIPLE * noise >= floor:
+        is_noisy = rounded is None or (noise is not None and NOISE_MULTIPLE * noise >= floor)
+        if is_noisy and size < small.get(subject.kind, 0.0):
             allowed, negligible = max(allowed, small[subject.kind]), True
         return Difference(subject, size, distances[subject], allowed + unresolved, negligible, when)
 
     differences = {subject: judge(subject, None) for subject in subjects}
     noises = dict.fromkeys(subjects, 0.0)
-    reruns = iter(rounded)
+    reruns = iter(rounded or ())
     kept = {subject: expected[subject]().clone() for subject in subjects if not differences[subject].passed}
     while beyond := [s for s in subjects if not differences[s].passed and math.isfinite(distances[s])]:
         rerun = next(reruns, None)

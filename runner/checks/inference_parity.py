@@ -26,6 +26,7 @@ class InferenceParity:
         self._differences: list[Difference] = []
         self._batches = 0
         self._misranked: list[str] = []
+        self.failed_batch: Tensors | None = None  # the first
 
     def add(self, batch: Tensors, outputs: Tensors, names: dict[int, str]) -> Tensors:
         """Compare one batch, and return the reference's outputs. `names` has the logits' rows but for padding."""
@@ -50,6 +51,8 @@ class InferenceParity:
             when=f" in batch {self._batches}",
         )
         self._differences += differences
+        if self.failed_batch is None and not all(difference.passed for difference in differences):
+            self.failed_batch = batch
         if self._classifier:
             limit = next(difference.limit for difference in differences if difference.subject == LOGITS)
             agreed = _ranked_alike(outputs["logits"], expected["logits"], limit)

@@ -24,13 +24,12 @@ def measure_loss(
 
     That is one exact number, unless the model stays random: then it is measured repeatedly.
     """
-    original = executable.read_state()
-    executable.write_state(State(weights, step=original.step))
     losses = []
-    for _ in range(RANDOM_REPEATS if stays_random else 1):
-        outcomes = executable.run(source, batches, schedule=Schedule(0.0), randomness=False)
-        losses.append(sum(float(outcome.outputs["loss"]) for outcome in outcomes) / batches)
-    executable.write_state(original)
+    with executable.restoring_state() as original:
+        executable.write_state(State(weights, step=original.step))
+        for _ in range(RANDOM_REPEATS if stays_random else 1):
+            outcomes = executable.run(source, batches, schedule=Schedule(0.0), randomness=False)
+            losses.append(sum(float(outcome.outputs["loss"]) for outcome in outcomes) / batches)
     return losses
 
 

@@ -24,8 +24,7 @@ def without_randomness(step: Step) -> Step:
     """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
     calm = step.copy()
     calm.module.forward = functools.partial(_call_with_means, calm.module.forward)
-    for dropout in _dropouts(calm.module):  # a pass that is recomputed runs outside `forward`
-        dropout.p = 0.0
+    _zero_dropouts(calm.module)
     return calm
 
 
@@ -39,17 +38,19 @@ def _call_with_means(forward: Callable[..., Any], **batch: Tensor) -> Any:
         return forward(**batch)
 
 
-def _dropouts(module: nn.Module) -> list[nn.Dropout]:
-    return [each for each in module.modules() if type(each) is nn.Dropout]
+def _zero_dropouts(module: nn.Module) -> dict[nn.Dropout, float]:
+    """A pass that is recomputed runs outside `forward`, and so outside `_Means`. Returns their probabilities."""
+    probabilities = {each: each.p for each in module.modules() if type(each) is nn.Dropout}
+    for dropout in probabilities:
+        dropout.p = 0.0
+    return probabilities
 
 
 @contextmanager
 def switched_off(module: nn.Module) -> Iterator[None]:
     """The same for the module itself, within the block."""
-    probabilities = {dropout: dropout.p for dropout in _dropouts(module)}
+    probabilities = _zero_dropouts(module)
     try:
-        for dropout in probabilities:
-            dropout.p = 0.0
         with _Means():
             yield
     finally:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
-from runner.checks.comparison import Difference, Observed, Subject, compare, conclude, norm
+from runner.checks.comparison import Difference, compare, conclude
+from runner.checks.observing import StepView
 from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
 from runner.checks.waking import woken_parameters
@@ -15,7 +14,7 @@ from runner.devices.base import Arithmetic, Executable
 from runner.errors import listing
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name, snapshot
+from runner.step import State, Step, Tensors, snapshot
 
 STEPS = 2  # dropped momentum shows only in the second
 # The job's own rate may be too small to move a float32 weight, or zero.
@@ -25,6 +24,12 @@ RATES = {"sgd": 1e-2, "adamw": 1e-3}
 def training_parity(
     executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None
 ) -> Check:
+    return probe_training(executable, reference, arithmetic, tolerance)[0]
+
+
+def probe_training(
+    executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None
+) -> tuple[Check, list[Difference]]:
     """Leaves the executable as it found it, as far as its state can be written."""
     step = reference.step
     original, woken = _without_copies(executable.read_state(), step), woken_parameters(step)
@@ -40,8 +45,8 @@ def training_parity(
     notes = [f"the device cannot read back {listing(unread)}"] if unread else []
     check = conclude(differences, arithmetic, tolerance, notes)
     if check.passed and unread.issuperset(step.trainable()):
-        return Check(None, reason="the device cannot read back any parameter", notes=notes)
-    return check
+        check = Check(None, reason="the device cannot read back any parameter", notes=notes)
+    return check, differences
 
 
 def _probe(
@@ -63,45 +68,17 @@ def _probe(
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
     expected_outputs, expected_after = run_reference(None)
     carried = _beyond(read, expected_after)
-    emphasis = _emphasis(step, expected_after)
-
-    def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        plain = _number(tensor) - _number(before.weights[name])
-        return plain * emphasis[name] if name in emphasis else plain
-
-    def observe(outputs: Tensors, state: State) -> Observed:
-        observed: Observed = {}
-        for key, tensor in outputs.items():
-            observed[Subject("slot" if key == GRADIENT_NORM else "output", key)] = tensor.detach
-        for name, tensor in state.weights.items():
-            observed[_subject(step, name)] = functools.partial(change, name, tensor)
-        for name, tensor in state.slots.items():
-            # The root of Adam's second moment, so that its error is on the gradient's scale.
-            observed[Subject("slot", name)] = tensor.sqrt if name.endswith("_sq") else tensor.detach
-        return observed
-
-    eps = torch.finfo(torch.float32).eps
-    resolution = {
-        _subject(step, name): 2 * eps * norm(tensor * emphasis.get(name, 1))
-        for name, tensor in expected_after.weights.items()
-        if tensor.is_floating_point()
-    }
+    view = StepView(step, before, expected_after)
     differences = compare(
-        observe(outcome.outputs, executable.read_state()),
-        observe(expected_outputs, expected_after),
-        (observe(*run_reference(rounding)) for rounding in roundings(arithmetic)),
-        resolution=resolution,
+        view.observe(outcome.outputs, executable.read_state()),
+        view.observe(expected_outputs, expected_after),
+        (view.observe(*run_reference(rounding)) for rounding in roundings(arithmetic)),
+        resolution=view.resolution,
         tolerance=tolerance,
         when=f" in step {before.step + 1}",
     )
     reference.write_state(carried)  # the reruns have changed it
     return differences
-
-
-def _emphasis(step: Step, state: State) -> Tensors:
-    """Adam moves a weight as far for a gradient that is only noise, so each change counts by its gradient's size."""
-    second_moments = {name: state.slots.get(slot_name(name, "exp_avg_sq")) for name in step.trainable()}
-    return {name: moment.sqrt() for name, moment in second_moments.items() if moment is not None and moment.any()}
 
 
 def _beyond(read: State, whole: State) -> State:
@@ -117,13 +94,3 @@ def _without_copies(state: State, step: Step) -> State:
     weights = {name: own[name] if torch.equal(own[name], x) else x for name, x in state.weights.items()}
     slots = {name: x if x.any() else x.new_zeros(()).expand(x.shape) for name, x in state.slots.items()}
     return State(weights, slots, state.step)
-
-
-def _subject(step: Step, name: str) -> Subject:
-    owner, _, attribute = name.rpartition(".")
-    is_parameter = isinstance(getattr(step.model.get_submodule(owner), attribute), torch.nn.Parameter)
-    return Subject("change" if is_parameter else "buffer", name)
-
-
-def _number(x: torch.Tensor) -> torch.Tensor:
-    return x if x.is_floating_point() else x.long()

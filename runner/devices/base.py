@@ -5,27 +5,36 @@ from __future__ import annotations
 import itertools
 import time
 from abc import ABC, abstractmethod
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Literal, Sequence
+from typing import Any, Iterator, Literal, Sequence
 
 from runner.data import BatchSource
 from runner.errors import InvalidInput
 from runner.job import DeviceSettings
 from runner.optimizer import Schedule
-from runner.step import State, Step, Tensors
+from runner.origins import Origin
+from runner.step import State, Step, Tensors, signature
+from runner.weights import fingerprint
 
 # The format to which the operands of convolutions and matrix products are rounded.
 Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half"]
 
 Feature = Literal[
+    "adamw",
     "warmup",  # the learning rate can change with every step
     "max_grad_norm",
     "accumulation",  # Step.micro_batches
+    "replicas",
     "device_iterations",
+    "resume",  # the optimizer's state can be read and written
     "recompute",  # torch.utils.checkpoint saves memory
     "fp8",  # it computes the emulation in runner/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
+    "executables",  # Executable.save and Device.load
+    "profile",  # Executable.profile
+    "threads",  # DeviceSettings.threads
 ]
 
 
@@ -33,6 +42,16 @@ Feature = Literal[
 class Outcome:
     outputs: Tensors  # on the host
     seconds: float  # until the device had finished; without loading the data
+
+
+@dataclass(frozen=True)
+class Span:
+    """One operator of a program and, in a profile, one execution of it."""
+
+    operator: str
+    origin: Origin
+    start: float | None = None  # seconds on any one clock
+    seconds: float | None = None
 
 
 class Executable(ABC):
@@ -46,11 +65,33 @@ class Executable(ABC):
 
     @abstractmethod
     def read_state(self) -> State:
-        """A copy of the state, without the tensors that the device cannot read back."""
+        """Between runs: a copy of the state, without the tensors that the device cannot read back."""
 
     @abstractmethod
     def write_state(self, state: State) -> None:
-        """Set the step number and the tensors that `state` holds. The others keep their values."""
+        """Between runs: set the step number and the tensors that `state` holds. The others keep their values."""
+
+    def save(self, folder: Path, *, alone: bool) -> None:
+        """Write what `Device.load` needs, but for the state. `alone`: it may be loaded without the model's code."""
+        raise NotImplementedError
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        """Take `steps` steps and time their operators. The vendor's own profile goes into `folder`."""
+        raise NotImplementedError
+
+    def operators(self) -> list[Span]:
+        """Those of the program, without times, if the device knows where they come from."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds on the device."""
+
+    @contextmanager
+    def restoring_state(self) -> Iterator[State]:
+        """Yields the state, and writes it back after the block."""
+        original = self.read_state()
+        yield original
+        self.write_state(original)
 
 
 class HostDriven(Executable):
@@ -68,10 +109,7 @@ class HostDriven(Executable):
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
     ) -> Iterator[Outcome]:
         schedule = schedule or self.step.schedule
-        expected = _signature(self.step.sample)
-        for batch in itertools.islice(source.open(), steps):
-            if _signature(batch) != expected:
-                raise InvalidInput(f"the step was compiled for {expected}, but a batch has {_signature(batch)}")
+        for batch in static_batches(source, steps, self.step.sample):
             started = time.perf_counter()
             outputs = self.call(batch, schedule.rate(self.step_number), randomness)
             self.step_number += 1
@@ -85,8 +123,11 @@ class Device(ABC):
     """
 
     arithmetic: Arithmetic = "fp32"
-    features: frozenset[Feature] = frozenset()
+    features: frozenset[Feature] = frozenset({"adamw", "resume"})
     is_reference = False  # eager float32 PyTorch on the CPU, which cannot be checked against itself
+    only_lowers = False  # `compile` stops short of a program, so nothing can run
+    compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
+    run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load
 
     def __init__(self, settings: DeviceSettings) -> None:
         self.settings = settings
@@ -98,13 +139,21 @@ class Device(ABC):
     def compile(self, step: Step, folder: Path) -> Executable:
         """The step's module is the device's to keep or alter. `folder`, new and empty, is for the compiler's files."""
 
+    def load(self, step: Step, saved: Path, folder: Path) -> Executable:
+        """As `compile`, from the files that `Executable.save` wrote into `saved`. The weights are the step's."""
+        raise NotImplementedError
+
+    def compiled_in(self, step: Step) -> Any:
+        """For the cache's key, as JSON: what a program holds beyond its operators. By default, all that it might."""
+        return [fingerprint({name: x.detach() for name, x in step.weights().items()}), step.seed, vars(step.schedule)]
+
     def close(self) -> None:  # noqa: B027
         """Release the device and its executables."""
 
     def versions(self) -> dict[str, str]:
         return {}
 
-    def details(self) -> dict[str, str]:
+    def details(self) -> dict[str, Any]:
         """What else a reader of the result needs to know, such as the board and the exporter."""
         return {}
 
@@ -116,5 +165,10 @@ class Device(ABC):
         return precision
 
 
-def _signature(batch: Tensors) -> dict[str, tuple[object, ...]]:
-    return {key: (tensor.dtype, *tensor.shape) for key, tensor in batch.items()}
+def static_batches(source: BatchSource, steps: int, sample: Tensors) -> Iterator[Tensors]:
+    """The batches of a run. One that is not of the sample's shapes is refused."""
+    expected = {key: (x.dtype, x.shape) for key, x in sample.items()}
+    for batch in itertools.islice(source.open(), steps):
+        if {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
+            raise InvalidInput(f"the step was compiled for {signature(sample)}, but a batch has {signature(batch)}")
+        yield batch

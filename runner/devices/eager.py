@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import deque
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Callable, cast
 
 import torch
 
-from runner.devices.base import Arithmetic, Device, HostDriven
+from runner.data import BatchSource
+from runner.devices.base import Arithmetic, Device, HostDriven, Span
+from runner.devices.eager_profile import Stopwatch
 from runner.errors import DeviceUnavailable, InvalidInput
 from runner.job import DeviceSettings
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
@@ -18,7 +22,7 @@ FIRST_LOSS_SCALE = 2.0**16
 
 
 class Eager(Device):
-    features = frozenset({"warmup", "max_grad_norm", "accumulation", "recompute", "fp8"})
+    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads"}
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings)
@@ -28,8 +32,14 @@ class Eager(Device):
         precisions = ["fp32", *AUTOCAST, *(["tf32"] if backend == "cuda" else [])]
         self.arithmetic = cast(Arithmetic, self.choose_precision(*precisions))
         self.is_reference = (self.place, self.arithmetic) == (HOST, "fp32")
+        if type(self) is Eager:  # the worker starts the processes
+            self.features |= {"replicas"}
+        if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
+            self.features |= {"profile"}
 
     def open(self) -> None:
+        if self.settings.threads:
+            torch.set_num_threads(self.settings.threads)
         if self.place != HOST:
             torch.cuda.set_device(self.place)
             # Left alone, cuDNN would round float32 convolutions to TF32.
@@ -122,6 +132,17 @@ class EagerExecutable(HostDriven):
         if self._place != HOST:
             torch.cuda.synchronize(self._place)
         return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        stopwatch = Stopwatch(self.step, self._place)
+        with ExitStack() as stack:
+            if self.step.training:
+                optimizer = self._optimizer
+                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: stopwatch.begin_update(optimizer)))
+                stack.enter_context(optimizer.register_step_post_hook(lambda *_: stopwatch.end_update()))
+            with stopwatch.whereabouts.following(), stopwatch:
+                deque(self.run(source, steps), 0)
+        return stopwatch.spans
 
     def read_state(self) -> State:
         live = self.live_state()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+from collections import deque
 from pathlib import Path
 
 import torch
 import torch._dynamo
 
+from runner.data import BatchSource
+from runner.devices.base import Span
 from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
 from runner.job import DeviceSettings
 from runner.step import Step
+
+log = logging.getLogger(__name__)
 
 
 class Inductor(Eager):
@@ -18,7 +24,7 @@ class Inductor(Eager):
         self.is_reference = False
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
-        executable = EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
+        executable = InductorExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
         executable.forward = torch.compile(step.module, dynamic=False, options=self.settings.options or None)
         counters = torch._dynamo.utils.counters
         counters.clear()
@@ -32,3 +38,17 @@ class Inductor(Eager):
 
     def details(self) -> dict[str, str]:
         return {**super().details(), "backend": self.place.type}
+
+
+class InductorExecutable(EagerExecutable):
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        """A fused kernel has no one source line, so the table is of the operators before inductor fuses them."""
+        with torch.profiler.profile() as profiler:
+            deque(self.run(source, steps), 0)
+        profiler.export_chrome_trace(str(folder / "inductor.json"))
+        log.warning("The profile's table times eager operators. profile/inductor.json has inductor's own kernels.")
+        compiled, self.forward = self.forward, self.step.module
+        try:
+            return super().profile(source, steps, folder)
+        finally:
+            self.forward = compiled

@@ -111,11 +111,10 @@ def _from_first(content: Any) -> Any:
 class Replicated(Eager):
     """An eager device whose training steps are shared with the other replicas."""
 
-    features = Eager.features | {"randomness_switch"}
-
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings, backend)
         self.is_reference, self.on_gpu = False, self.place != HOST
+        self.features = Eager.features | {"replicas", "randomness_switch"}
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
         if not step.training:

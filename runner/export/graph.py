@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from onnx import helper, numpy_helper
 
 from runner import __version__
+from runner.origins import Origin
 
 OPSET = 20
 IR_VERSION = 10  # the first with metadata on nodes
@@ -24,13 +25,6 @@ Array = NDArray[Any]
 
 class Unsupported(Exception):
     """This operator, or this use of it, cannot be written in ONNX."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    module: str = ""  # as `named_modules` gives it; empty for the model itself
-    phase: Literal["forward", "backward", "update"] = "forward"
-    source: str = ""  # file:line
 
 
 @dataclass(frozen=True, eq=False)

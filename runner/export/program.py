@@ -15,11 +15,12 @@ import onnx
 import torch
 
 from runner.errors import ExportError
-from runner.export.graph import Array, Graph, Origin, Value
+from runner.export.graph import Array, Graph, Value
 from runner.export.randomness import Randomness
 from runner.export.update import clipped, update
 from runner.files import atomically
 from runner.optimizer import Optimizer
+from runner.origins import Origin
 from runner.step import GRADIENT_NORM, Step, slot_name
 
 BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from runner.export import arrays
-from runner.export.graph import Origin, Value
+from runner.export.graph import Value
 from runner.optimizer import Optimizer
+from runner.origins import Origin
 from runner.step import slot_name
 
 # Takes a parameter, its gradient and its slots; returns the new parameter and the new slots.

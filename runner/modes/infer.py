@@ -9,6 +9,7 @@ from runner.checks.waking import woken_parameters
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
+from runner.modes.by_products import after_run
 from runner.modes.masked_words import MaskedWords
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.timing import WARMUP_STEPS, record_timing
@@ -22,15 +23,17 @@ def infer(trial: Trial) -> None:
     executable = trial.compile_step()
     checked, notes = trial.program_for_checks(executable)
     _predict(trial, checked, notes)
+    trial.check_repeatable(checked, notes)
     _time(trial, executable)
+    after_run(trial, executable)
 
 
 def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     work, report = trial.work, trial.report
     report.stage("run", "Predicting")
     batches = min(work.steps, work.feed.batches_in(1)) if not work.repeat_batch else work.feed.batches_in(1)
-    parity = InferenceParity(
-        trial.reference, trial.device.arithmetic, trial.job.mode.tolerance, classifier=work.classes is not None
+    parity = trial.judge and InferenceParity(
+        trial.judge, trial.device.arithmetic, trial.job.mode.tolerance, classifier=work.classes is not None
     )
     source = work.feed.source() if batches > 1 else BatchSource.repeating(work.step.sample)
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
@@ -42,10 +45,10 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
         outcomes = executable.run(source, batches, randomness=False)
         for done, (outcome, indices) in enumerate(zip(outcomes, one_pass(work.feed, batches)), start=1):
             outputs = outcome.outputs
-            batch = next(inputs) if words or not trial.why_no_parity else {}
+            batch = next(inputs) if words or parity else {}
             questions = words.add(batch, outputs, indices) if words else questions_about(work.feed, indices)
             expected = outputs if trial.device.is_reference else {}
-            if not trial.why_no_parity:
+            if parity:
                 expected = parity.add(batch, outputs, {row: name for row, name, _ in questions})
             if predictions:
                 predictions.add(questions, outputs["logits"], expected.get("logits"))
@@ -58,10 +61,11 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     metrics = words.metrics(metrics) if words else metrics
     report.record(evidence="ran", metrics=metrics)
     trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
-    not_run = Check.not_run(trial.why_no_parity) if trial.why_no_parity else None
-    trial.check("parity", not_run or parity.parity([*notes, *_dormant_note(trial)]))
+    not_run = Check.not_run(trial.why_no_parity or "")
+    trial.check("parity", parity.parity([*notes, *_dormant_note(trial)]) if parity else not_run)
+    trial.failed_batch = parity.failed_batch if parity else None
     if predictions:
-        trial.check("top5", not_run or parity.top5())
+        trial.check("top5", parity.top5() if parity else not_run)
     check_accuracy(trial, metrics)
 
 

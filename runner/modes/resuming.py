@@ -21,9 +21,9 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
         return None
     checkpoint, steps = read_checkpoint(Path(trial.job.mode.resume).expanduser()), trial.work.steps
     checkpoint.require_fit(trial.work.step.initial_state())
-    if checkpoint.state.step >= steps:
+    if len(checkpoint.losses) >= steps:
         raise InvalidInput(
-            f"mode.resume has taken {checkpoint.state.step} steps, and this job ends after {steps}; "
+            f"mode.resume has taken {len(checkpoint.losses)} steps, and this job ends after {steps}; "
             "raise mode.steps or mode.epochs, which count from the start"
         )
     for key, value in _course(trial).items():
@@ -34,8 +34,6 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
 
 
 def restore(trial: Trial, executable: Executable, checkpoint: Checkpoint) -> None:
-    if checkpoint.state.slots.keys() - executable.read_state().slots.keys():
-        raise InvalidInput(f"device={trial.job.device.name} cannot be given an optimizer's state, so it cannot resume")
     executable.write_state(checkpoint.state)
     for index, loss in enumerate(checkpoint.losses):
         trial.report.step(index, loss=loss)

@@ -17,7 +17,7 @@ def record_timing(trial: Trial, seconds: Sequence[float]) -> None:
     metrics = {f"step_ms_p{rank}": 1000 * float(np.percentile(warm, rank)) for rank in (50, 90, 99)}
     metrics["samples_per_s"] = trial.work.feed.batch_size * len(warm) / sum(warm)
     trial.report.record(metrics=metrics, provenance={"timed_steps": len(warm)})
-    if len(seconds) > WARMUP_STEPS and not trial.device.is_reference:
+    if len(seconds) > WARMUP_STEPS and trial.reference and not trial.device.is_reference:
         trial.report.progress("Timing eager PyTorch")
         reference = trial.reference.time_steps(1 + REFERENCE_STEPS)[1:]
         trial.report.record(metrics={"reference_step_ms": 1000 * float(np.median(reference))})

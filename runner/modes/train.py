@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Iterator
 
+from runner.checks.curves import compare_curves
 from runner.checks.learning import loss_decreased, measure_loss
 from runner.checks.training_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.devices.base import Executable
+from runner.modes.by_products import after_run
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
 from runner.modes.timing import record_timing
@@ -26,52 +29,78 @@ def train(trial: Trial) -> None:
     source = BatchSource.repeating(work.step.sample) if work.repeat_batch else work.feed.source()
     checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
-    probe, notes = trial.program_for_checks(executable)
+    probe = _check_before_training(trial, executable, source)
     initial = {name: tensor.detach() for name, tensor in work.step.weights().items()}
 
-    trial.report.stage("check", "Comparing two steps with eager PyTorch")
-    if trial.why_no_parity:
-        trial.check("parity", Check.not_run(trial.why_no_parity))
-    else:
-        parity = training_parity(probe, trial.reference, trial.device.arithmetic, trial.job.mode.tolerance)
-        trial.check("parity", parity, notes)
-    if work.classes and not work.evaluation:
-        _predict_first_batch(trial, probe, work.classes)
-
     # Only now, so that every check judges a resumed run as it would the unbroken one.
+    taken = work.first_step
     if checkpoint:
         restore(trial, executable, checkpoint)
-    losses = _run_steps(trial, executable, source, checkpoint.losses if checkpoint else [])
+        taken = checkpoint.state.step
+    elif work.shipped and work.first_step:
+        work.shipped.carry_on(executable)
+    losses = _run_steps(trial, executable, source, taken, checkpoint.losses if checkpoint else [])
     trained = executable.read_state().weights
     if trial.job.mode.epochs or not work.repeat_batch:
         _save(trial, trained)
+    after_run(trial, executable)
 
     trial.report.stage("check", "Measuring the loss before and after")
-    batches = 1 if work.repeat_batch else min(MEASURED_BATCHES, work.steps)
+    batches = trial.steps_in_a_check * (1 if work.repeat_batch else min(MEASURED_BATCHES, work.steps))
     before, after = (
-        measure_loss(probe, source, batches, weights, stays_random=trial.reference.stays_random)
-        for weights in (initial, trained)
+        measure_loss(probe, source, batches, weights, stays_random=trial.stays_random) for weights in (initial, trained)
     )
     trial.check("loss_decreased", loss_decreased(before, after, losses))
     if work.classes and work.evaluation:
         _evaluate(trial, work.evaluation, work.classes, trained)
 
 
-def _run_steps(trial: Trial, executable: Executable, source: BatchSource, earlier: list[float]) -> list[float]:
+def _check_before_training(trial: Trial, executable: Executable, source: BatchSource) -> Executable:
+    """Returns the program on which checks are made."""
+    work, mode, judge = trial.work, trial.job.mode, trial.judge
+    probe, notes = trial.program_for_checks(executable)
+    not_run = Check.not_run(trial.why_no_parity or "")
+    trial.report.stage("check", "Comparing two steps with eager PyTorch")
+    if judge:
+        trial.check("parity", training_parity(probe, judge, trial.device.arithmetic, mode.tolerance), notes)
+    else:
+        trial.check("parity", not_run)
+    trial.check_repeatable(probe, notes)
+    if work.classes and not work.evaluation:
+        _predict_first_batch(trial, probe, work.classes)
+    if mode.compare_steps and judge:
+        # An optimizer's state that cannot be reset has moved by now.
+        fresh = probe if "resume" in trial.device.features else trial.program_for_checks(executable, "curve")[0]
+        arithmetic, progress = trial.device.arithmetic, trial.report.progress
+        check, curves = compare_curves(fresh, judge, arithmetic, source, mode.compare_steps, progress)
+        trial.report.record(loss_curves=curves)
+        trial.check("loss_curve", check, notes)
+    elif mode.compare_steps:
+        trial.check("loss_curve", not_run)
+    return probe
+
+
+def _run_steps(
+    trial: Trial, executable: Executable, source: BatchSource, taken: int, earlier: list[float]
+) -> list[float]:
+    """The state has `taken` steps behind it. `earlier` holds the losses of those that count as this job's."""
     work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
     report.stage("run", "Training")
-    losses, seconds = list(earlier), []
-    outcomes = executable.run(dataclasses.replace(source, start=len(earlier)), work.steps - len(earlier))
-    for index, outcome in enumerate(outcomes, start=len(earlier)):
-        losses.append(float(outcome.outputs["loss"]))
-        seconds.append(outcome.seconds)
-        metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
-        speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
-        report.step(index, **metrics, learning_rate=work.step.schedule.rate(index), **speed)
-        report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
+    losses, seconds, offset = list(earlier), [], taken - len(earlier)
+    for steps in _legs(len(losses), work.steps, every):
+        for outcome in executable.run(dataclasses.replace(source, start=offset + len(losses)), steps):
+            index = len(losses)
+            losses.append(float(outcome.outputs["loss"]))
+            seconds.append(outcome.seconds)
+            metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
+            speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
+            report.step(index, **metrics, learning_rate=work.step.schedule.rate(offset + index), **speed)
+            report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
+            if not math.isfinite(losses[-1]):
+                break
         if not math.isfinite(losses[-1]):  # it never recovers
             break
-        if (every and len(losses) % every == 0) or (every != 0 and len(losses) == work.steps):
+        if every != 0:
             save_checkpoint(trial, executable, losses)
     report.record(metrics={"loss": losses[-1]})
     record_timing(trial, seconds)
@@ -80,15 +109,22 @@ def _run_steps(trial: Trial, executable: Executable, source: BatchSource, earlie
     return losses
 
 
+def _legs(done: int, total: int, every: int | None) -> Iterator[int]:
+    """The steps from one checkpoint to the next. A device's state can be read between runs alone."""
+    while done < total:
+        steps = min(every - done % every, total - done) if every else total - done
+        yield steps
+        done += steps
+
+
 def _predict_first_batch(trial: Trial, executable: Executable, classes: Classes) -> None:
     """The top-5 that the training step itself computes before any update, which needs no further program."""
-    work = trial.work
-    original = executable.read_state()
-    [outcome] = executable.run(BatchSource.repeating(work.step.sample), 1, schedule=Schedule(0.0), randomness=False)
-    executable.write_state(original)
+    work, source = trial.work, BatchSource.repeating(trial.work.step.sample)
+    with executable.restoring_state():
+        outcome, *_ = executable.run(source, trial.steps_in_a_check, schedule=Schedule(0.0), randomness=False)
     if "logits" in outcome.outputs:
         with recording(trial, classes) as predictions:
-            expected = trial.reference.sample_outputs["logits"]
+            expected = trial.reference.sample_outputs["logits"] if trial.reference else None
             predictions.add(questions_about(work.feed, next(work.feed.indices())), outcome.outputs["logits"], expected)
 
 
@@ -102,7 +138,7 @@ def _save(trial: Trial, trained: Tensors) -> None:
 def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> None:
     """Hand the trained weights to an inference step, compiled for the same device."""
     step = dataclasses.replace(
-        trial.work.step, sample=feed.first_batch(), optimizer=None, micro_batches=1, replicas=1
+        trial.work.step, sample=feed.first_batch(), optimizer=None, micro_batches=1, replicas=1, device_iterations=1
     ).copy()
     assign(step.weights(), trained)
     executable = trial.compile(step, "evaluation")

@@ -9,21 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
+from runner import features
 from runner.checks.randomness import without_randomness
 from runner.checks.reference import Reference
+from runner.checks.repetition import repeatable
 from runner.data import Feed
 from runner.devices.base import Device, Executable, Feature
-from runner.errors import InvalidInput, listing
+from runner.errors import listing
 from runner.events import Reporter
-from runner.job import Job
+from runner.executables.cache import Cache
+from runner.executables.key import cache_key
+from runner.executables.manifest import ModelFacts
+from runner.executables.shipping import Shipped, device_facts
+from runner.job import Job, Plugin
 from runner.model import Model
 from runner.result import Check
-from runner.step import Step
+from runner.step import Step, Tensors
 
 log = logging.getLogger(__name__)
 
 IS_REFERENCE = "this device is the reference, and a comparison with itself cannot fail"
 STAYS_RANDOM = "the model draws random numbers that cannot be switched off"
+NO_REFERENCE = "there is no reference without the model's code; name it with model="
 
 
 @dataclass(frozen=True)
@@ -45,71 +52,131 @@ class Workload:
     steps: int
     repeat_batch: bool
     model: Model
+    facts: ModelFacts
     classes: Classes | None  # what the columns of its `logits` stand for, if it returns such
     evaluation: Feed | None = None  # on which to measure accuracy after training
+    shipped: Shipped | None = None  # the file that has the step's program
+    first_step: int = 0  # above zero where that file's training goes on
 
 
 @dataclass
 class Trial:
     job: Job
     work: Workload
+    plugin: Plugin  # of the device that runs the job, which may be a stand-in
     device: Device
     report: Reporter
-    reference: Reference
+    reference: Reference | None
+    failed_batch: Tensors | None = None  # the first on which inference differed from the reference
 
     @property
     def folder(self) -> Path:
         return Path(self.job.folder)
 
     @property
+    def randomness(self) -> tuple[bool, bool]:
+        """Whether the model draws random numbers, and whether it still does once they are switched off."""
+        known = self.reference or (self.work.shipped and self.work.shipped.manifest)
+        assert known
+        return known.is_random, known.stays_random
+
+    @property
+    def stays_random(self) -> bool:
+        """In the program that the checks use."""
+        return self.randomness[1] or (self._needs_calm_twin and not self.work.step.has_code)
+
+    @property
     def why_no_parity(self) -> str | None:
+        if self.reference is None:
+            return NO_REFERENCE
         if self.device.is_reference:
             return IS_REFERENCE
-        return STAYS_RANDOM if self.reference.stays_random else None
+        return STAYS_RANDOM if self.stays_random else None
+
+    @property
+    def judge(self) -> Reference | None:
+        """The reference, if a comparison with it can show anything."""
+        return None if self.why_no_parity else self.reference
 
     def compile_step(self) -> Executable:
-        self._refuse_missing_features()
+        features.require(self.device, self.job.device.name, self._features())
         started = time.perf_counter()
-        executable = self.compile(self.work.step, self.job.mode.name)
-        self.report.record(evidence="compiled", metrics={"compile_s": time.perf_counter() - started})
+        executable, cache_hit = self._obtain(self.work.step, "train" if self.work.step.training else "infer")
+        self.report.record(
+            evidence="lowered" if self.device.only_lowers else "compiled",
+            cache_hit=cache_hit,
+            metrics={"compile_s": time.perf_counter() - started},
+        )
         self._report_fallbacks(executable.fallbacks)
         return executable
 
     def compile(self, step: Step, name: str) -> Executable:
-        self.report.stage("compile", f"Compiling the {name} step")
-        folder = self.folder / "compile" / name
-        folder.mkdir(parents=True)
-        return self.device.compile(step.copy(), folder)
+        return self._obtain(step, name)[0]
 
-    def program_for_checks(self, executable: Executable) -> tuple[Executable, list[str]]:
-        """The executable itself if it can run without randomness and be put back as it was, else a twin and a note."""
-        step = self.work.step
-        if self.reference.is_random and "randomness_switch" not in self.device.features:
-            note = "checked on a second program, compiled with the model's randomness off"
-            return self.compile(without_randomness(step), "probe"), [note]
-        if step.optimizer and step.optimizer.slots and not executable.read_state().slots:
-            note = "checked on a second program, because the device cannot reset its optimizer"
-            return self.compile(step, "probe"), [note]
-        return executable, []
+    def program_for_checks(self, executable: Executable, name: str = "probe") -> tuple[Executable, list[str]]:
+        """The executable itself if it can take one step without randomness and be put back, else a twin and a note."""
+        step, reasons = self.work.step, []
+        if step.has_code and self._needs_calm_twin:
+            step = without_randomness(step)
+            reasons.append("compiled with the model's randomness off")
+        if step.has_code and step.device_iterations > 1:
+            step = dataclasses.replace(step, device_iterations=1)
+            reasons.append("compiled for one device iteration")
+        if not reasons and step.optimizer and step.optimizer.slots and not executable.read_state().slots:
+            reasons.append("because the device cannot reset its optimizer")
+        if not reasons:
+            return executable, []
+        return self.compile(step, name), [f"checked on a second program, {' and '.join(reasons)}"]
 
     def check(self, name: str, check: Check, notes: Sequence[str] = ()) -> None:
         self.report.check(name, dataclasses.replace(check, notes=[*check.notes, *notes]))
         if name == "parity" and check.passed:
             self.report.record(evidence="matched")
 
-    def _refuse_missing_features(self) -> None:
-        step, optimizer = self.work.step, self.work.step.optimizer
-        wanted: list[tuple[Feature, str, object]] = [
-            ("warmup", "optimizer.warmup", optimizer and optimizer.warmup is not None),
-            ("max_grad_norm", "optimizer.max_grad_norm", optimizer and optimizer.max_grad_norm),
-            ("accumulation", "mode.global_batch_size", step.micro_batches > step.replicas),
-            ("device_iterations", "mode.device_iterations", step.device_iterations > 1),
-            ("recompute", "model.recompute", optimizer and self.work.model.recomputes),
-            ("fp8", "model.fp8", self.job.fp8),
-        ]
-        for feature, key, is_wanted in wanted:
-            if is_wanted and feature not in self.device.features:
-                raise InvalidInput(f"device={self.job.device.name} does not support {key} here")
+    def check_repeatable(self, executable: Executable, notes: Sequence[str]) -> None:
+        self.report.progress("Taking the same step twice")
+        step = dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check)
+        self.check(
+            "repeatable", Check.not_run(STAYS_RANDOM) if self.stays_random else repeatable(executable, step), notes
+        )
+
+    @property
+    def steps_in_a_check(self) -> int:
+        """The fewest that the program for checks can take."""
+        return 1 if self.work.step.has_code else self.work.step.device_iterations
+
+    @property
+    def _needs_calm_twin(self) -> bool:
+        return self.randomness[0] and "randomness_switch" not in self.device.features
+
+    def _obtain(self, step: Step, name: str) -> tuple[Executable, bool]:
+        """From the job's file, the cache or the compiler. Also says whether it was the cache."""
+        folder, shipped = self.folder / "compile" / name, self.work.shipped
+        folder.mkdir(parents=True)
+        if shipped and step is self.work.step:
+            self.report.stage("compile", f"Loading {shipped.path.name}")
+            return shipped.load(self.device, step.copy(), folder), False
+        self.report.stage("compile", f"Compiling the {name} step")
+        if shipped or not self.job.cache_dir or "executables" not in self.device.features:
+            return self.device.compile(step.copy(), folder), False
+        cache = Cache(Path(self.job.cache_dir), self.job.cache_limit_gb)
+        key = cache_key(step.copy(), self.device, device_facts(self.plugin, self.device))
+        if executable := cache.load(key, self.device, step, folder):
+            return executable, True
+        executable = self.device.compile(step.copy(), folder)
+        cache.store(key, executable)
+        return executable, False
+
+    def _features(self) -> list[Feature]:
+        job, step, shipped = self.job, self.work.step, self.work.shipped
+        compiles_a_file = job.mode.name == "compile" and not self.device.compiles_elsewhere
+        needs: dict[Feature, object] = {
+            "resume": step.optimizer and job.mode.name == "train" and job.mode.resume and step.optimizer.slots,
+            "recompute": step.training and self.work.model.recomputes,
+            "fp8": job.fp8,
+            "executables": shipped or compiles_a_file or job.mode.save_executable or job.mode.reload,
+        }
+        return [*features.needed_by(step), *(feature for feature, needed in needs.items() if needed)]
 
     def _report_fallbacks(self, fallbacks: Sequence[str]) -> None:
         reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None

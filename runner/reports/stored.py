@@ -41,7 +41,8 @@ def read_result(path: Path) -> Result:
         if fields["format"] > FORMAT:
             raise InvalidInput(f"{path} has format {fields['format']}, from a newer runner; this one reads {FORMAT}")
         # A number that was not finite is stored as null.
-        fields["losses"] = [math.nan if x is None else x for x in fields["losses"]]
+        for curve in (fields["losses"], *fields.get("loss_curves", {}).values()):
+            curve[:] = [math.nan if x is None else x for x in curve]
         fields["metrics"] = {name: math.nan if x is None else x for name, x in fields["metrics"].items()}
         return _results().validate_python(fields)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from rich.text import Text
 from runner.reports import wording
 from runner.result import Result
 
-INPUTS_SHOWN = 2
+INPUTS_SHOWN, OPERATORS_SHOWN = 2, 10
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 
 
@@ -31,11 +31,17 @@ def summarize(result: Result, folder: Path) -> None:
     out = console()
     if result.predictions:
         out.print(_predictions(result), "")
+    if result.profile:
+        out.print(_profile(result), "")
     if result.checks:
         out.print(_checks(result), "")
     if result.metrics.keys() - {"peak_rss_mb"}:
         figures = (f"{name}={wording.number(value)}" for name, value in result.metrics.items())
-        out.print("  ".join(figures), end="\n\n")
+        out.print("  ".join([*figures, *["cache_hit"] * result.cache_hit]), end="\n\n")
+    if result.profile:
+        out.print(f"Profile: {shown(folder / 'profile')}", soft_wrap=True)
+    if result.executable:
+        out.print(f"Executable: {shown(Path(result.executable))}", soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
     out.print(
         f"Result: {shown(folder / 'result.json')}" + (", and worker.log beside it" if logged else ""), soft_wrap=True
@@ -64,6 +70,13 @@ def _predictions(result: Result) -> Table:
     for prediction in result.predictions[:INPUTS_SHOWN]:
         for rank, guesses in enumerate(wording.ranks(prediction)):
             rows.add_row("" if rank else Path(prediction["input"]).name, *guesses)
+    return rows
+
+
+def _profile(result: Result) -> Table:
+    rows = table(*result.profile[0])
+    for row in wording.profile_rows(result)[:OPERATORS_SHOWN]:
+        rows.add_row(*map(str, (row | {"source": Path(row["source"]).name}).values()))
     return rows
 
 

@@ -5,7 +5,12 @@ from typing import Any
 
 from runner.result import Check, Result
 
-EVIDENCE = {"matched": "matched eager PyTorch", "ran": "ran, but was not compared with eager PyTorch"}
+EVIDENCE = {
+    "matched": "matched eager PyTorch",
+    "ran": "ran, but was not compared with eager PyTorch",
+    "compiled": "compiled; nothing was executed",
+    "lowered": "was lowered by the vendor's tools; nothing was compiled to a program, and nothing was executed",
+}
 
 
 def title(result: Result) -> str:
@@ -65,6 +70,13 @@ def ranks(prediction: dict[str, Any]) -> list[tuple[str, str]]:
     """The device's guess beside the reference's, for each rank."""
     beside = prediction["reference_top5"]
     return [(guess(entry), guess(beside[rank]) if beside else "") for rank, entry in enumerate(prediction["top5"])]
+
+
+def profile_rows(result: Result) -> list[dict[str, Any]]:
+    return [
+        row | {"ms": number(row["ms"]), "share": "" if row["share"] is None else percent(row["share"])}
+        for row in result.profile
+    ]
 
 
 def top5_rows(predictions: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:

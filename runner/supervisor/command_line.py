@@ -28,7 +28,7 @@ LAUNCHERS = {
 OPEN_ENDED = ("device.env", "device.options")
 # Keys that hold a path or text, in which a comma is no sweep unless the command is one.
 TEXT_KEY = re.compile(
-    r"known_failures|device\.env\..+|.+\.(path|text|vocab|checkpoint|resume|cache_dir|python|activate|option_json|dir)"
+    r"known_failures|executable|cache_dir|device\.env\..+|.+\.(path|text|vocab|checkpoint|resume|cache_dir|python|activate|option_json|dir)"
 )
 
 

@@ -38,12 +38,12 @@ def unchanged(folder: Path, config: dict[str, Any]) -> bool:
 
 
 def _named_by(config: dict[str, Any]) -> Iterator[str]:
-    for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode")}):
+    for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
         if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
             path = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
             if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
                 yield from glob.iglob(path, recursive=True)  # noqa: PTH207
-            elif key in ("data.path", "mode.resume") or os.path.isfile(path):  # noqa: PTH113
+            elif key in ("data.path", "mode.resume", "model.checkpoint") or os.path.isfile(path):  # noqa: PTH113
                 yield path
 
 

@@ -18,15 +18,19 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import InvalidInput, describe, suggest
-from runner.job import GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
+from runner.job import DEVICE_MODES, GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
 from runner.result import decisive_settings
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
+from runner.supervisor.shipped import typed_keys
 
 SECRET_NAME = re.compile("token|secret|passw|credential|key|auth", re.IGNORECASE)
 
 OmegaConf.register_new_resolver(
     "runner.default_exporter", lambda: "legacy" if os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1" else "fx2onnx"
+)
+OmegaConf.register_new_resolver(
+    "runner.default_cache", lambda: str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner"))
 )
 OmegaConf.register_new_resolver("runner.job_folder", lambda *, _root_: _job_folder(_root_))
 
@@ -43,14 +47,25 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     resolved = _resolve(composed)
     config, choices = schema.validate(resolved), run.runtime.choices
     device, model = config.device, config.model
+    # Someone who has set up an environment for the device, or brings its program, or checks it, wants the device.
+    wants_device = device.python or device.activate or config.executable or config.mode.name in DEVICE_MODES
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
+    has_model = not config.executable or "model" in typed_keys(run)
+    compile_only = config.mode.name in ("compile", "check")
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
-        settings=DeviceSettings(device.index, device.precision, device.options, config.mode.exporter),
-        # Someone who has set up an environment for the device wants the device.
-        stand_in=None if device.python or device.activate else stand_in,
+        settings=DeviceSettings(
+            device.index,
+            device.precision,
+            device.options,
+            config.mode.exporter,
+            device.threads,
+            compile_only,
+            config.profile,
+        ),
+        stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,
-        model=model.plugin(choices["model"], schema.SharedModelKeys),
+        model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
         weights=WeightsSource(model.pretrained, model.checkpoint, model.cache_dir),
         fp8=Fp8(model.scale_metric, model.scale) if model.fp8 else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
@@ -62,10 +77,14 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         folder=run.runtime.output_dir,
         import_paths=list(import_paths(run)),
         main_versions=_main_versions(),
+        executable=config.executable,
+        cache_dir=config.cache_dir,
+        cache_limit_gb=config.cache_limit_gb,
+        locate=config.locate,
     )
     env = {**_exporter_switch(config.mode.exporter), **device.env}
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
-    board = f"{device.target}-{device.index or 0}" if device.exclusive else None
+    board = f"{device.target}-{device.index or 0}" if device.exclusive and not compile_only else None
     return Plan(job, launch, {"choice": _chosen(choices), **resolved}, board)
 
 
@@ -108,6 +127,8 @@ def _job_folder(root: DictConfig) -> str:
     digest = hashlib.sha256(json.dumps(decisive_settings(config), sort_keys=True).encode()).hexdigest()
     chosen = config["choice"]
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
+    if config.get("executable"):  # which knows the rest
+        name = Path(str(config["executable"])).stem
     return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"
 
 

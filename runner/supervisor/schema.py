@@ -57,6 +57,7 @@ class SharedDeviceKeys(_PluginConfig):
     activate: str | None
     env: dict[str, EnvironmentValue | None]
     index: NonNegativeInt | None
+    threads: PositiveInt | None
     precision: Literal["fp32", "tf32", "bf16", "fp16", "mixed"] | None
     options: dict[str, Any]
     stand_in: str | None
@@ -115,6 +116,11 @@ class Config(BaseModel):
     batch_size: PositiveInt
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     timeout: PositiveFloat | None
+    executable: AbsolutePath | None
+    cache_dir: AbsolutePath | None
+    cache_limit_gb: PositiveFloat
+    profile: bool
+    locate: bool
     fail_fast: bool
     retry_failed: bool
     known_failures: str | None
@@ -126,9 +132,26 @@ class Config(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _a_reloaded_file_has_its_weights(self) -> Self:
+        if self.mode.reload and not self.mode.export_weights:
+            raise ValueError("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
+        return self
+
+    @model_validator(mode="after")
+    def _device_iterations_are_whole(self) -> Self:
+        if not self.mode.trains or (at_once := self.mode.device_iterations) == 1:
+            return self
+        for key in ("steps", "checkpoint_every"):
+            if (getattr(self.mode, key) or 0) % at_once:
+                raise ValueError(f"mode.{key} is no multiple of mode.device_iterations={at_once}")
+        if self.optimizer.warmup is not None:
+            raise ValueError("optimizer.warmup changes the rate with each step, which mode.device_iterations forbids")
+        return self
+
+    @model_validator(mode="after")
     def _the_batch_divides_among_replicas(self) -> Self:
         mode = self.mode
-        if mode.name != "train":
+        if not mode.trains:
             return self
         if mode.global_batch_size and mode.global_batch_size % (self.batch_size * mode.replicas):
             raise ValueError(

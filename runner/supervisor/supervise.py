@@ -13,11 +13,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner import events
-from runner.errors import JobError, describe
+from runner.errors import InvalidInput, JobError, describe
 from runner.files import write_text
 from runner.reports.progress import Progress
 from runner.result import Placement, Result
-from runner.supervisor import inputs
+from runner.supervisor import inputs, shipped
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.launch import Launch
 from runner.supervisor.plan import Plan, make_plan, plain_config, without_secrets
@@ -28,7 +28,7 @@ from runner.supervisor.turns import machine_lock, turn
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
 OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "worker.log", "supervisor.log")
-LOGS = {"run": "worker.log", "survey": "survey.log"}
+LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -42,12 +42,20 @@ class Assignment:
 
     @classmethod
     def of(cls, composed: DictConfig) -> "Assignment":
-        run = HydraConfig.get()
+        run, refusal = HydraConfig.get(), None
+        try:
+            composed, run = shipped.adopt(composed, run)
+        except InvalidInput as error:
+            refusal = error
         folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
         chosen, model = config["choice"], config["model"]
         name = next(str(n) for n in (model.get("name"), model.get("factory"), chosen["model"]) if n and n != "???")
+        if refusal:
+            name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=without_secrets(config))
         try:
+            if refusal:
+                raise refusal
             return cls(folder, make_plan(composed, run), result)
         except JobError as error:
             result.verdict, result.message = error.verdict, describe(error)
@@ -76,7 +84,7 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
     folder, result = job.folder, job.result
     for name in OUTPUTS:
         (folder / name).unlink(missing_ok=True)
-    for name in ("compile", "replicas"):
+    for name in ("compile", "replicas", "profile", "repro"):
         shutil.rmtree(folder / name, ignore_errors=True)
     if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
         result.save(folder / "result.json")
@@ -106,11 +114,13 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
         conditions.progress.follow(event)
 
     see_through("run", plan, folder, result, conditions, on_event)
+    if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
+        see_through("reload", plan, folder, result, conditions, on_event)
     used.save(folder)
 
 
 def see_through(
-    task: Literal["run", "survey"],
+    task: Literal["run", "reload", "survey"],
     plan: Plan,
     folder: Path,
     result: Result,

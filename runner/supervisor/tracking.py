@@ -97,6 +97,7 @@ class Tracker:
         result = self._result
         metrics = {name: value for name, value in result.metrics.items() if not (name == "loss" and result.losses)}
         tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message", "known_failure")}
+        tags["cache_hit"] = str(result.cache_hit).lower()
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
         tags["mlflow.loggedArtifacts"] = json.dumps([{"path": name, "type": "table"} for name in _tables(result)])
@@ -113,6 +114,9 @@ class Tracker:
         for name in ("result.json", "worker.log", "predictions.csv"):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
+        for name in ("profile", "repro"):
+            if (self._folder / name).is_dir():
+                self._client.log_artifacts(self._run, str(self._folder / name), name)
         with tempfile.TemporaryDirectory() as folder:
             for name, rows in _tables(self._result).items():
                 content = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
@@ -155,6 +159,7 @@ def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:
         for name, check in result.checks.items()
     ]
     tables = {"checks.json": checks, "top5.json": list(wording.top5_rows(result.predictions))}
+    tables["operators.json"] = wording.profile_rows(result)
     return {name: rows for name, rows in tables.items() if rows}
 
 

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator
 
 from runner.checks.reference import Reference
 from runner.devices.base import Device
+from runner.devices.eager import Eager
 from runner.dispatch import instantiate
-from runner.errors import DeviceAbsent, DeviceUnavailable
+from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
 from runner.events import Reporter
-from runner.job import DeviceSettings, Job
+from runner.job import Job, Plugin
+from runner.modes.compile_only import compile_only
 from runner.modes.infer import infer
+from runner.modes.reloading import check_reloaded
 from runner.modes.train import train
 from runner.modes.trial import Trial, Workload
 from runner.result import Placement
@@ -19,31 +26,51 @@ from runner.worker.prepare import prepare
 
 log = logging.getLogger(__name__)
 
-MODES = {"infer": infer, "train": train}
+MODES = {"infer": infer, "train": train, "compile": compile_only}
 
 
 def execute(job: Job, report: Reporter) -> None:
-    device = _describe_device(job, report)
-    if job.replicas > 1:
-        _execute_as_replica(job, device, report)
-        return
+    plugin, device = _describe_device(job, report)
+    if job.replicas > 1 and type(device) is Eager:
+        _execute_as_replica(job, report)
+    elif job.mode.nodes > 1 and job.mode.trains:
+        raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
+    else:
+        _run_mode(job, _prepare(job, report), plugin, device, report)
+
+
+def survey(job: Job, report: Reporter) -> None:
+    """All that a job would report of its surroundings, without its model."""
+    machine.load_libraries()
+    _, device = _describe_device(job, report)
+    report.names(sorted(device.features))
+    device.open()
+    device.close()
+
+
+def reload(job: Job, report: Reporter) -> None:
+    with _opened(_find_device(job)[1], report) as device:
+        report.stage("check", "Loading the executable in a new process")
+        report.check("reload", check_reloaded(device, Path(job.folder)))
+
+
+def _prepare(job: Job, report: Reporter) -> Workload:
     work = prepare(job, report)
     report.record(versions=machine.library_versions())
-    _run_mode(job, work, device, report)
+    return work
 
 
-def _execute_as_replica(job: Job, device: Device, report: Reporter) -> None:
+def _execute_as_replica(job: Job, report: Reporter) -> None:
     from runner.devices.replicas import Replica  # a vendor's torch may lack torch.distributed
     from runner.worker.replication import Team
 
-    team = Team(job, device)
-    work = prepare(job, report)
-    report.record(versions=machine.library_versions())
+    team = Team(job)
+    work = _prepare(job, report)
     report.stage("setup", "Waiting for the other replicas")
     team.device.open()
     team.join()
     if team.rank == 0:
-        _run_mode(job, work, team.device, report)
+        _run_mode(job, work, job.device, team.device, report)
     else:
         report.stage("run", "Training for the first node, which has the checks")
         Replica(work.step.copy(), team.device).follow()
@@ -51,49 +78,46 @@ def _execute_as_replica(job: Job, device: Device, report: Reporter) -> None:
     team.leave()
 
 
-def _run_mode(job: Job, work: Workload, device: Device, report: Reporter) -> None:
-    reference = Reference(work.step)
+def _run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
+    trial = Trial(job, work, plugin, device, report, Reference(work.step) if work.step.has_code else None)
+    try:
+        with _opened(device, report):
+            (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
+    finally:
+        report.record(metrics={"peak_rss_mb": machine.peak_rss_mb()})
+
+
+@contextmanager
+def _opened(device: Device, report: Reporter) -> Iterator[Device]:
     report.stage("setup", "Opening the device")
     device.open()
     try:
-        MODES[job.mode.name](Trial(job, work, device, report, reference))
+        yield device
     finally:
-        report.record(metrics={"peak_rss_mb": machine.peak_rss_mb()})
         device.close()
 
 
-def survey(job: Job, report: Reporter) -> None:
-    """All that a job would report of its surroundings, without its model."""
-    machine.load_libraries()
-    device = _describe_device(job, report)
-    device.open()
-    device.close()
-
-
-def _describe_device(job: Job, report: Reporter) -> Device:
-    report.record(versions=machine.library_versions(), provenance=machine.hardware())
-    device = _find_device(job, report)
+def _describe_device(job: Job, report: Reporter) -> tuple[Plugin, Device]:
+    report.record(versions=machine.library_versions(), provenance=machine.hardware(job.settings.threads))
+    plugin, device, absence = _find_device(job)
+    report.placement(Placement(job.device.name, plugin.name, stand_in=absence is not None))
+    if absence:
+        log.warning(
+            f"STAND-IN: {absence}. {plugin.name} runs this job instead, which rehearses the config, model and data "
+            f"and says nothing about {job.device.name}. Options left unused: {_unused_options(job) or 'none set'}."
+        )
     report.record(versions=device.versions(), provenance={"arithmetic": device.arithmetic, **device.details()})
-    return device
+    return plugin, device
 
 
-def _find_device(job: Job, report: Reporter) -> Device:
-    requested = job.device.name
+def _find_device(job: Job) -> tuple[Plugin, Device, DeviceAbsent | None]:
     try:
-        device = instantiate(job.device, Device, job.settings, missing_package=DeviceUnavailable)
+        return job.device, instantiate(job.device, Device, job.settings, missing_package=DeviceUnavailable), None
     except DeviceAbsent as absence:
         if job.stand_in is None:
             raise
-        settings = DeviceSettings(exporter=job.settings.exporter)
-        device = instantiate(job.stand_in, Device, settings, missing_package=DeviceUnavailable)
-        report.placement(Placement(requested, job.stand_in.name, stand_in=True))
-        log.warning(
-            f"STAND-IN: {absence}. {job.stand_in.name} runs this job instead, which rehearses the config, model and "
-            f"data and says nothing about {requested}. Options left unused: {_unused_options(job) or 'none set'}."
-        )
-    else:
-        report.placement(Placement(requested, requested))
-    return device
+        settings = dataclasses.replace(job.settings, index=None, precision=None, options={})
+        return job.stand_in, instantiate(job.stand_in, Device, settings, missing_package=DeviceUnavailable), absence
 
 
 def _unused_options(job: Job) -> str:

@@ -50,7 +50,7 @@ def build_network(
 
 
 def _cache_file(job: Job, num_classes: int | None) -> Path | None:
-    if job.weights.cache_dir is None:
+    if job.weights.cache_dir is None or job.model is None:
         return None
     # The main environment's versions, so that the workers of all vendors share one entry.
     key = [job.model.target, job.model.options, num_classes, job.weights.pretrained, job.seed, job.main_versions]

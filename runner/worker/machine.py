@@ -27,9 +27,9 @@ def library_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **loaded}
 
 
-def hardware() -> dict[str, object]:
+def hardware(threads: int | None) -> dict[str, object]:
     processor = _read_proc("cpuinfo", "model name") or platform.machine()
-    return {"hardware": processor, "platform": platform.platform(), "threads": torch.get_num_threads()}
+    return {"hardware": processor, "platform": platform.platform(), "threads": threads or torch.get_num_threads()}
 
 
 def peak_rss_mb() -> float:

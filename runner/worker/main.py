@@ -20,7 +20,7 @@ REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safeten
 
 
 def main(events_fd: int, task: str, job_file: str | None = None) -> None:
-    """The tasks: `run` a job; `survey` where it would run, and with which versions; list `timm`'s models."""
+    """The tasks: `run` a job; `reload` its executable; `survey` where it would run; list `timm`'s models."""
     os.set_inheritable(events_fd, False)
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
@@ -36,18 +36,18 @@ def main(events_fd: int, task: str, job_file: str | None = None) -> None:
         job = Job.from_json(Path(job_file).read_text(encoding="utf-8"))
         sys.path[:0] = job.import_paths
         SourceWatch(job, report).start()
-        run_to_verdict(job, report, only_survey=task == "survey")
+        run_to_verdict(job, report, task)
 
 
-def run_to_verdict(job: Job, report: Reporter, *, only_survey: bool = False) -> None:
+def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
     warnings = _WarningsToUser(report)
     logging.getLogger("runner").addHandler(warnings)
     try:
         report.stage("setup", "Loading PyTorch")
         _require_packages()
-        from runner.worker.execute import execute, survey
+        from runner.worker.execute import execute, reload, survey
 
-        (survey if only_survey else execute)(job, report)
+        {"run": execute, "reload": reload, "survey": survey}[task](job, report)
     except KeyboardInterrupt:
         report.verdict("interrupted", "the worker was interrupted")
     except (Exception, SystemExit) as error:

@@ -3,92 +3,151 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 from torch import nn
 
 from runner.checks.reference import rehearse
 from runner.checks.waking import wake
-from runner.data import DataRequest, Dataset, Feed
+from runner.data import Feed
 from runner.dispatch import instantiate
 from runner.errors import InvalidInput
 from runner.events import Reporter
+from runner.executables.manifest import ModelFacts
+from runner.executables.shipping import Shipped
 from runner.fp8 import LinearFP8, with_fp8
 from runner.job import Fp8, Job
 from runner.model import Classifier, Model
 from runner.modes.trial import Classes, Workload
 from runner.step import Step, Tensors
-from runner.weights import fingerprint, read_weights
-from runner.worker.classes import classes_of_head, labels_for_head
+from runner.weights import WeightsFile, fingerprint
+from runner.worker import feeds
+from runner.worker.classes import classes_of_head
+from runner.worker.from_executable import ShippedModel, read_any_weights, weights_of
 from runner.worker.initial_weights import build_network, seed_everything
 
-log = logging.getLogger(__name__)
-
-DEFAULT_STEPS = 12
+DATA_WITHOUT_A_PATH = ("samples", "synthetic", "mnist")
 
 
 def prepare(job: Job, report: Reporter) -> Workload:
-    training = job.mode.name == "train"
+    training = job.mode.trains
     report.stage("setup", "Loading the model")
     seed_everything(job.seed)
-    model = instantiate(job.model, Model)
-    checkpoint = model.adapt(read_weights(Path(job.weights.checkpoint))) if job.weights.checkpoint else None
+    shipped = Shipped.unpack(Path(job.executable), Path(job.folder, "compile", "unpacked")) if job.executable else None
+    model = _model(job, shipped)
+    checkpoint = _named_weights(job, model, shipped)
 
     report.stage("data", "Reading the data")
-    feed = _open_feed(job, model, training)
-    dataset = feed.dataset
+    feed = feeds.open_feed(job, model, training)
 
     report.stage("setup", "Loading the weights")
-    ids = checkpoint.classes if checkpoint else None
-    # Training on classes gives the head one output for each of them.
-    new_head = training and bool(dataset.classes)
-    ids = list(dataset.classes) if new_head else ids
-    network, source = build_network(job, model, len(ids) if ids else model.num_classes, checkpoint, new_head=new_head)
+    # Training on classes gives the head one output for each of them, unless its size is compiled.
+    new_head = training and bool(feed.dataset.classes) and not shipped
+    ids = list(feed.dataset.classes) if new_head else checkpoint and checkpoint.classes
+    num_classes = shipped.manifest.model.num_classes if shipped else len(ids) if ids else model.num_classes
+    network, source = build_network(job, model, num_classes, checkpoint, new_head=new_head)
     weights = {"source": source, "sha256": fingerprint(network.state_dict())}
-    if job.fp8:
+    if job.fp8 and job.model:
         network = _in_fp8(network, job.fp8, report)
 
     report.stage("data", "Reading the first batch")
-    classifier = model.inputs.of_classifier
-    module, root = (Classifier(network), "network") if classifier else (network, "")
-    step = Step(
-        module, feed.first_batch(), seed=job.seed, root=root, micro_batches=job.micro_batches, replicas=job.replicas
-    )
-    # A classifier has no labels yet; any other model may return its loss in training mode alone.
-    outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if training and not classifier else step)
-    classes = _classes(outputs["logits"].shape[1], ids) if classifier else None
+    step, classes = _step(job, model, network, feed, ids or None, shipped)
     if classes:
-        feed = _labelled(job, feed, classes)
+        feed = feeds.labelled(job, feed, classes)
         step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
-    elif model.inputs.text and not training:
-        words = [*dataset.vocabulary, *map(str, range(len(dataset.vocabulary), model.inputs.text.vocabulary_size))]
-        classes = Classes.named(words)
+    facts = shipped.manifest.model if shipped else _facts(job, model, num_classes, classes, source)
+    if model.inputs.text and not training:
+        vocabulary = feed.dataset.vocabulary
+        classes = Classes.named([*vocabulary, *map(str, range(len(vocabulary), model.inputs.text.vocabulary_size))])
     if woken := not training and source == "random":
         wake(step)
 
-    repeat_batch = _repeats_batch(job, dataset)
-    steps = _count_steps(job, feed, repeat_batch)
+    repeat_batch = feeds.repeats_batch(job, feed.dataset)
+    steps = feeds.count_steps(job, feed, repeat_batch)
+    first_step = shipped.state.step if shipped and not job.weights.checkpoint else 0
     if training:
+        schedule = job.optimizer.schedule(first_step + steps)
         step = dataclasses.replace(
-            step,
-            optimizer=job.optimizer,
-            schedule=job.optimizer.schedule(steps),
-            device_iterations=job.mode.device_iterations,
+            step, optimizer=job.optimizer, schedule=schedule, device_iterations=job.mode.device_iterations
         )
-    evaluation = _evaluation(job, model, feed, classes) if training else None
-    if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels or _has_answers(step)):
+    if shipped:
+        shipped.require_fit(step)
+    evaluation = feeds.evaluation_feed(job, model, feed, classes) if training else None
+    if job.mode.min_accuracy is not None and not (evaluation if training else feed.labels or feeds.has_answers(step)):
         raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
 
-    data = {"source": dataset.description, "examples": len(dataset), "batch_size": feed.batch_size}
+    data = _data_provenance(model, feed, step, evaluation)
+    report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
+    if shipped:
+        report.record(provenance={"executable": {"path": job.executable, **shipped.manifest.device.versions}})
+    return Workload(step, feed, steps, repeat_batch, model, facts, classes, evaluation, shipped, first_step)
+
+
+def _model(job: Job, shipped: Shipped | None) -> Model:
+    if job.model:
+        return instantiate(job.model, Model)
+    assert shipped
+    return ShippedModel(shipped)
+
+
+def _named_weights(job: Job, model: Model, shipped: Shipped | None) -> WeightsFile | None:
+    """None leaves them to the model."""
+    if job.weights.checkpoint:
+        return model.adapt(read_any_weights(Path(job.weights.checkpoint), Path(job.folder)))
+    return weights_of(shipped) if shipped and (shipped.manifest.has_weights or not job.model) else None
+
+
+def _step(
+    job: Job, model: Model, network: nn.Module, feed: Feed, ids: list[str] | None, shipped: Shipped | None
+) -> tuple[Step, Classes | None]:
+    """Without its optimizer and, if it is a classifier's, without labels."""
+    classifier = model.inputs.of_classifier
+    module, root = (Classifier(network), "network") if classifier else (network, "")
+    if shipped and not job.model:
+        step = shipped.step(feed.first_batch(), network)
+        facts = shipped.manifest.model
+        stored = Classes(facts.class_ids, facts.labels) if facts.class_ids and facts.labels else None
+        return step, _classes(len(stored.ids), ids) if stored and ids and ids != stored.ids else stored
+    step = Step(
+        module, feed.first_batch(), seed=job.seed, root=root, micro_batches=job.micro_batches, replicas=job.replicas
+    )
+    # Any other model may return its loss in training mode alone.
+    trains = job.mode.trains and not classifier
+    outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if trains else step)
+    ids = ids or (shipped.manifest.model.class_ids if shipped else None)
+    return step, _classes(outputs["logits"].shape[1], ids) if classifier else None
+
+
+def _facts(job: Job, model: Model, num_classes: int | None, classes: Classes | None, source: str) -> ModelFacts:
+    assert job.model
+    inputs, options = model.inputs, job.model.options
+    keys = {"_target_": job.model.target, **options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
+    takes_images = bool(inputs.preprocessing) or job.data.name == "images"
+    return ModelFacts(
+        name=options.get("name") or options.get("factory") or job.model.name,
+        choice=job.model.name,
+        keys={**keys, **(vars(job.fp8) if job.fp8 else {})},
+        data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else "samples" if takes_images else "synthetic",
+        batch_size=job.batch_size,
+        input_shape=list(inputs.shape) if inputs.batch is None else None,
+        preprocessing=inputs.preprocessing,
+        text=vars(inputs.text) if inputs.text else None,
+        num_classes=num_classes,
+        class_ids=list(classes.ids) if classes else None,
+        labels=list(classes.labels) if classes else None,
+        weights_source=source,
+    )
+
+
+def _data_provenance(model: Model, feed: Feed, step: Step, evaluation: Feed | None) -> dict[str, Any]:
+    data = {"source": feed.dataset.description, "examples": len(feed.dataset), "batch_size": feed.batch_size}
     data["first_batch_sha256"] = fingerprint(step.sample)
     if evaluation:
         data["evaluated_on"] = evaluation.dataset.description
     if model.inputs.preprocessing:
         data["preprocessing"] = model.inputs.preprocessing
-    report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
-    return Workload(step, feed, steps, repeat_batch, model, classes, evaluation)
+    return data
 
 
 def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
@@ -97,21 +156,6 @@ def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
         raise InvalidInput("model.fp8=true would change nothing: the model has no nn.Linear layer")
     report.record(provenance={"fp8_layers": layers})
     return network
-
-
-def _open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
-    different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
-    size = batch_size or job.batch_size * (job.micro_batches if training else 1)
-    request = DataRequest(model.inputs, training, size, different_batches, job.seed)
-    dataset = instantiate(job.data, Dataset, request)
-    if not len(dataset):
-        raise InvalidInput(f"there are no examples in {dataset.description}")
-    size = dataset.batch_size or size
-    if training and size % job.micro_batches:
-        raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
-    if training and len(dataset) < size:
-        log.warning(f"With {len(dataset)} examples and batches of {size}, each batch holds some of them twice.")
-    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
 
 
 def _first_call(step: Step) -> Tensors:
@@ -132,44 +176,3 @@ def _classes(size: int, ids: list[str] | None) -> Classes:
         raise InvalidInput(f"there are {len(ids)} classes, but the model has only {size} outputs")
     # A head that cannot be resized keeps its spare outputs.
     return classes_of_head(size, [*ids, *(f"unused {index}" for index in range(len(ids), size))] if ids else None)
-
-
-def _labelled(job: Job, feed: Feed, classes: Classes) -> Feed:
-    labels = labels_for_head(feed.dataset, classes)
-    if feed.training and labels is None:
-        if not _repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
-            raise InvalidInput(
-                f"training needs a folder for each class in {feed.dataset.description}; "
-                "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
-            )
-        # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.
-        labels = np.resize(np.random.RandomState(job.seed).permutation(len(classes.ids)), len(feed.dataset)).tolist()
-    return dataclasses.replace(feed, labels=labels)
-
-
-def _repeats_batch(job: Job, dataset: Dataset) -> bool:
-    if job.mode.repeat_batch is None:
-        return dataset.repeat_batch and not job.mode.epochs
-    return job.mode.repeat_batch
-
-
-def _has_answers(step: Step) -> bool:
-    return "masked_lm_ids" in step.sample and bool(step.sample["masked_lm_ids"].any())
-
-
-def _count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
-    if feed.training and job.mode.epochs:
-        return feed.batches_in(job.mode.epochs)
-    return job.mode.steps or (DEFAULT_STEPS if feed.training or repeat_batch else feed.batches_in(1))
-
-
-def _evaluation(job: Job, model: Model, feed: Feed, classes: Classes | None) -> Feed | None:
-    if not (classes and feed.dataset.labels is not None and (job.mode.epochs or job.mode.min_accuracy is not None)):
-        return None
-    held_out = _open_feed(job, model, False, job.mode.eval_batch_size)
-    labels = labels_for_head(held_out.dataset, classes)
-    if held_out.dataset.description == feed.dataset.description:
-        log.warning(
-            "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
-        )
-    return None if labels is None else dataclasses.replace(held_out, labels=labels)

@@ -11,9 +11,7 @@ from pathlib import Path
 import torch
 
 from runner.devices import replicas
-from runner.devices.base import Device
-from runner.devices.eager import Eager
-from runner.errors import InvalidInput, JobError
+from runner.errors import JobError
 from runner.files import write_text
 from runner.job import Job
 
@@ -23,9 +21,7 @@ BOOT = Path(__file__).parent / "boot.py"
 class Team:
     """The replicas stay in the worker's process group, so whatever ends the worker ends them."""
 
-    def __init__(self, job: Job, device: Device) -> None:
-        if type(device) is not Eager:
-            raise InvalidInput(f"device={job.device.name} does not support mode.replicas; cpu and cuda do")
+    def __init__(self, job: Job) -> None:
         self._job, self._on_this_node = job, job.mode.replicas // job.mode.nodes
         self._folder = Path(job.folder, "replicas")
         self.rank = job.mode.node_rank * self._on_this_node + job.local_rank

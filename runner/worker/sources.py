@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import sys
-import sysconfig
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from runner.dispatch import is_installed
 from runner.events import Reporter
 from runner.job import Job
-
-_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
 class SourceWatch:
@@ -20,7 +18,9 @@ class SourceWatch:
     """
 
     def __init__(self, job: Job, report: Reporter) -> None:
-        named = [job.device.target, job.model.target, job.data.target, job.model.options.get("factory", "")]
+        named = [job.device.target, job.data.target]
+        if job.model:
+            named += [job.model.target, job.model.options.get("factory", "")]
         self._named_packages = {dotted.replace(":", ".").partition(".")[0] for dotted in named}
         self._report = report
 
@@ -39,6 +39,5 @@ class SourceWatch:
     def _note(self, module: str, file: str | None) -> None:
         if not isinstance(file, str):
             return
-        installed = file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
-        if not installed or module.partition(".")[0] in self._named_packages:
+        if not is_installed(file) or module.partition(".")[0] in self._named_packages:
             self._report.source(file)

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from runner.worker.main import main
 
-PRELOADED = ("runner.worker.execute", "timm", "runner.devices.onnxruntime")
+PRELOADED = ("runner.worker.execute", "timm", "runner.devices.onnxruntime", "runner.export.fx2onnx")
 LONGEST_MESSAGE = 1 << 16
 
 

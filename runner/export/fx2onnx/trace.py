@@ -3,7 +3,6 @@
 torch's private tracing interfaces are used in this file alone.
 """
 
-import dataclasses
 import functools
 import traceback
 from collections.abc import Callable
@@ -25,9 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from runner.errors import describe
 from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
-from runner.export.graph import Origin
-from runner.export.origins import Whereabouts, is_user_code
 from runner.export.program import DATA_DEPENDENT, cannot_export
+from runner.origins import Origin, Whereabouts, is_user_code
 from runner.step import Step
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -117,23 +115,15 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 class _Labeller(TorchDispatchMode):
-    """Labels each operator with its origin. One of the backward pass takes that of the operator it differentiates."""
+    """Labels each operator with its origin."""
 
     def __init__(self, whereabouts: Whereabouts) -> None:
         super().__init__()
         self.whereabouts = whereabouts
-        self._by_autograd_node: dict[int, Origin] = {}
         self._unfinished: tuple[str, Origin] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if autograd_node := torch._C._current_autograd_node():
-            forward = self._by_autograd_node.get(autograd_node._sequence_nr(), Origin())
-            origin = dataclasses.replace(forward, phase="backward")
-        else:
-            origin = self.whereabouts.origin()
-            # Autograd numbers its node before the operator gets here, and the number stays until the next node.
-            self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
-        self._unfinished = (str(func), origin)
+        self._unfinished = (str(func), self.whereabouts.origin_in_dispatch())
         with torch.fx.traceback.annotate({"label": self._unfinished}):
             result = func(*args, **(kwargs or {}))
         self._unfinished = None

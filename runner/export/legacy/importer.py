@@ -9,9 +9,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from runner.export import arrays, normalization
-from runner.export.graph import LARGEST_SHAPE_OPERAND, OPSET, Origin, Unsupported, Value
+from runner.export.graph import LARGEST_SHAPE_OPERAND, OPSET, Unsupported, Value
 from runner.export.legacy.torchscript import Call, Forward
 from runner.export.program import BATCH, NEXT, OUTPUT, Program, cannot_export
+from runner.origins import Origin
 
 
 class Importer:

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from runner.errors import ExportError, describe
-from runner.export.graph import OPSET, Origin
+from runner.export.graph import OPSET
 from runner.export.legacy.spellings import SPELLINGS, untraced
-from runner.export.origins import Whereabouts
 from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
+from runner.origins import Origin, Whereabouts
 from runner.step import Step
 
 MARK = re.compile(r"call@(\d+)")

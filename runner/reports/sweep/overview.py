@@ -57,7 +57,8 @@ class Row:
         """For a cell of the matrix."""
         result = self.result
         if not result.exit_code:
-            return "passed, not compared" if (self.outcome, result.evidence) == ("passed", "ran") else self.outcome
+            short_of_parity = {"ran": ", not compared", "compiled": ", only compiled", "lowered": ", only lowered"}
+            return self.outcome + (short_of_parity.get(result.evidence or "", "") if self.outcome == "passed" else "")
         remarks = [STAND_IN] * result.device.stand_in + ["known"] * bool(result.known_failure)
         return f"{result.verdict} at {result.stage}" + (f" ({', '.join(remarks)})" if remarks else "")
 
@@ -97,7 +98,8 @@ class Overview:
     def passes(self, target: Heading) -> str:
         rows = [row for row in self.rows if row.target == target]
         evidence = Counter(row.result.evidence for row in rows if row.outcome == "passed")
-        return f"{evidence.total()} of {len(rows)}" + (f", {evidence['ran']} not compared" if evidence["ran"] else "")
+        uncompared = evidence.total() - evidence["matched"]
+        return f"{evidence.total()} of {len(rows)}" + (f", {uncompared} not compared" if uncompared else "")
 
     @functools.cached_property
     def causes(self) -> list[tuple[str, list[Row]]]:

@@ -1,8 +1,9 @@
-"""ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
+"""An exported step in a session, with its state in buffers that the session reads and writes in place."""
 
 import dataclasses
 import itertools
-from collections import Counter
+import tempfile
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,76 +13,24 @@ import onnx
 import onnxruntime
 import torch
 
-from runner.devices.base import Device, Executable, HostDriven
-from runner.errors import DeviceUnavailable, InvalidInput, suggest
-from runner.export import fx2onnx, legacy, program
+from runner.data import BatchSource
+from runner.devices.base import HostDriven, Span
+from runner.devices.onnxruntime import profile
+from runner.devices.onnxruntime.sessions import OPTIMIZED, Runtime
+from runner.export import program
 from runner.export.graph import Array
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE
-from runner.job import DeviceSettings
 from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
 
-CPU = "CPUExecutionProvider"
-ERRORS_ONLY = 3
-EXPORTERS = {"fx2onnx": fx2onnx.export, "legacy": legacy.export}
-
-
-class OnnxRuntime(Device):
-    features = frozenset({"warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"})
-
-    def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
-        super().__init__(settings)
-        self.choose_precision("fp32")
-        onnxruntime.disable_telemetry_events()
-        self.providers = list(providers)
-        for provider in self.providers:
-            if provider not in (known := onnxruntime.get_all_providers()):
-                raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
-            if provider not in (built_in := onnxruntime.get_available_providers()):
-                raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
-
-    def compile(self, step: Step, folder: Path) -> Executable:
-        model = EXPORTERS[self.settings.exporter](dataclasses.replace(step, sample=step.split(step.sample)[0]))
-        return OnnxExecutable(self, step, model, folder / "step.onnx")
-
-    def versions(self) -> dict[str, str]:
-        return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
-
-    def details(self) -> dict[str, str]:
-        return {"exporter": self.settings.exporter, "providers": ", ".join(self.providers)}
-
-    def load(self, path: Path) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = ERRORS_ONLY
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Threads that spin on after a run would compete with the reference's.
-        entries = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1}
-        entries |= self.settings.options
-        for key, value in entries.items():
-            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
-        board = {} if self.settings.index is None else {"device_id": self.settings.index}
-        own_options = {CPU: {}, "CUDAExecutionProvider": {**board, "use_tf32": 0}}
-        providers = [(name, own_options.get(name, board)) for name in self.providers]
-        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
-        # A provider that fails to start is dropped with no more than a line in the log.
-        if dropped := set(self.providers) - set(session.get_providers()):
-            raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
-        return session
-
-    def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
-        """The kinds of nodes that no provider of the user's would take."""
-        if self.providers[0] == CPU:
-            return []
-        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
-        counts = Counter(node.op_type for part in parts for node in part.get_nodes())
-        return [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]
+PROGRAM = "step.onnx"
 
 
 class OnnxExecutable(HostDriven):
     """Keeps two copies of the state that changes: each step reads one and writes the other."""
 
-    def __init__(self, device: OnnxRuntime, step: Step, model: onnx.ModelProto, path: Path) -> None:
+    def __init__(self, runtime: Runtime, step: Step, model: onnx.ModelProto, folder: Path) -> None:
         super().__init__(dataclasses.replace(step, module=torch.nn.Module()))  # which frees a copy of the weights
-        self._device, self._model, self._path = device, model, path
+        self._runtime, self._model, self._path = runtime, model, folder / PROGRAM
         initial = step.initial_state()
         self._weight_names = set(initial.weights)
         self._state = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
@@ -129,16 +78,39 @@ class OnnxExecutable(HostDriven):
         return State(weights, tensors, self.step_number)
 
     def write_state(self, state: State) -> None:
-        for name, tensor in (state.weights | state.slots).items():
-            self._state[name][...] = tensor.numpy()
+        arrays = {name: tensor.numpy() for name, tensor in (state.weights | state.slots).items()}
+        stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
+        for name, array in arrays.items():
+            self._state[name][...] = array
         self.step_number = state.step
-        if self._frozen & state.weights.keys():
+        if stale:
             self._load()
+
+    def save(self, folder: Path, *, alone: bool) -> None:
+        program.save(self._model, folder / PROGRAM, {})
+
+    def operators(self) -> list[Span]:
+        return profile.operators(self._model)
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        """In a session of its own, whose first step is left out: it allocates."""
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            self._open(profile_in=Path(temporary))
+            deque(self.run(source, 1 + steps), 0)
+            events = Path(self._session.end_profiling()).replace(folder / "onnxruntime.json")
+            optimized = onnx.load(Path(temporary, OPTIMIZED), load_external_data=False)
+        return profile.timed_operators(self._model, optimized, events, skipped_runs=self.step.micro_batches)
+
+    def close(self) -> None:
+        del self._bindings, self._session
 
     def _load(self) -> None:
         program.save(self._model, self._path, {STATE + name: self._state[name] for name in sorted(self._frozen)})
-        self._session = self._device.load(self._path)
-        self.fallbacks = self._device.left_to_cpu(self._session)
+        self._open()
+
+    def _open(self, profile_in: Path | None = None) -> None:
+        self._session = self._runtime.open(self._path, profile_in)
+        self.fallbacks = self._runtime.left_to_cpu(self._session)
         variable = [name for name in _named(self._model.graph.input, STATE) if name not in self._frozen]
         bindings = []
         for now, following in ((self._state, self._spare), (self._state | self._spare, self._state)):

@@ -1,0 +1,57 @@
+"""ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
+
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+
+from runner.devices.base import Device, Executable
+from runner.devices.onnxruntime.executable import PROGRAM, OnnxExecutable
+from runner.devices.onnxruntime.sessions import CPU, Runtime
+from runner.errors import DeviceUnavailable, InvalidInput, suggest
+from runner.job import DeviceSettings
+from runner.step import Step
+
+
+class OnnxRuntime(Device):
+    features = Device.features | {
+        *("warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"),
+        *("executables", "profile", "threads"),
+    }
+    run_time_keys = ("providers", "options")
+
+    def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
+        super().__init__(settings)
+        self.choose_precision("fp32")
+        onnxruntime.disable_telemetry_events()
+        known, built_in = onnxruntime.get_all_providers(), onnxruntime.get_available_providers()
+        for provider in providers:
+            if provider not in known:
+                raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
+            if provider not in built_in and not settings.compile_only:
+                raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
+        # The graph is the same for every provider, so the CPU's can vouch for one that is not to run here.
+        usable = [CPU] if settings.compile_only else list(providers)
+        self._runtime = Runtime(usable, settings.index, settings.threads or torch.get_num_threads(), settings.options)
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        exporter = importlib.import_module(f"runner.export.{self.settings.exporter}")  # slow, and a load needs none
+        model = exporter.export(dataclasses.replace(step, sample=step.split(step.sample)[0]))
+        return OnnxExecutable(self._runtime, step, model, folder)
+
+    def load(self, step: Step, saved: Path, folder: Path) -> Executable:
+        return OnnxExecutable(self._runtime, step, onnx.load(saved / PROGRAM, load_external_data=False), folder)
+
+    def compiled_in(self, step: Step) -> None:
+        """Weights, rate and seed are inputs of the graph."""
+
+    def versions(self) -> dict[str, str]:
+        return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+
+    def details(self) -> dict[str, Any]:
+        return {"exporter": self.settings.exporter, "providers": ", ".join(self._runtime.providers)}

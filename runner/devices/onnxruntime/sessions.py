@@ -1,0 +1,52 @@
+"""Opening a graph in ONNX Runtime."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from runner.errors import DeviceUnavailable
+
+CPU = "CPUExecutionProvider"
+ERRORS_ONLY = 3
+OPTIMIZED = "optimized.onnx"
+
+
+@dataclass(frozen=True)
+class Runtime:
+    providers: list[str]
+    index: int | None
+    threads: int
+    entries: dict[str, Any]  # of the session's config
+
+    def open(self, path: Path, profile_in: Path | None = None) -> onnxruntime.InferenceSession:
+        """A session that profiles leaves the graph as it runs it in `profile_in` too."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = ERRORS_ONLY
+        options.intra_op_num_threads = self.threads
+        # Threads that spin on after a run would compete with the reference's.
+        entries = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1, **self.entries}
+        if profile_in:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "onnxruntime")
+            options.optimized_model_filepath = str(profile_in / OPTIMIZED)
+            entries["session.optimized_model_external_initializers_file_name"] = "optimized.weights"
+        for key, value in entries.items():
+            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+        board = {} if self.index is None else {"device_id": self.index}
+        own_options = {CPU: {}, "CUDAExecutionProvider": {**board, "use_tf32": 0}}
+        providers = [(name, own_options.get(name, board)) for name in self.providers]
+        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        # A provider that fails to start is dropped with no more than a line in the log.
+        if dropped := set(self.providers) - set(session.get_providers()):
+            raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
+        return session
+
+    def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
+        """The kinds of nodes that no provider of the user's would take."""
+        if self.providers[0] == CPU:
+            return []
+        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
+        counts = Counter(node.op_type for part in parts for node in part.get_nodes())
+        return [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]

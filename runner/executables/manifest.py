@@ -1,0 +1,89 @@
+"""What an executable says of itself. The supervisor reads it too, so nothing here needs torch."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Iterator, Literal
+
+from runner.errors import InvalidInput, describe
+from runner.job import Target
+from runner.optimizer import Optimizer
+
+FILE = "model.exec"
+
+# A `constant` is a buffer that no state dict holds, so it travels with the program.
+Role = Literal["parameter", "frozen", "buffer", "constant"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    dtype: str
+    shape: list[int]
+    role: Role | None = None  # of a model's tensor
+    aliases: list[str] = field(default_factory=list)  # the other names of one that is tied
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    name: str
+    keys: dict[str, Any]  # under `device.`
+    run_time_keys: list[str]  # those that may differ at load
+    exporter: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """All that a job needs to feed the program and read its answers. Of one from `runner.compile`, the name alone."""
+
+    name: str
+    choice: str | None = None  # of `model=`
+    keys: dict[str, Any] = field(default_factory=dict)  # under `model.`
+    data: str = "synthetic"  # a choice of `data=` that suits it and needs no path
+    batch_size: int | None = None
+    input_shape: list[int] | None = None  # None for a model that brings its own batch
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    text: dict[str, Any] | None = None
+    num_classes: int | None = None  # that the model was built with
+    class_ids: list[str] | None = None
+    labels: list[str] | None = None
+    weights_source: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: Target
+    device: DeviceFacts
+    model: ModelFacts
+    inputs: dict[str, Spec]
+    weights: dict[str, Spec]
+    has_weights: bool
+    optimizer: Optimizer | None
+    step: int  # steps taken before it was saved
+    seed: int
+    root: str
+    micro_batches: int
+    replicas: int
+    device_iterations: int
+    is_random: bool
+    stays_random: bool  # even with its randomness switched off
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], path: Path) -> Manifest:
+        with blaming_manifest(path):
+            fields = {name: value for name, value in stored.items() if name not in ("format", "sha256")}
+            fields.update(device=DeviceFacts(**stored["device"]), model=ModelFacts(**stored["model"]))
+            fields["optimizer"] = stored["optimizer"] and Optimizer(**stored["optimizer"])
+            for part in ("inputs", "weights"):
+                fields[part] = {name: Spec(**spec) for name, spec in stored[part].items()}
+            return cls(**fields)
+
+
+@contextmanager
+def blaming_manifest(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, LookupError, ValueError, AttributeError, RuntimeError) as error:
+        raise InvalidInput(f"the manifest of {path} is damaged: {describe(error)}") from error

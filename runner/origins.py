@@ -1,0 +1,78 @@
+"""Which module, which phase of the step, and which line of the user's code an operator comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Iterator
+
+import torch
+from torch import nn
+
+from runner.errors import Phase
+
+_OURS = Path(__file__).parent
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    *(f"{_OURS / folder}/" for folder in ("export", "devices", "checks")),
+    __file__,
+    contextlib.__file__,
+    "<",
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: str = ""  # as `named_modules` gives it; empty for the model itself
+    phase: Phase = "forward"
+    source: str = ""  # file:line
+
+
+class Whereabouts:
+    """Follows a model's passes. After an exception it still points at the module that raised."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {module: path for path, module in model.named_modules()}
+        self._running = [""]
+        self._by_autograd_node: dict[int, Origin] = {}
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for module in self._paths:
+                hooks.enter_context(module.register_forward_pre_hook(self._enter))
+                hooks.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    @property
+    def module(self) -> str:
+        return self._running[-1]
+
+    def origin(self) -> Origin:
+        frame = inspect.currentframe()
+        while frame and not is_user_code(frame.f_code.co_filename):
+            frame = frame.f_back
+        return Origin(self.module, "forward", f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
+
+    def origin_in_dispatch(self) -> Origin:
+        """Within a TorchDispatchMode. An operator of the backward pass takes that of the one it differentiates."""
+        if autograd_node := torch._C._current_autograd_node():
+            forward = self._by_autograd_node.get(autograd_node._sequence_nr(), Origin())
+            return dataclasses.replace(forward, phase="backward")
+        origin = self.origin()
+        # Autograd numbers its node before the operator is dispatched, and the number stays until the next node.
+        self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
+        return origin
+
+    def _enter(self, module: nn.Module, *_: object) -> None:
+        self._running.append(self._paths[module])
+
+    def _leave(self, *_: object) -> None:
+        self._running.pop()
+
+
+def is_user_code(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)

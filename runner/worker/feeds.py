@@ -1,0 +1,86 @@
+"""A job's data as batches, with the labels that its model's head takes, and the number of steps that follows."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from runner.data import DataRequest, Dataset, Feed
+from runner.dispatch import instantiate
+from runner.errors import InvalidInput
+from runner.job import Job
+from runner.model import Model
+from runner.modes.trial import Classes
+from runner.step import Step
+from runner.worker.classes import labels_for_head
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 12
+
+
+def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
+    different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
+    size = batch_size or job.batch_size * (job.micro_batches if training else 1)
+    request = DataRequest(model.inputs, training, size, different_batches, job.seed)
+    dataset = instantiate(job.data, Dataset, request)
+    if not len(dataset):
+        raise InvalidInput(f"there are no examples in {dataset.description}")
+    size = dataset.batch_size or size
+    if training and size % job.micro_batches:
+        raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
+    if training and len(dataset) < size:
+        log.warning(f"With {len(dataset)} examples and batches of {size}, each batch holds some of them twice.")
+    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
+
+
+def labelled(job: Job, feed: Feed, classes: Classes) -> Feed:
+    labels = labels_for_head(feed.dataset, classes)
+    if feed.training and labels is None:
+        if not repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
+            raise InvalidInput(
+                f"training needs a folder for each class in {feed.dataset.description}; "
+                "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
+            )
+        # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.
+        labels = np.resize(np.random.RandomState(job.seed).permutation(len(classes.ids)), len(feed.dataset)).tolist()
+    return dataclasses.replace(feed, labels=labels)
+
+
+def repeats_batch(job: Job, dataset: Dataset) -> bool:
+    if job.mode.repeat_batch is None:
+        return dataset.repeat_batch and not job.mode.epochs
+    return job.mode.repeat_batch
+
+
+def has_answers(step: Step) -> bool:
+    return "masked_lm_ids" in step.sample and bool(step.sample["masked_lm_ids"].any())
+
+
+def count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
+    if not feed.training:
+        return job.mode.steps or (DEFAULT_STEPS if repeat_batch else feed.batches_in(1))
+    if job.mode.steps and not job.mode.epochs:
+        return job.mode.steps
+    steps, at_once = feed.batches_in(job.mode.epochs) if job.mode.epochs else DEFAULT_STEPS, job.mode.device_iterations
+    return -(-steps // at_once) * at_once
+
+
+def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes | None) -> Feed | None:
+    if not (classes and feed.dataset.labels is not None and (job.mode.epochs or job.mode.min_accuracy is not None)):
+        return None
+    if job.model is None:
+        advice = "name the model with model=, or run an executable for inference with the trained weights"
+        if job.mode.min_accuracy is not None:
+            raise InvalidInput(f"mode.min_accuracy needs a program for inference, which this file is not: {advice}")
+        log.warning(f"There is no evaluation after training: {advice}.")
+        return None
+    held_out = open_feed(job, model, False, job.mode.eval_batch_size)
+    labels = labels_for_head(held_out.dataset, classes)
+    if held_out.dataset.description == feed.dataset.description:
+        log.warning(
+            "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
+        )
+    return None if labels is None else dataclasses.replace(held_out, labels=labels)

@@ -1,0 +1,119 @@
+"""The compile cache: what must hit, what must miss, and what it survives."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import runner
+from runner.executables.cache import Cache
+from tests.plugins.tiny import classifier
+from tests.support import custom, matches, run_job
+
+JOB = (*custom("convnet"), "mode=train", "mode.steps=3")
+MODEL = """
+import os, torch, helper
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient * float(os.environ.get("BACKWARD", 1)))
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return Reverse.apply(helper.squash(super().forward(x))) * float(os.environ.get("FORWARD", 1)) + self.table
+
+def make():
+    net = Net(4, 3)
+    net.table = torch.arange(3.0) * float(os.environ.get("TABLE", 1))
+    return net
+"""
+
+
+def entries():
+    return sorted(Path("cache/compiled").glob("*.program"))
+
+
+def test_a_hit_does_no_tracing_and_takes_new_weights_and_rates(monkeypatch):
+    cold = matches(*JOB)
+    others = ("seed=5", "optimizer.lr=0.02", "optimizer.warmup=0.4")
+    uncached = matches(*JOB, *others, "cache_dir=null")
+    monkeypatch.setattr("runner.export.fx2onnx.export", None)
+    warm, other = matches(*JOB), matches(*JOB, *others, "device.threads=2")
+    assert [each.cache_hit for each in (cold, uncached, warm, other)] == [False, False, True, True]
+    assert (warm.losses, len(entries())) == (cold.losses, 1)
+    assert other.losses == pytest.approx(uncached.losses, rel=1e-5)
+
+
+def test_whatever_shapes_the_program_misses(monkeypatch):
+    changes = ["seed=0", "batch_size=4", "mode=infer", "optimizer=adamw", "optimizer.momentum=0.5"]
+    changes += ["optimizer.max_grad_norm=1", "mode.exporter=legacy", "mode.global_batch_size=16", "model.num_classes=4"]
+    assert [change for change in changes if matches(*JOB, change).cache_hit] == []
+    for version in ("torch.__version__", "onnxruntime.__version__", "runner.executables.shipping.__version__"):
+        monkeypatch.setattr(version, "99.0.0")
+        assert not matches(*JOB).cache_hit
+
+
+def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
+    def hits():
+        for name in ("edited", "helper"):
+            sys.modules.pop(name, None)
+        job = ("model=custom", "model.factory=edited.make", "model.input_shape=[4]", "mode=train", "mode.steps=2")
+        return matches(*job).cache_hit
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("edited.py").write_text(MODEL)
+    Path("helper.py").write_text("def squash(x): return x.tanh()")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert [hits(), hits()] == [False, True]
+    Path("helper.py").write_text("def squash(x): return x.sin()")
+    assert not hits()
+    Path("edited.py").write_text("# A profile's lines move.\n" + MODEL)
+    assert not hits()
+    for variable in ("FORWARD", "BACKWARD", "TABLE"):
+        monkeypatch.setenv(variable, "2")
+        assert [hits(), hits()] == [False, True]
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:500], lambda content: content.replace(b"Relu", b"Tanh")])
+def test_a_damaged_entry_is_rebuilt(damage):
+    matches(*JOB)
+    [entry] = entries()
+    entry.write_bytes(damage(entry.read_bytes()))
+    rebuilt = matches(*JOB)
+    assert (rebuilt.cache_hit, "compiled anew" in rebuilt.warnings[0], matches(*JOB).cache_hit) == (False, True, True)
+
+
+def test_it_keeps_what_was_used_last_and_clears_what_a_kill_left():
+    def hits(batch_size):
+        return run_job("model=linear", f"batch_size={batch_size}", f"cache_limit_gb={limit}").cache_hit
+
+    limit = 1
+    hits(1)
+    limit = 2.5 * entries()[0].stat().st_size / 1e9
+    for name, age in ((".abandoned", 7200), (".being_written", 0)):
+        (partial := Path("cache/compiled", name)).mkdir()
+        os.utime(partial, (partial.stat().st_mtime - age,) * 2)
+    assert [hits(size) for size in (2, 1, 3, 1, 2)] == [False, True, False, True, False]
+    assert (len(entries()), [path.name for path in Path("cache/compiled").glob(".*")]) == (2, [".being_written"])
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning():
+    Path("cache").write_text("a file")
+    assert "cannot be written" in matches(*JOB).warnings[0]
+
+
+def test_jobs_that_store_load_and_evict_at_once_never_see_a_part(caplog):
+    made = runner.compile(*classifier(), device="onnxruntime")
+    Cache(Path("cache"), 1).store("first", made._executable)
+    cache = Cache(Path("cache"), 1.5 * entries()[0].stat().st_size / 1e9)
+
+    def job(number):
+        Path(str(number)).mkdir()
+        cache.store(f"key{number % 2}", made._executable)
+        return cache.load(f"key{number % 2}", made._device, made._step, Path(str(number)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert any(list(pool.map(job, range(40))))
+    assert ("cache" in caplog.text, len(entries()) <= 1) == (False, True)
