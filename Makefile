@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-slurm lint format
+.PHONY: run test test-cerebras test-oldest test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
+
+# These two build environments of about 5 GB each.
+test-cerebras: $(INSTALLED) .venvs/cerebras
+	$(BIN)/python -m pytest -n 2 --dist=load tests/environments/test_cerebras.py
+
+test-oldest: $(INSTALLED) .venvs/oldest
+	$(BIN)/python -m pytest -n 2 --dist=load tests/environments/test_oldest.py
 
 # Installs Slurm from Debian's packages if it is missing. Needs root.
 test-slurm: $(INSTALLED)
@@ -22,6 +29,12 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+.venvs/cerebras: WORKER_PYTHON ?= python3.11
+.venvs/oldest: WORKER_PYTHON ?= python3.8
+.venvs/%: tests/environments/%.txt
+	$(WORKER_PYTHON) -m venv $@ && $@/bin/python -m pip install --requirement $< || { rm -rf $@; exit 1; }
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

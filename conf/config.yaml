@@ -90,7 +90,7 @@ hydra:
         python -m runner [GROUP=OPTION ...] [KEY=VALUE ...]
         python -m runner device=mncore2 mode=train
         python -m runner -m model=timm 'model.name=resnet1*' mode=infer,train
-        python -m runner ui [--port PORT] | report SWEEP | diff OLD NEW
+        python -m runner ui [--port PORT] | devices | report SWEEP | diff OLD NEW | sync DIR
 
       Groups and their options:
 
@@ -99,4 +99,5 @@ hydra:
 
       $CONFIG
       Exit codes: 0 passed, 1 a check failed, 2 invalid config or input, 3 device unavailable,
-      4 error, crash or timeout, 130 interrupted. --hydra-help lists Hydra's own flags.
+      4 error, crash or timeout, 5 SDK and cluster do not fit, 130 interrupted.
+      --hydra-help lists Hydra's own flags.

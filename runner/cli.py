@@ -19,7 +19,7 @@ from runner.reports import terminal
 from runner.reports.progress import Progress
 from runner.reports.sweep import commands
 from runner.result import EXIT_CODES
-from runner.supervisor import command_line, ui
+from runner.supervisor import command_line, devices, ui
 from runner.supervisor.command_line import Arguments
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.supervise import Assignment, Conditions, supervise
@@ -28,7 +28,7 @@ from runner.sweep.conduct import conduct
 from runner.sweep.order import make_order
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-COMMANDS = {"ui": ui.main, "report": commands.report, "diff": commands.diff}
+COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "diff": commands.diff}
 
 
 def main() -> int:

@@ -47,7 +47,8 @@ class DeviceSettings:
     options: dict[str, Any] = field(default_factory=dict)  # for the compiler
     exporter: Exporter = "fx2onnx"
     threads: int | None = None  # on the host
-    compile_only: bool = False  # nothing will run, so the hardware need not be there
+    compile_only: bool = False  # nothing will run
+    offline: bool = False  # and the hardware need not be there
     profile: bool = False  # a profile will be asked for, which some compilers must know
 
 

@@ -17,12 +17,17 @@ class Schedule:
     steps: int = 1
 
     def rate(self, step: int) -> float:
-        if self.warmup is None:
-            return self.peak
-        rising = int(self.steps * self.warmup)
+        rising = self.rising
         height = step / rising if step < rising else max(self.steps - step, 0) / max(self.steps - rising, 1)
-        start = min(WARMUP_START, self.peak)
-        return start + (self.peak - start) * height
+        return self.lowest + (self.peak - self.lowest) * height
+
+    @property
+    def rising(self) -> int:
+        return int(self.steps * (self.warmup or 0))
+
+    @property
+    def lowest(self) -> float:
+        return self.peak if self.warmup is None else min(WARMUP_START, self.peak)
 
 
 @dataclass(frozen=True)

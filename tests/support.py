@@ -21,6 +21,7 @@ from runner.worker.main import run_to_verdict
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = ROOT / "tests" / "plugins"
+DOUBLES = ROOT / "tests" / "doubles"
 TINY_RESNET = ("model=timm", "model.name=test_resnet", "model.pretrained=false", "batch_size=4")
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 
@@ -84,6 +85,10 @@ def read_result(folder="out"):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(Path(folder, "result.json").read_text(), parse_constant=refuse)
+
+
+def passing_checks(stored):
+    return {name for name, check in stored["checks"].items() if check["passed"]}
 
 
 def colour_folders(root, each=4, seed=0):

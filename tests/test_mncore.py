@@ -9,9 +9,8 @@ import torch
 
 from runner.devices.mncore import sdk
 from runner.job import LEGACY_EXPORTER_VARIABLE
-from tests.support import ROOT, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
+from tests.support import DOUBLES, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
 
-DOUBLES = ROOT / "tests" / "doubles"
 CONVNET = custom("convnet")
 
 
@@ -67,12 +66,59 @@ def test_adamw_schedules_and_clipping_reach_the_device(install, version, exporte
     assert matches(*train, "device=pfvm").losses == pytest.approx(passes(*train, "device=cpu").losses, rel=1e-4)
 
 
-@pytest.mark.parametrize(("version", "key"), [("0.4", "warmup"), ("0.9", "max_grad_norm")])
-def test_what_the_legacy_exporter_lacks_is_refused_before_compiling(install, version, key):
+@pytest.mark.parametrize(
+    ("version", "override"),
+    [
+        ("0.4", "optimizer.warmup=0.5"),
+        ("0.4", "mode.save_executable=true"),
+        ("0.9", "optimizer.max_grad_norm=0.5"),
+        ("0.9", "optimizer=adamw"),
+        ("early", "profile=true"),
+    ],
+)
+def test_what_the_legacy_exporter_lacks_is_refused_before_compiling(install, version, override):
     install(version, "legacy")
-    result = run_job(*CONVNET, "device=mncore2", "mode=train", f"optimizer.{key}=0.5")
+    result = run_job(*CONVNET, "device=mncore2", "mode=train", override)
     assert (result.verdict, result.evidence) == ("invalid", None)
-    assert f"optimizer.{key}" in result.message
+    assert override.partition("=")[0] in result.message
+
+
+@pytest.mark.parametrize(
+    ("device", "version", "exporter"),
+    [
+        ("mncore2", "0.9", "fx2onnx"),
+        ("pfvm", "0.9", "fx2onnx"),
+        ("pfvm", "0.9", "legacy"),
+        ("mncore2_emu", "early", "fx2onnx"),
+    ],
+)
+def test_conformance(install, device, version, exporter):
+    install(version, exporter)
+    checks = matches(f"device={device}", "mode=conformance").checks
+    assert checks["executables"].passed == (True if version == "0.9" else None)
+
+
+def test_the_cache_is_keyed_on_the_weights_and_a_file_goes_on_with_adamw_and_a_trace(install):
+    install()
+    job = (*CONVNET, "device=pfvm", "mode=train", "optimizer=adamw")
+    first = matches(*job, "mode.steps=3", "mode.save_executable=true")
+    whole, other_weights = matches(*job, "mode.steps=6"), matches(*job, "seed=1")
+    assert [each.cache_hit for each in (first, whole, other_weights)] == [False, True, False]
+    second = passes(f"executable={first.executable}", "mode.steps=3", "profile=true")
+    assert first.losses + second.losses == whole.losses
+    assert (second.folder / "profile/mlsdk.pb").read_text() == "3 calls"
+
+
+def test_bert_trains_with_its_explicit_ids(install):
+    install()
+    matches("experiment=bert_pretrain", "model.sequence_length=24", "batch_size=2", "mode.steps=3", "device=pfvm")
+
+
+def test_the_install_check_never_takes_the_stand_in(install):
+    assert run_job("device=mncore2", "mode=check").exit_code == 3
+    install()
+    result = passes("device=mncore2", "experiment=install_check")
+    assert (result.evidence, result.versions["mlsdk"], result.losses) == ("compiled", "0.9", [])
 
 
 @pytest.mark.parametrize("mode", ["infer", "train"])
@@ -100,7 +146,7 @@ def test_a_checkpoint_goes_to_the_device_and_comes_back_unless_the_exporter_hide
     monkeypatch.setenv(LEGACY_EXPORTER_VARIABLE, "1")
     monkeypatch.delitem(sys.modules, "mlsdk")
     resume = f"mode.resume={passes(*job[:2], 'device=cpu').folder}"
-    assert "cannot resume" in run_job(*job[:2], "device=pfvm", "mode.steps=20", resume).message
+    assert "does not support mode.resume" in run_job(*job[:2], "device=pfvm", "mode.steps=20", resume).message
 
 
 def test_trained_weights_come_back_for_saving_and_evaluation(install):

@@ -44,16 +44,18 @@ def zeros(specs: Mapping[str, Spec]) -> Tensors:
 
 def shell(specs: Mapping[str, Spec], values: Tensors) -> nn.Module:
     """Those that `values` lacks are zero."""
-    model = nn.Module()
+    model, tensors = nn.Module(), {}
     for name, blank in zeros(specs).items():
-        spec, tensor = specs[name], values[name] if name in values else blank.clone()
-        if spec.role in ("parameter", "frozen"):
-            tensor = nn.Parameter(tensor, requires_grad=spec.role == "parameter")
-        for path, _, attribute in (each.rpartition(".") for each in (name, *spec.aliases)):
-            if isinstance(tensor, nn.Parameter):
-                _owner(model, path).register_parameter(attribute, tensor)
-            else:
-                _owner(model, path).register_buffer(attribute, tensor, persistent=spec.role != "constant")
+        tensor, role = values[name] if name in values else blank.clone(), specs[name].role
+        tensors[name] = nn.Parameter(tensor, role == "parameter") if role in ("parameter", "frozen") else tensor
+    # Aliases last, so that the parameters come in the model's own order.
+    homes = [*((name, name) for name in specs), *((alias, name) for name in specs for alias in specs[name].aliases)]
+    for home, name in homes:
+        path, _, attribute = home.rpartition(".")
+        if isinstance(tensor := tensors[name], nn.Parameter):
+            _owner(model, path).register_parameter(attribute, tensor)
+        else:
+            _owner(model, path).register_buffer(attribute, tensor, persistent=specs[name].role != "constant")
     return model
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from runner.job import DEVICE_MODES
 from runner.reports import wording
 from runner.result import Result
 
@@ -42,6 +43,8 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(f"Profile: {shown(folder / 'profile')}", soft_wrap=True)
     if result.executable:
         out.print(f"Executable: {shown(Path(result.executable))}", soft_wrap=True)
+    if result.mode in DEVICE_MODES and result.versions:
+        out.print(f"Found: {wording.surroundings(result)}", soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
     out.print(
         f"Result: {shown(folder / 'result.json')}" + (", and worker.log beside it" if logged else ""), soft_wrap=True

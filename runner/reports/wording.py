@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.result import Check, Result
 
+INCIDENTAL_LIBRARIES = ("runner", "torchvision", "timm", "numpy", "safetensors", "PIL")
 EVIDENCE = {
     "matched": "matched eager PyTorch",
     "ran": "ran, but was not compared with eager PyTorch",
@@ -29,6 +30,15 @@ def verdict_line(result: Result) -> str:
     if result.device.stand_in:
         return f"{line.rstrip('.')}. A stand-in says nothing about {result.device.requested}."
     return line
+
+
+def surroundings(result: Result) -> str:
+    """The SDK's versions, and what it runs on."""
+    versions = [f"{name} {version}" for name, version in result.versions.items() if name not in INCIDENTAL_LIBRARIES]
+    found = [
+        f"{key}: {value}" for key in ("accelerator", "boards", "providers") if (value := result.provenance.get(key))
+    ]
+    return "; ".join([", ".join(versions), *found])
 
 
 def known(result: Result) -> str:

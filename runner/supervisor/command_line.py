@@ -28,7 +28,7 @@ LAUNCHERS = {
 OPEN_ENDED = ("device.env", "device.options")
 # Keys that hold a path or text, in which a comma is no sweep unless the command is one.
 TEXT_KEY = re.compile(
-    r"known_failures|executable|cache_dir|device\.env\..+|.+\.(path|text|vocab|checkpoint|resume|cache_dir|python|activate|option_json|dir)"
+    r"known_failures|executable|cache_dir|device\.env\..+|.+\.(path|text|vocab|checkpoint|resume|cache_dir|python|activate|option_json|dir|mgmt_address)"
 )
 
 
@@ -89,7 +89,7 @@ def explain(error: Exception, arguments: Arguments) -> str:
             return f"hydra/launcher={typed} is not installed: pip install {package}"
         return f"there is no {group} {typed!r}. {suggest(typed, error.options)}"
     if isinstance(error, OverrideParseException) and "=" not in error.override:
-        return f"{error.override!r} is neither a command (ui, report, diff) nor of the form key=value. Try --help."
+        return f"{error.override!r} is neither a command nor of the form key=value. Try --help."
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         return f"there is no key {unknown[1]!r}. {_advice(unknown[1], arguments)}"
     return " ".join(str(error).partition("Config search path")[0].split())

@@ -51,17 +51,17 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     wants_device = device.python or device.activate or config.executable or config.mode.name in DEVICE_MODES
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
     has_model = not config.executable or "model" in typed_keys(run)
-    compile_only = config.mode.name in ("compile", "check")
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
         settings=DeviceSettings(
-            device.index,
-            device.precision,
-            device.options,
-            config.mode.exporter,
-            device.threads,
-            compile_only,
-            config.profile,
+            index=device.index,
+            precision=device.precision,
+            options=device.options,
+            exporter=config.mode.exporter,
+            threads=device.threads,
+            compile_only=config.mode.name in ("compile", "check"),
+            offline=config.mode.name == "compile",
+            profile=config.profile,
         ),
         stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,
@@ -84,7 +84,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     )
     env = {**_exporter_switch(config.mode.exporter), **device.env}
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
-    board = f"{device.target}-{device.index or 0}" if device.exclusive and not compile_only else None
+    board = f"{device.target}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     return Plan(job, launch, {"choice": _chosen(choices), **resolved}, board)
 
 

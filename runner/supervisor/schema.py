@@ -70,6 +70,10 @@ class DeviceConfig(SharedDeviceKeys):
     providers: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
     option_json: str | None = None
     num_compiler_threads: int | None = None
+    mgmt_address: str | None = None
+    mgmt_namespace: str | None = None
+    validate_only: bool = False
+    ipu_version: Literal[1, 2, 21] | None = None
 
 
 class SharedModelKeys(_PluginConfig):

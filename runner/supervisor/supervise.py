@@ -28,7 +28,8 @@ from runner.supervisor.turns import machine_lock, turn
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
 OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "worker.log", "supervisor.log")
-LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log"}
+LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log", "look": "survey.log"}
+OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -50,6 +51,7 @@ class Assignment:
         folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
         chosen, model = config["choice"], config["model"]
         name = next(str(n) for n in (model.get("name"), model.get("factory"), chosen["model"]) if n and n != "???")
+        name = OWN_MODELS.get(chosen["mode"], name)
         if refusal:
             name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=without_secrets(config))
@@ -120,7 +122,7 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
 
 
 def see_through(
-    task: Literal["run", "reload", "survey"],
+    task: Literal["run", "reload", "survey", "look"],
     plan: Plan,
     folder: Path,
     result: Result,

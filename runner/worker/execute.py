@@ -8,30 +8,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
 
+from runner import features
 from runner.checks.reference import Reference
+from runner.conformance.suite import conformance
 from runner.devices.base import Device
 from runner.devices.eager import Eager
-from runner.dispatch import instantiate
+from runner.dispatch import instantiate, resolve
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
 from runner.events import Reporter
 from runner.job import Job, Plugin
 from runner.modes.compile_only import compile_only
 from runner.modes.infer import infer
+from runner.modes.install_check import install_check
 from runner.modes.reloading import check_reloaded
 from runner.modes.train import train
 from runner.modes.trial import Trial, Workload
 from runner.result import Placement
 from runner.worker import machine
+from runner.worker.initial_weights import seed_everything
 from runner.worker.prepare import prepare
 
 log = logging.getLogger(__name__)
 
 MODES = {"infer": infer, "train": train, "compile": compile_only}
+MODES_OF_THE_DEVICE = {"check": install_check, "conformance": conformance}
 
 
 def execute(job: Job, report: Reporter) -> None:
     plugin, device = _describe_device(job, report)
-    if job.replicas > 1 and type(device) is Eager:
+    if job.mode.name in MODES_OF_THE_DEVICE:
+        features.require(device, job.device.name)
+        seed_everything(job.seed)
+        with _opened(device, report):
+            MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report)
+    elif job.replicas > 1 and type(device) is Eager:
         _execute_as_replica(job, report)
     elif job.mode.nodes > 1 and job.mode.trains:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
@@ -42,6 +52,12 @@ def execute(job: Job, report: Reporter) -> None:
 def survey(job: Job, report: Reporter) -> None:
     """All that a job would report of its surroundings, without its model."""
     machine.load_libraries()
+    look(job, report)
+
+
+def look(job: Job, report: Reporter) -> None:
+    """Whether the device opens, and what it supports: as far as its class says, if it is not here."""
+    report.names(sorted(getattr(resolve(job.device.target, DeviceUnavailable), "features", ())))
     _, device = _describe_device(job, report)
     report.names(sorted(device.features))
     device.open()

@@ -20,7 +20,7 @@ REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safeten
 
 
 def main(events_fd: int, task: str, job_file: str | None = None) -> None:
-    """The tasks: `run` a job; `reload` its executable; `survey` where it would run; list `timm`'s models."""
+    """Without a job, the task is to list timm's models."""
     os.set_inheritable(events_fd, False)
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
@@ -45,9 +45,9 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
     try:
         report.stage("setup", "Loading PyTorch")
         _require_packages()
-        from runner.worker.execute import execute, reload, survey
+        from runner.worker.execute import execute, look, reload, survey
 
-        {"run": execute, "reload": reload, "survey": survey}[task](job, report)
+        {"run": execute, "reload": reload, "survey": survey, "look": look}[task](job, report)
     except KeyboardInterrupt:
         report.verdict("interrupted", "the worker was interrupted")
     except (Exception, SystemExit) as error:

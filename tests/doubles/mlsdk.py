@@ -21,7 +21,7 @@ LEGACY = os.environ.get("MNCORE_USE_LEGACY_ONNX_EXPORTER") == "1"
 BOARDS = 2
 
 storage = types.SimpleNamespace(path=Path)
-_names = {}
+_names, _calls = {}, []
 
 
 class MisuseError(Exception):
@@ -126,23 +126,44 @@ class Context:
         require(all(optimizer in self._torch_optimizers for optimizer in optimizers), "register the optimizer")
         parameters = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
 
-        def traced(batch):
-            outputs = function(batch)
-            require(not outputs.keys() & batch.keys(), "outputs need other keys than inputs")
+        keys = []
+
+        def traced(tensors):
+            outputs = function(dict(zip(inputs, tensors)))
+            keys.extend(outputs)
+            require(not outputs.keys() & inputs.keys(), "outputs need other keys than inputs")
             if optimizers:
                 require(list(outputs) == ["loss"], "under the legacy exporter a training function returns its loss")
-            return outputs, torch.autograd.grad(outputs["loss"], parameters) if optimizers else ()
+            return [*outputs.values(), *(torch.autograd.grad(outputs["loss"], parameters) if optimizers else ())]
 
         with self._on({tensor: value.clone() for tensor, value in self._memory.items()}):
-            graph = make_fx(traced)(inputs)
-        for tensor in [*graph.parameters(), *graph.buffers()]:
+            graph = make_fx(traced)(list(inputs.values()))
+        graph.graph.set_codegen(torch.fx.graph.CodeGen())
+        graph.recompile()
+        tensors = {**dict(graph.named_parameters()), **dict(graph.named_buffers())}
+        for tensor in tensors.values():
             require(tensor in self._memory, f"register every tensor before compiling: {_names.get(tensor)}")
         folder.mkdir(parents=True)
         report = {"device": self._device.name, "options": options, "threads": num_compiler_threads, "legacy": LEGACY}
         (folder / "report.json").write_text(json.dumps(report))
         half = options.get("float_dtype", "mixed") == "mixed" and not self._device.name.startswith("pfvm")
-        updates = [_AddedUpdate(optimizer, self._torch_optimizers[optimizer]) for optimizer in optimizers]
-        return _CompiledFunction(self, graph, inputs, updates, half)
+        program = {"code": graph.code, "outputs": keys, "half": half, "version": VERSION}
+        program["inputs"] = {key: str((x.shape, x.dtype)) for key, x in inputs.items()}
+        program["tensors"] = {attribute: _names[tensor] for attribute, tensor in tensors.items()}
+        program["optimizers"] = [self._torch_optimizers[optimizer] for optimizer in optimizers]
+        (folder / "model.app").write_text(json.dumps(program))
+        return self._load(folder)
+
+    def _load(self, folder):
+        require(Context.current is self, "switch to the context before loading")
+        program = json.loads((folder / "model.app").read_text())
+        require(program["version"] == VERSION, "the program is of another SDK")
+        registered = {_names[tensor]: tensor for tensor in self._memory}
+        require(registered.keys() >= set(program["tensors"].values()), "name and register the tensors as for compiling")
+        tensors = {attribute: registered[name] for attribute, name in program["tensors"].items()}
+        by_name = {name: optimizer for optimizer, name in self._torch_optimizers.items()}
+        updates = [_AddedUpdate(by_name[name], name) for name in program["optimizers"]]
+        return _CompiledFunction(self, program, tensors, updates)
 
     if VERSION == "early":
 
@@ -154,25 +175,33 @@ class Context:
         def compile(self, function, inputs, codegen_dir, **keywords):
             return self._compile(function, inputs, codegen_dir, **keywords)
 
+        load_codegen_dir = _load
+
         def invalidate(self):
             self._memory = None
 
 
 class _CompiledFunction:
-    def __init__(self, context, graph, sample, updates, half):
-        self._context, self._graph, self._sample, self._updates, self._half = context, graph, sample, updates, half
+    def __init__(self, context, program, tensors, updates):
+        self._context, self._updates, self._tensors = context, updates, types.SimpleNamespace(**tensors)
+        self._sample, self._outputs, self._half = program["inputs"], program["outputs"], program["half"]
+        self._code = {"torch": torch, "device": torch.device, "inf": torch.inf}
+        exec(program["code"], self._code)
 
     def __call__(self, inputs):
+        require(Context.current is self._context, "switch to a function's context before calling it")
         further = {key for update in self._updates for key in update.inputs}
         require(inputs.keys() == self._sample.keys() | further, f"the inputs must be {[*self._sample, *further]}")
         for key, sample in self._sample.items():
-            require((inputs[key].shape, inputs[key].dtype) == (sample.shape, sample.dtype), "shapes are static")
+            require(str((inputs[key].shape, inputs[key].dtype)) == sample, "shapes are static")
         with self._context._on(self._context._memory), torch.no_grad():
             with _HalfProducts() if self._half else contextlib.nullcontext():
-                outputs, gradients = self._graph({key: inputs[key] for key in self._sample})
+                results = iter(self._code["forward"](self._tensors, *(inputs[key] for key in self._sample)))
+            outputs = {key: TensorProxy(next(results)) for key in self._outputs}
             for update in self._updates:
-                update(iter(gradients), inputs)
-        return {key: TensorProxy(tensor) for key, tensor in outputs.items()}
+                update(results, inputs)
+        _calls.append(self)
+        return outputs
 
 
 class _AddedUpdate:
@@ -259,6 +288,12 @@ if VERSION == "early":
 
 else:
     MNCoreSGD, MNCoreAdamW = _Sgd, _AdamW
+
+    @contextlib.contextmanager
+    def trace_scope(filename):
+        _calls.clear()
+        yield
+        Path(filename).write_text(f"{len(_calls)} calls")
 
     class MNCoreLRScheduler:
         def __init__(self, scheduler, context):

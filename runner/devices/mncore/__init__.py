@@ -5,7 +5,7 @@ Written from PFN's published examples and tested against a double. It has not ru
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import json
 import os
 from abc import abstractmethod
@@ -17,6 +17,7 @@ from runner.devices.mncore import sdk
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
 from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
+from runner.optimizer import Schedule
 from runner.step import Step
 
 PRESETS = ("debug", "O0", "O1", "O2", "O3", "O4")
@@ -24,6 +25,8 @@ FLOAT_DTYPES = {"mixed": "mixed", "fp32": "float"}
 
 
 class MNCore(Device):
+    features = Device.features | {"warmup", "max_grad_norm", "executables", "profile"}  # at most
+
     def __init__(
         self, settings: DeviceSettings, option_json: str | None = None, num_compiler_threads: int | None = None
     ) -> None:
@@ -34,16 +37,21 @@ class MNCore(Device):
         if self.legacy != (os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1"):
             raise InvalidInput(f"{LEGACY_EXPORTER_VARIABLE} contradicts mode.exporter={settings.exporter}")
         self.options = {"float_dtype": float_dtype, **settings.options}
-        if option_json:
-            self.options["option_json"] = _option_file(option_json)
+        self._option_json = option_json
         self.keywords = {} if num_compiler_threads is None else {"num_compiler_threads": num_compiler_threads}
         self.arithmetic = "fp32" if self.options["float_dtype"] == "float" else "mncore_half"
+        api, rate_can_change = self.sdk.api, self.sdk.rate_can_change(legacy=self.legacy)
         features: dict[Feature, bool] = {
-            "warmup": self.sdk.rate_can_change(legacy=self.legacy),
+            "adamw": not self.legacy,
             "max_grad_norm": not self.legacy,
+            "resume": not self.legacy,
+            "warmup": rate_can_change,
+            # Otherwise each rate has a program of its own, which a file would lack.
+            "executables": rate_can_change and hasattr(api.Context, "load_codegen_dir"),
+            "profile": hasattr(api, "trace_scope"),
         }
         self.features = frozenset(feature for feature, present in features.items() if present)
-        self._numbers = itertools.count()
+        self._executables: list[Executable] = []
 
     @abstractmethod
     def address(self) -> str:
@@ -52,24 +60,38 @@ class MNCore(Device):
     def open(self) -> None:
         api = self.sdk.api
         try:
-            self.context = api.Context(api.MNDevice(self.address()))
+            self._board = api.MNDevice(self.address())
         except Exception as error:
             raise DeviceUnavailable(f"MLSDK cannot open {self.address()}: {describe(error)}") from error
-        api.Context.switch_context(self.context)
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        compiler = Compiler(self.sdk, self.context, self.options, self.keywords, folder)
-        return (LegacyExecutable if self.legacy else Fx2OnnxExecutable)(step, compiler, next(self._numbers))
+        options = {"option_json": _option_file(self._option_json)} if self._option_json else {}
+        return self._executable(step, Compiler(self.sdk, {**self.options, **options}, self.keywords, folder))
+
+    def load(self, step: Step, saved: Path, folder: Path) -> Executable:
+        return self._executable(step, Compiler(self.sdk, self.options, self.keywords, folder, saved))
+
+    def compiled_in(self, step: Step) -> Any:
+        """PFN's programs are said to embed the parameters."""
+        options = Path(_option_file(self._option_json)).read_text(encoding="utf-8") if self._option_json else None
+        variables = {name: value for name, value in os.environ.items() if name.startswith(("CODEGEN_", "MNCORE_"))}
+        return [super().compiled_in(dataclasses.replace(step, schedule=Schedule(0.0))), options, variables]
 
     def close(self) -> None:
-        if hasattr(self.context, "invalidate"):
-            self.context.invalidate()
+        while self._executables:
+            self._executables.pop().close()
+
+    def _executable(self, step: Step, compiler: Compiler) -> Executable:
+        """Each has a context of its own, so that a saved program finds its tensors under the names that it knows."""
+        kind = LegacyExecutable if self.legacy else Fx2OnnxExecutable
+        self._executables.append(kind(step, compiler, self.sdk.api.Context(self._board)))
+        return self._executables[-1]
 
     def versions(self) -> dict[str, str]:
         return {"mlsdk": self.sdk.version}
 
-    def details(self) -> dict[str, str]:
-        return {"exporter": self.settings.exporter, "accelerator": self.address()}
+    def details(self) -> dict[str, Any]:
+        return {"exporter": self.settings.exporter, "accelerator": self.address(), "boards": sdk.boards()}
 
 
 class Board(MNCore):

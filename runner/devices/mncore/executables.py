@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import shutil
 from abc import abstractmethod
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
 import torch
 
-from runner.devices.base import HostDriven
+from runner.data import BatchSource
+from runner.devices.base import HostDriven, Span
 from runner.devices.eager import torch_optimizer
 from runner.devices.mncore.sdk import Sdk
 from runner.step import State, Step, Tensors, assign, slot_name, snapshot
 
 Program = Callable[[Tensors], Any]
+MODEL, OPTIMIZER, CODEGEN = "model", "optimizer", "codegen"
 ALIAS = "returned_"  # for an output named like an input; PFN's examples keep the two apart
 COUNTER = slot_name("", "step")  # the optimizer's own count of steps, which a State holds as one number
 
@@ -23,17 +27,19 @@ COUNTER = slot_name("", "step")  # the optimizer's own count of steps, which a S
 @dataclass(frozen=True)
 class Compiler:
     sdk: Sdk
-    context: Any
     options: dict[str, Any]
     keywords: dict[str, Any]  # of Context.compile
     folder: Path
+    saved: Path | None = None  # a program to load in place of compiling
 
-    def compile(self, function: Program, sample: Tensors, name: str, options: dict[str, Any], **keywords: Any) -> Any:
+    def compile(self, context: Any, function: Program, sample: Tensors, name: str, **keywords: Any) -> Any:
+        options = {**self.options, **keywords.pop("options", {})}
+        if self.saved:
+            return context.load_codegen_dir(self.sdk.api.storage.path(str(self.saved / CODEGEN)))
         if self.sdk.early:
             keywords["name"] = name
         codegen_dir = self.sdk.api.storage.path(str(self.folder / name))
-        options = {**self.options, **options}
-        return self.context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
+        return context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
 
 
 class _Registered(HostDriven):
@@ -41,11 +47,10 @@ class _Registered(HostDriven):
 
     legacy: bool
 
-    def __init__(self, step: Step, compiler: Compiler, number: int) -> None:
+    def __init__(self, step: Step, compiler: Compiler, context: Any) -> None:
         super().__init__(step)
-        self.compiler, self.api, self.context = compiler, compiler.sdk.api, compiler.context
-        # A device's executables share one context, in which names must be unique.
-        self.model_name, self.optimizer_name = f"model{number or ''}", f"optimizer{number or ''}"
+        self.compiler, self.api, self.context = compiler, compiler.sdk.api, context
+        self.api.Context.switch_context(context)
         self.optimizer: Any = None
         self.rate = step.schedule.rate(0)
         self.rate_is_compiled_in = step.training and not compiler.sdk.rate_can_change(legacy=self.legacy)
@@ -74,6 +79,7 @@ class _Registered(HostDriven):
         return {ALIAS + key if key in batch else key: tensor for key, tensor in outputs.items()}
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        self.api.Context.switch_context(self.context)
         changed, self.rate = rate != self.rate, rate
         further = self.send_rate(changed) if self.step.training and not self.rate_is_compiled_in else {}
         proxies = self._program()({**batch, **further})
@@ -82,12 +88,12 @@ class _Registered(HostDriven):
         return snapshot({aliases.get(key, key): proxy.cpu().cpu() for key, proxy in proxies.items()})
 
     def read_state(self) -> State:
-        self.context.synchronize()
+        self._synchronize()
         slots = {name: tensor for name, tensor in self.slots().items() if not name.endswith(COUNTER)}
         return State(snapshot(self.step.weights()), snapshot(slots), self.step_number)
 
     def write_state(self, state: State) -> None:
-        self.context.synchronize()
+        self._synchronize()
         registered = {**self.step.weights(), **self.slots()}
         counters = {name: torch.full_like(x, state.step) for name, x in self.slots().items() if name.endswith(COUNTER)}
         for name, value in {**state.weights, **state.slots, **counters}.items():
@@ -96,17 +102,34 @@ class _Registered(HostDriven):
                 self.context.get_registered_value_proxy(registered[name]).load_from(value.contiguous(), clone=True)
         self.step_number = state.step
 
+    def save(self, folder: Path, *, alone: bool) -> None:
+        shutil.copytree((self.compiler.saved or self.compiler.folder) / CODEGEN, folder / CODEGEN)
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        with self.api.trace_scope(str(folder / "mlsdk.pb")):  # for Perfetto
+            deque(self.run(source, steps), 0)
+        return []
+
+    def close(self) -> None:
+        if hasattr(self.context, "invalidate"):
+            self.context.invalidate()
+        self.context = None
+
+    def _synchronize(self) -> None:
+        self.api.Context.switch_context(self.context)
+        self.context.synchronize()
+
     def _program(self) -> Program:
         """Where the SDK compiles the learning rate in, each rate has a program of its own over the same tensors."""
         key = self.rate if self.rate_is_compiled_in else None
         if key not in self._programs:
-            name = f"codegen{len(self._programs) or ''}"
+            name = f"{CODEGEN}{len(self._programs) or ''}"
             if self.step.training:
                 for group in self.optimizer.param_groups:
                     group["lr"] = self.rate
                 self._programs[key] = self.compile_training(name)
             else:
-                self._programs[key] = self.compiler.compile(self._infer, self.step.sample, name, {})
+                self._programs[key] = self.compiler.compile(self.context, self._infer, self.step.sample, name)
         return self._programs[key]
 
     def _infer(self, batch: Tensors) -> Tensors:
@@ -121,7 +144,7 @@ class Fx2OnnxExecutable(_Registered):
 
     def register(self) -> None:
         module = self.step.module
-        self.api.set_tensor_name_in_module(module, self.model_name)
+        self.api.set_tensor_name_in_module(module, MODEL)
         for parameter in module.parameters():
             self.context.register_param(parameter)
         for buffer in module.buffers():
@@ -129,7 +152,7 @@ class Fx2OnnxExecutable(_Registered):
         if self.step.training:
             # At a rate of 1, the scheduler's factor is the rate itself.
             self.optimizer = self._sdk_optimizer(rate=1.0)
-            self.api.set_buffer_name_in_optimizer(self.optimizer, self.optimizer_name)
+            self.api.set_buffer_name_in_optimizer(self.optimizer, OPTIMIZER)
             self.context.register_optimizer_buffers(self.optimizer)
             if not self.rate_is_compiled_in:
                 scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: self.rate)
@@ -137,7 +160,7 @@ class Fx2OnnxExecutable(_Registered):
                 self._rate_sent = False
 
     def compile_training(self, name: str) -> Program:
-        return self.compiler.compile(self._train, self.step.sample, name, {})
+        return self.compiler.compile(self.context, self._train, self.step.sample, name)
 
     def send_rate(self, changed: bool) -> Tensors:
         if changed or not self._rate_sent:
@@ -184,21 +207,21 @@ class LegacyExecutable(_Registered):
     legacy = True
 
     def register(self) -> None:
-        self.context.registry.register(self.model_name, self.step.module)
+        self.context.registry.register(MODEL, self.step.module)
         if self.step.training:
             self.optimizer = torch_optimizer(self.step)
-            self.context.registry.register(self.optimizer_name, self.optimizer)
+            self.context.registry.register(OPTIMIZER, self.optimizer)
 
     def compile_training(self, name: str) -> Program:
         return self.compiler.compile(
-            self._loss, self.step.sample, name, {"backprop": True}, optimizers=[self.optimizer]
+            self.context, self._loss, self.step.sample, name, options={"backprop": True}, optimizers=[self.optimizer]
         )
 
     def send_rate(self, changed: bool) -> Tensors:
         inputs = {"mncore_grad_scale_factor": torch.tensor(1.0)}
         for group in range(len(self.optimizer.param_groups)):
-            inputs[f"{self.optimizer_name}@{group}@mncore_learning_rate"] = torch.tensor(self.rate)
-            inputs[f"{self.optimizer_name}@{group}@mncore_global_step"] = torch.tensor(self.step_number)
+            inputs[f"{OPTIMIZER}@{group}@mncore_learning_rate"] = torch.tensor(self.rate)
+            inputs[f"{OPTIMIZER}@{group}@mncore_global_step"] = torch.tensor(self.step_number)
         return inputs
 
     def _loss(self, batch: Tensors) -> Tensors:

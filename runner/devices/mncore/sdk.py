@@ -56,8 +56,12 @@ def find() -> Sdk:
     raise DeviceAbsent("this machine has no MLSDK and no MN-Core board")
 
 
+def boards() -> list[str]:
+    return sorted(node.name for node in DEVICE_NODES.glob("mnc*"))
+
+
 def has_board() -> bool:
-    return any(DEVICE_NODES.glob("mnc*")) or shutil.which("gpfn3-smi") is not None
+    return bool(boards()) or shutil.which("gpfn3-smi") is not None
 
 
 def preset(name: str) -> Path:

@@ -33,10 +33,10 @@ class OnnxRuntime(Device):
         for provider in providers:
             if provider not in known:
                 raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
-            if provider not in built_in and not settings.compile_only:
+            if provider not in built_in and not settings.offline:
                 raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
         # The graph is the same for every provider, so the CPU's can vouch for one that is not to run here.
-        usable = [CPU] if settings.compile_only else list(providers)
+        usable = [CPU] if settings.offline else list(providers)
         self._runtime = Runtime(usable, settings.index, settings.threads or torch.get_num_threads(), settings.options)
 
     def compile(self, step: Step, folder: Path) -> Executable:

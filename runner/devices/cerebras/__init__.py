@@ -1,0 +1,130 @@
+"""Cerebras through `cerebras.pytorch`: a CSX cluster, and the SDK's CPU backend.
+
+Run against the real package without a cluster: on its CPU backend, through its lowering, and up to a mock cluster's
+version check. Nothing has compiled or run on a wafer.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any, cast
+
+from runner.data import BatchSource
+from runner.devices.base import Arithmetic, Device, Executable
+from runner.devices.cerebras import cluster
+from runner.devices.cerebras.executable import CerebrasExecutable
+from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
+from runner.job import DeviceSettings
+from runner.optimizer import Schedule
+from runner.step import Step
+
+SET_UP = (
+    "install cerebras-pytorch in a Python 3.11 environment of its own (in a checkout: make .venvs/cerebras), "
+    "and set RUNNER_CEREBRAS_PYTHON to that environment's python"
+)
+
+
+class CpuBackend(Device):
+    features = Device.features | {"warmup", "max_grad_norm"}
+    kind = "CPU"
+    precisions = ("fp32", "bf16")
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        super().__init__(settings)
+        self.arithmetic = cast(Arithmetic, self.choose_precision(*self.precisions))
+        self.cstorch = _import_sdk()
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        if self.arithmetic == "bf16":
+            self.cstorch.amp.set_half_dtype("bfloat16")
+            self.cstorch.amp.enable_mixed_precision()
+        executable = CerebrasExecutable(self.cstorch, self._backend(folder), step, folder, self.arithmetic == "bf16")
+        # The SDK traces and compiles in an executor's first step.
+        if self.runs:
+            with executable.restoring_state():
+                list(executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(0.0)))
+        else:
+            list(executable.run(BatchSource.repeating(step.sample), 1))
+        return executable
+
+    @property
+    def runs(self) -> bool:
+        return True
+
+    def backend_keywords(self) -> dict[str, Any]:
+        return {}
+
+    def versions(self) -> dict[str, str]:
+        return {"cerebras-pytorch": metadata.version("cerebras-pytorch")}
+
+    def details(self) -> dict[str, Any]:
+        return {"accelerator": "none: the SDK's CPU backend"}
+
+    def _backend(self, folder: Path) -> Any:
+        """A process has one, for good."""
+        live = self.cstorch.current_backend(raise_exception=False, raise_warning=False)
+        if live is None:
+            with cluster.translating_errors():
+                return self.cstorch.backend(self.kind, artifact_dir=str(folder), **self.backend_keywords())
+        if live.is_csx != (self.kind == "CSX"):
+            raise DeviceUnavailable("cerebras.pytorch has its other backend open in this process, and admits one")
+        return live
+
+
+class Cluster(CpuBackend):
+    kind = "CSX"
+    precisions = ("bf16", "fp32")
+    compiles_elsewhere = True
+
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        mgmt_address: str | None = None,
+        mgmt_namespace: str | None = None,
+        validate_only: bool = False,
+    ) -> None:
+        self._address = None if mgmt_address is None else cluster.checked_address(str(mgmt_address))
+        self._namespace = None if mgmt_namespace is None else cluster.checked_namespace(str(mgmt_namespace))
+        if {"mgmt_address", "mgmt_namespace"} & settings.options.keys():
+            raise InvalidInput("set device.mgmt_address and device.mgmt_namespace, not those under device.options")
+        super().__init__(settings)
+        self.only_lowers = validate_only
+
+    def open(self) -> None:
+        if not self.only_lowers:
+            cluster.require_reachable(self._address)
+
+    @property
+    def runs(self) -> bool:
+        return not (self.only_lowers or self.settings.compile_only)
+
+    def backend_keywords(self) -> dict[str, Any]:
+        named = {"mgmt_address": self._address, "mgmt_namespace": self._namespace}
+        try:
+            config = self.cstorch.distributed.ClusterConfig(
+                **{key: value for key, value in named.items() if value}, **self.settings.options
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(f"device.options does not fit the SDK's ClusterConfig: {describe(error)}") from error
+        compile_only = self.settings.compile_only and not self.only_lowers
+        return {"cluster_config": config, "compile_only": compile_only, "validate_only": self.only_lowers}
+
+    def details(self) -> dict[str, Any]:
+        place = f"the cluster at {self._address}" if self._address else "the cluster of the SDK's own config"
+        return {"accelerator": "none: lowering alone" if self.only_lowers else place, "namespace": self._namespace}
+
+
+def _import_sdk() -> Any:
+    # The vendor's client for its inference service is `cerebras` too.
+    if not (importlib.util.find_spec("cerebras") and importlib.util.find_spec("cerebras.pytorch")):
+        raise DeviceAbsent(f"{sys.executable} has no cerebras.pytorch; {SET_UP}")
+    try:
+        return importlib.import_module("cerebras.pytorch")
+    except Exception as error:  # beside another torch it raises a RuntimeError about something else
+        raise DeviceUnavailable(
+            f"cerebras.pytorch does not import ({describe(error)}). It needs the very torch that it pins; {SET_UP}"
+        ) from error

@@ -1,0 +1,157 @@
+"""Graphcore's IPU through PopTorch: hardware, and the SDK's simulator.
+
+Written from PopTorch's published source and tested against a double. It has not run on the real SDK.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+from runner.devices.base import Device, Executable
+from runner.devices.ipu.executable import PROGRAM, IpuExecutable, Ipus, Positional, sdk_optimizer
+from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
+from runner.job import DeviceSettings
+from runner.step import Step, assign, snapshot
+
+SET_UP = (
+    "install the Poplar SDK's PopTorch wheel under Python 3.8, set RUNNER_IPU_PYTHON to that python, "
+    "and RUNNER_IPU_ACTIVATE to the SDK's enable script"
+)
+OFFLINE_VERSION = 2
+
+
+class PopTorch(Device):
+    features = frozenset(
+        {"adamw", "warmup", "max_grad_norm", "accumulation", "device_iterations", "executables", "profile"}
+    )
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        super().__init__(settings)
+        self.choose_precision("fp32")
+        self.poptorch = _import_sdk()
+        self._ipus = Ipus()
+
+    @abstractmethod
+    def place(self, options: Any) -> None:
+        """Say in the options where the program runs."""
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        executable = self._wrap(step, folder)
+        executable.start(
+            lambda: executable.executor.compile(executable.stacked([step.sample] * step.device_iterations))
+        )
+        return executable
+
+    def load(self, step: Step, saved: Path, folder: Path) -> Executable:
+        file = str(saved / PROGRAM)
+        if step.has_code:
+            executable = self._wrap(step, folder)
+            executable.start(lambda: executable.executor.loadExecutable(file))
+            return executable
+        self._ipus.release()
+        # This unpickles the model, whose classes must be importable.
+        executor = self.poptorch.load(file, functools.partial(self._set_run_time_options, folder=folder))
+        unpickled = dataclasses.replace(step, module=executor.model.module)
+        assign(unpickled.weights(), snapshot(step.weights()))
+        optimizer = sdk_optimizer(self.poptorch, unpickled)
+        executable = IpuExecutable(self._ipus, executor, optimizer, unpickled, folder)
+        executable.start(executor.copyWeightsToDevice, releasing=False)
+        return executable
+
+    def compiled_in(self, step: Step) -> Any:
+        """The weights and the rate are sent to the program."""
+        return [step.seed, self.settings.offline, self.details()]
+
+    def close(self) -> None:
+        self._ipus.close()
+
+    def versions(self) -> dict[str, str]:
+        return {"poptorch": str(self.poptorch.__version__)}
+
+    def _wrap(self, step: Step, folder: Path) -> IpuExecutable:
+        poptorch, options = self.poptorch, self.poptorch.Options()
+        options.deviceIterations(step.device_iterations)
+        options.replicationFactor(step.replicas)
+        options.Training.gradientAccumulation(step.micro_batches // step.replicas)
+        options.outputMode(poptorch.OutputMode.All)  # training's default is the last micro-batch's alone
+        options.randomSeed(step.seed)
+        options.showCompilationProgressBar(False)
+        _call_setters(options, self.settings.options, "device.options")
+        self._set_run_time_options(options, folder)
+        module = Positional(step).train(step.training)
+        optimizer = sdk_optimizer(poptorch, step)
+        if optimizer:
+            executor = poptorch.trainingModel(module, options=options, optimizer=optimizer)
+        else:
+            executor = poptorch.inferenceModel(module, options=options)
+        return IpuExecutable(self._ipus, executor, optimizer, step, folder)
+
+    def _set_run_time_options(self, options: Any, folder: Path) -> None:
+        self.place(options)
+        if self.settings.profile:
+            options.enableProfiling(str(folder / "popvision"))
+
+
+class Hardware(PopTorch):
+    features = PopTorch.features | {"replicas"}
+
+    def __init__(self, settings: DeviceSettings, ipu_version: int | None = None) -> None:
+        super().__init__(settings)
+        self._present = bool(self.poptorch.ipuHardwareIsAvailable())
+        if not (self._present or settings.offline):
+            raise DeviceUnavailable(
+                "PopTorch finds no IPU; mode=compile needs none, and device=ipu_model simulates one"
+            )
+        own_version = self.poptorch.ipuHardwareVersion() if self._present else OFFLINE_VERSION
+        self._version = ipu_version if ipu_version and settings.offline else own_version
+
+    def compile(self, step: Step, folder: Path) -> Executable:
+        if not (self.settings.offline or self.poptorch.ipuHardwareIsAvailable(step.replicas)):
+            raise DeviceUnavailable(f"mode.replicas={step.replicas} takes more IPUs than this machine has")
+        return super().compile(step, folder)
+
+    def place(self, options: Any) -> None:
+        if self.settings.offline:
+            options.useOfflineIpuTarget(ipu_version=self._version)
+        elif self.settings.index is not None:
+            options.useIpuId(self.settings.index)
+
+    def details(self) -> dict[str, Any]:
+        return {"accelerator": f"IPU version {self._version}" + (", as an offline target" * self.settings.offline)}
+
+
+class Simulator(PopTorch):
+    def place(self, options: Any) -> None:
+        options.useIpuModel(True)
+
+    def details(self) -> dict[str, Any]:
+        return {"accelerator": "none: PopTorch's simulator"}
+
+
+def _call_setters(owner: Any, settings: dict[str, Any], key: str) -> None:
+    """`Precision.enableStochasticRounding: true` calls that method of the options."""
+    for name, value in settings.items():
+        if name.startswith("_") or not hasattr(owner, name):
+            raise InvalidInput(f"{key}.{name}: poptorch.Options has no such setting")
+        if callable(setter := getattr(owner, name)):
+            setter(value)
+        elif isinstance(value, dict):
+            _call_setters(setter, value, f"{key}.{name}")
+        else:
+            raise InvalidInput(f"{key}.{name} is a group of settings; name one of them")
+
+
+def _import_sdk() -> Any:
+    if not importlib.util.find_spec("poptorch"):
+        raise DeviceAbsent(f"{sys.executable} has no poptorch; {SET_UP}")
+    try:
+        return importlib.import_module("poptorch")
+    except Exception as error:  # ImportError without the enable script, AssertionError beside another torch
+        raise DeviceUnavailable(f"poptorch does not import ({describe(error)}); {SET_UP}") from error

@@ -1,0 +1,78 @@
+"""The real cerebras-pytorch, in the environment that `make test-cerebras` builds. Every address is on loopback."""
+
+import csv
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.processes import free_port
+from tests.support import ROOT, command, passing_checks, read_result
+
+PYTHON = ROOT / ".venvs/cerebras/bin/python"
+OUT = "hydra.run.dir=out"
+RESNET = ("model=resnet18", "model.pretrained=false", "batch_size=2")
+BERT = ("model=bert_tiny", "model.sequence_length=32", "batch_size=2")
+
+
+@pytest.fixture(autouse=True)
+def _environment(monkeypatch, mlflow):
+    monkeypatch.setenv("RUNNER_CEREBRAS_PYTHON", str(PYTHON))
+
+
+def cluster(port=None):
+    return "device=cerebras", f"device.mgmt_address=127.0.0.1:{port or free_port()}", "device.mgmt_namespace=tests", OUT
+
+
+def test_the_cpu_backend_conforms():
+    done = command("device=cerebras_cpu", "mode=conformance", OUT)
+    assert done.returncode == 0, done.stdout
+    assert passing_checks(read_result()) >= {"inference", "sgd", "adamw", "warmup", "max_grad_norm", "resume"}
+
+
+@pytest.mark.parametrize("model", [RESNET, BERT])
+def test_one_sweep_crosses_two_environments(model):
+    done = command("-m", "device=onnxruntime,cerebras_cpu", *model, "mode=train", "mode.steps=4", "hydra.sweep.dir=out")
+    assert done.returncode == 0, done.stdout
+    results = [read_result(file.parent) for file in Path("out").glob("*/result.json")]
+    found = {each["device"]["executed_on"]: (each["evidence"], each["versions"]["torch"][:4]) for each in results}
+    assert found["cerebras_cpu"] == ("matched", "2.4.") != found["onnxruntime"]
+    with Path("out/report.csv").open() as report:
+        assert [row["evidence"] for row in csv.DictReader(report)] == ["matched"] * 2
+
+
+@pytest.mark.parametrize("model", [("model=linear",), RESNET, (*BERT, "experiment=bert_pretrain")])
+def test_validation_lowers_and_says_that_nothing_ran(model):
+    done = command(*cluster(), "device.validate_only=true", "mode=train", *model)
+    assert done.returncode == 0, done.stdout
+    result = read_result()
+    assert (result["evidence"], result["losses"], result["checks"]) == ("lowered", [], {})
+    assert done.stdout.rstrip().endswith("nothing was executed")
+    assert "cirh." in next(Path("out/compile").rglob("cirh.mlir")).read_text()
+
+
+def test_validation_fails_on_what_the_vendor_cannot_lower():
+    Path("mine.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n"
+        "    def forward(self, x): return super().forward(x) * x.sum().item()\n"
+        "def make(): return Net(4, 3)"
+    )
+    model = ("model=custom", "model.factory=mine.make", "model.input_shape=[4]")
+    assert command(*cluster(), "device.validate_only=true", *model).returncode == 4
+    assert (read_result()["stage"], read_result()["evidence"]) == ("compile", None)
+
+
+@pytest.mark.parametrize("job", [("experiment=install_check",), ("model=linear", "mode=train")])
+def test_a_cluster_of_another_version_exits_5(job):
+    mock = [PYTHON, Path(__file__).with_name("mock_cluster.py")]
+    with subprocess.Popen(mock, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        done = command(*cluster(int(server.stdout.readline())), *job)
+    result = read_result()
+    assert (done.returncode, result["verdict"]) == (5, "mismatch"), done.stdout
+    assert "2.0.0" in result["message"]
+
+
+def test_a_closed_port_exits_3():
+    assert command(*cluster(), "mode=check").returncode == 3
+    result = read_result()
+    assert ("Connection refused" in result["message"], result["versions"]["cerebras-pytorch"]) == (True, "2.10.0")
