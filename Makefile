@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-cerebras test-oldest test-slurm lint format
+.PHONY: run test test-cerebras test-oldest test-locate test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -12,10 +12,13 @@ test: $(INSTALLED)
 
 # These two build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras
-	$(BIN)/python -m pytest -n 2 --dist=load tests/environments/test_cerebras.py
+	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_cerebras.py
 
 test-oldest: $(INSTALLED) .venvs/oldest
-	$(BIN)/python -m pytest -n 2 --dist=load tests/environments/test_oldest.py
+	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_oldest.py
+
+test-locate: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_locate_trials.py
 
 # Installs Slurm from Debian's packages if it is missing. Needs root.
 test-slurm: $(INSTALLED)
@@ -32,7 +35,7 @@ format: $(INSTALLED)
 
 .venvs/cerebras: WORKER_PYTHON ?= python3.11
 .venvs/oldest: WORKER_PYTHON ?= python3.8
-.venvs/%: tests/environments/%.txt
+.venvs/%: tests/long/%.txt
 	$(WORKER_PYTHON) -m venv $@ && $@/bin/python -m pip install --requirement $< || { rm -rf $@; exit 1; }
 	touch $@
 

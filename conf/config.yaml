@@ -19,6 +19,7 @@ cache_dir: ${oc.env:RUNNER_CACHE_DIR,${runner.default_cache:}}
 cache_limit_gb: 10
 profile: false
 locate: false
+tracking: true
 fail_fast: false
 retry_failed: false
 known_failures: null

@@ -20,6 +20,11 @@ def is_installed(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
+def source_file(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
 def resolve(dotted: str, missing_package: type[JobError] = InvalidInput) -> Any:
     """The object named `module.attribute`. `missing_package` is raised if the module imports what is not installed."""
     module_name, _, attribute = dotted.replace(":", ".").rpartition(".")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from typing import Iterable, Literal
 
 # No result.json says `skipped`: a sweep notes such a job in another file.
@@ -52,6 +53,12 @@ def describe(error: BaseException) -> str:
         return " ".join(str(error).split())
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def gist(message: str) -> str:
+    """A failure's message without its place and its numbers, which differ from one model to the next."""
+    message = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", message)
+    return re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", message)
 
 
 def suggest(typed: str, valid: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import shutil
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +14,15 @@ from runner.errors import InvalidInput
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which replaces `path` if the block succeeds."""
+    """Yield a path for a file or a folder, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield partial
         partial.replace(path)
     finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
 
 

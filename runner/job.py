@@ -18,6 +18,7 @@ GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = (
     "timeout",
+    "tracking",
     "cache_dir",
     "cache_limit_gb",
     "fail_fast",

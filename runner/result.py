@@ -115,7 +115,7 @@ class Result:
         return EXIT_CODES[self.verdict]
 
     def save(self, path: Path) -> None:
-        fields = _without_non_finite(dataclasses.asdict(self))
+        fields = without_non_finite(dataclasses.asdict(self))
         write_text(path, json.dumps({"format": self.format, **fields}, indent=2, allow_nan=False) + "\n")
 
 
@@ -138,9 +138,9 @@ def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL and value is not None}
 
 
-def _without_non_finite(value: Any) -> Any:
+def without_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
+        return {key: without_non_finite(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_without_non_finite(item) for item in value]
+        return [without_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import runner
 from runner.devices.base import Device
-from runner.dispatch import is_installed
+from runner.dispatch import is_installed, source_file
 from runner.executables.manifest import DeviceFacts
 from runner.executables.shell import specs_of, weight_specs
 from runner.step import Step, snapshot
@@ -39,7 +39,7 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts) -> str:
     kinds = [(name, type(module)) for name, module in step.module.named_modules()]
     parts = {
         "operators": _operators(step),
-        "modules": [(name, kind.__qualname__, _file_of(kind.__module__)) for name, kind in kinds],
+        "modules": [(name, kind.__qualname__, source_file(kind.__module__)) for name, kind in kinds],
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],
         "optimizer": optimizer if rate_is_input else step.optimizer,
@@ -113,17 +113,12 @@ def _own_code() -> list[str]:
 
 def _users_code() -> dict[str, str]:
     """Every loaded file that is not an installed library's. A line that moves changes a profile's sources."""
-    files = {name: _file_of(name) for name in list(sys.modules) if name != "__main__"}
+    files = {name: source_file(name) for name in list(sys.modules) if name != "__main__"}
     return {
         name: _digest(Path(file))
         for name, file in files.items()
         if file and not is_installed(file) and not file.startswith(f"{_HOME}/") and Path(file).is_file()
     }
-
-
-def _file_of(module: str) -> str | None:
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) else None
 
 
 def _digest(file: Path) -> str:

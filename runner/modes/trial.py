@@ -68,6 +68,7 @@ class Trial:
     report: Reporter
     reference: Reference | None
     failed_batch: Tensors | None = None  # the first on which inference differed from the reference
+    compile_error: Exception | None = None  # of the job's own step
 
     @property
     def folder(self) -> Path:
@@ -101,7 +102,11 @@ class Trial:
     def compile_step(self) -> Executable:
         features.require(self.device, self.job.device.name, self._features())
         started = time.perf_counter()
-        executable, cache_hit = self._obtain(self.work.step, "train" if self.work.step.training else "infer")
+        try:
+            executable, cache_hit = self._obtain(self.work.step, "train" if self.work.step.training else "infer")
+        except Exception as error:
+            self.compile_error = error if getattr(error, "verdict", "error") == "error" else None
+            raise
         self.report.record(
             evidence="lowered" if self.device.only_lowers else "compiled",
             cache_hit=cache_hit,

@@ -18,7 +18,8 @@ def summary(result: Result) -> str:
         for prediction in result.predictions[:INPUTS_SHOWN]
     ]
     verdict = f"**{text(wording.verdict_line(result))}**"
-    return "\n\n".join([verdict, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
+    located = bullets("Located:", [result.located.message] if result.located else [])
+    return "\n\n".join([verdict, *located, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
 
 
 def _check_line(name: str, check: Check) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from runner.files import atomically
 from runner.images import read_rgb
 from runner.reports import wording
 from runner.result import Result
@@ -14,24 +15,36 @@ from runner.result import Result
 INPUTS_DRAWN = 4
 CANVAS, PHOTO = (820, 290), 230
 MARGIN, ROW, BARS_LEFT, BAR_LENGTH, BAR_HEIGHT = 12, 40, 460, 280, 24
+COMPARISON = "loss_curves.png"
 BLUE = "#3b7dc4"
 
 
 def draw(result: Result, folder: Path) -> None:
     if result.losses:
-        _draw_loss_curve(result, folder / "loss.png")
+        _draw_curves(result, {"": result.losses}, folder / "loss.png")
     for number, prediction in enumerate(result.predictions[:INPUTS_DRAWN]):
         if Path(prediction["input"]).is_file():
             _top5(result, prediction).save(folder / f"top5_{number}.png", compress_level=1)
 
 
-def _draw_loss_curve(result: Result, path: Path) -> None:
+def draw_comparison(result: Result, folder: Path) -> None:
+    """Of `mode.compare_steps`."""
+    if result.loss_curves:
+        names = {"device": str(result.device.executed_on), "reference": "eager PyTorch"}
+        with atomically(folder / COMPARISON) as partial:
+            _draw_curves(result, {names[side]: losses for side, losses in result.loss_curves.items()}, partial)
+
+
+def _draw_curves(result: Result, curves: dict[str, list[float]], path: Path) -> None:
     from matplotlib.figure import Figure  # it takes a second to import
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure((7, 3.5))
     axes = figure.subplots(gridspec_kw={"bottom": 0.15})
-    axes.plot(result.losses, marker="o" if len(result.losses) <= 50 else "")
+    for (name, losses), style in zip(curves.items(), ("o-", "x--"), strict=False):
+        axes.plot(losses, style if len(losses) <= 50 else style[1:], label=name)
+    if len(curves) > 1:
+        axes.legend()
     axes.set(xlabel="step", ylabel="loss")
     axes.set_title(wording.title(result), fontsize=10, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

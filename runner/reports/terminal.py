@@ -45,6 +45,12 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(f"Executable: {shown(Path(result.executable))}", soft_wrap=True)
     if result.mode in DEVICE_MODES and result.versions:
         out.print(f"Found: {wording.surroundings(result)}", soft_wrap=True)
+    if result.located:
+        out.print(f"Located: {result.located.message}", style="bold", soft_wrap=True)
+    if (folder / "repro").is_dir():
+        out.print(f"Reproducer: python {shown(folder / 'repro' / 'repro.py')}", soft_wrap=True)
+    if wording.could_be_located(result):
+        out.print(wording.LOCATE_HINT, soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
     out.print(
         f"Result: {shown(folder / 'result.json')}" + (", and worker.log beside it" if logged else ""), soft_wrap=True

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from runner.result import Check, Result
+from runner.job import DEVICE_MODES
+from runner.result import Check, Located, Result
 
+LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
 INCIDENTAL_LIBRARIES = ("runner", "torchvision", "timm", "numpy", "safetensors", "PIL")
 EVIDENCE = {
     "matched": "matched eager PyTorch",
@@ -39,6 +41,19 @@ def surroundings(result: Result) -> str:
         f"{key}: {value}" for key in ("accelerator", "boards", "providers") if (value := result.provenance.get(key))
     ]
     return "; ".join([", ".join(versions), *found])
+
+
+def culprit(located: Located) -> str:
+    """Without the module's name, so that like faults of different models read alike."""
+    if located.alone:
+        return f"{located.type} ({located.phase or 'phase unknown'})"
+    return f"no module alone, within {located.type}" if located.module else "no module alone"
+
+
+def could_be_located(result: Result) -> bool:
+    differs = any(result.checks[name].passed is False for name in ("parity", "loss_curve") if name in result.checks)
+    does_not_compile = result.verdict == "error" and result.stage in ("export", "compile")
+    return (differs or does_not_compile) and result.mode not in DEVICE_MODES and not result.config.get("locate")
 
 
 def known(result: Result) -> str:

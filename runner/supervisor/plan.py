@@ -20,11 +20,10 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.errors import InvalidInput, describe, suggest
 from runner.job import DEVICE_MODES, GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
 from runner.result import decisive_settings
+from runner.secrecy import SECRET_NAME
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
 from runner.supervisor.shipped import typed_keys
-
-SECRET_NAME = re.compile("token|secret|passw|credential|key|auth", re.IGNORECASE)
 
 OmegaConf.register_new_resolver(
     "runner.default_exporter", lambda: "legacy" if os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1" else "fx2onnx"

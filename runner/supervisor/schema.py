@@ -125,6 +125,7 @@ class Config(BaseModel):
     cache_limit_gb: PositiveFloat
     profile: bool
     locate: bool
+    tracking: bool
     fail_fast: bool
     retry_failed: bool
     known_failures: str | None

@@ -27,7 +27,7 @@ from runner.supervisor.tracking import Tracker
 from runner.supervisor.turns import machine_lock, turn
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
-OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "worker.log", "supervisor.log")
+OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
 LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log", "look": "survey.log"}
 OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -92,13 +92,19 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
         result.save(folder / "result.json")
         return
     with library_logs_to(folder / "supervisor.log"):
-        recorded = not (job.plan and job.plan.job.follows_another_node)  # the first node records the job
+        # Of several nodes, the first records the job.
+        recorded = result.config["tracking"] is not False and not (job.plan and job.plan.job.follows_another_node)
         tracker = Tracker(result, folder, conditions.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, folder, result, tracker, conditions)
         result.known_failure = conditions.explain(result)
         result.save(folder / "result.json")  # now, in case MLflow hangs
-        conditions.progress.show("Recording in MLflow")
+        if result.loss_curves:
+            from runner.reports import pictures  # loading NumPy would slow down --help
+
+            pictures.draw_comparison(result, folder)
+        if recorded:
+            conditions.progress.show("Recording in MLflow")
         if failure := tracker.finish():
             result.warnings.append(f"MLflow did not record all of this job: {failure}")
             conditions.progress.warn(result.warnings[-1])

@@ -105,13 +105,23 @@ class Tracker:
             tags[f"check.{name}"] = wording.status(check)
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
-        self._log(metrics=metrics, tags=tags)
+        path: list[Point] = []
+        if located := result.located:
+            tags |= {f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone")}
+            errors = [suspect.error for suspect in located.tried if suspect.wrong and suspect.error is not None]
+            path = [("located.error", error, _now(), depth) for depth, error in enumerate(errors)]
+        curves = [
+            (f"compared_loss.{side}", loss, _now(), step)
+            for side, losses in result.loss_curves.items()
+            for step, loss in enumerate(losses)
+        ]
+        self._log([*path, *curves], metrics=metrics, tags=tags)
 
     def _log_files(self) -> None:
         from runner.reports import pictures  # loading NumPy would slow down --help
 
         self._result.save(self._folder / "result.json")
-        for name in ("result.json", "worker.log", "predictions.csv"):
+        for name in ("result.json", "worker.log", "predictions.csv", pictures.COMPARISON):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
         for name in ("profile", "repro"):
@@ -159,6 +169,10 @@ def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:
         for name, check in result.checks.items()
     ]
     tables = {"checks.json": checks, "top5.json": list(wording.top5_rows(result.predictions))}
+    tables["located.json"] = [
+        vars(suspect) | {"error": wording.number(suspect.error), "limit": wording.number(suspect.limit)}
+        for suspect in (result.located.tried if result.located else [])
+    ]
     tables["operators.json"] = wording.profile_rows(result)
     return {name: rows for name, rows in tables.items() if rows}
 

@@ -45,6 +45,7 @@ class Order:
     swept: dict[str, str]  # each key that varies, with its values
     launcher: Any  # the config's `hydra.launcher`
     known_failures: Path | None
+    tracking: bool = True
 
 
 class _Stop(BaseException):
@@ -75,7 +76,8 @@ def conduct(order: Order, run_hydra: RunHydra) -> int:
     except Timeout:
         raise InvalidInput(f"another sweep is running in {order.folder}") from None
     with lock, library_logs_to(order.folder / "sweep.log"):
-        parent_run, sharing = ParentRun(order.folder, order.swept), Sharing.under(order.launcher, order.jobs)
+        parent_run = ParentRun(order.folder, order.swept, enabled=order.tracking)
+        sharing = Sharing.under(order.launcher, order.jobs)
         sweep = Sweep(Journal.create(order.folder), parent_run, sharing, known)
         with SweepProgress(order.jobs) as progress:
             follower = Follower(sweep.journal, progress, list(order.swept))

@@ -9,13 +9,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
 from runner.errors import InvalidInput
+from runner.secrecy import SECRET_NAME
 from runner.supervisor.command_line import Arguments, quoted
-from runner.supervisor.plan import SECRET_NAME, default_launch
+from runner.supervisor.plan import default_launch
 from runner.sweep import model_names
 from runner.sweep.conduct import Order
 
 # Each job reads these from its own config, but only one value can hold for the sweep.
-UNSWEEPABLE = ("known_failures", "hydra.")
+UNSWEEPABLE = ("known_failures", "tracking", "hydra.")
 
 
 def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments]:
@@ -36,7 +37,9 @@ def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Argument
     folder = Path(first.hydra.sweep.dir).expanduser().absolute()
     known = Path(str(first.known_failures)).expanduser() if first.known_failures else None
     pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
-    return Order(folder, jobs, swept, first.hydra.launcher, known), dataclasses.replace(arguments, overrides=pinned)
+    return Order(folder, jobs, swept, first.hydra.launcher, known, first.tracking is not False), dataclasses.replace(
+        arguments, overrides=pinned
+    )
 
 
 def _with_model_names(override: str, first: DictConfig) -> str:

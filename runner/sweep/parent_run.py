@@ -21,14 +21,14 @@ FORMAT = 1
 class ParentRun:
     """Opened when first asked for, so that MLflow loads while the first worker does."""
 
-    def __init__(self, folder: Path, params: Mapping[str, object]) -> None:
-        self._folder, self._params = folder, dict(params)
+    def __init__(self, folder: Path, params: Mapping[str, object], *, enabled: bool = True) -> None:
+        self._folder, self._params, self._enabled = folder, dict(params), enabled
         self._earlier = _stored_run(folder / FILE)
         self._run: str | None = None
         self._failure: str | None = None
 
     def __call__(self) -> str | None:
-        if not self._run and not self._failure:
+        if self._enabled and not self._run and not self._failure:
             try:
                 self._run = self._open()
             except Exception as error:

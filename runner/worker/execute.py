@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
@@ -20,6 +21,7 @@ from runner.job import Job, Plugin
 from runner.modes.compile_only import compile_only
 from runner.modes.infer import infer
 from runner.modes.install_check import install_check
+from runner.modes.locating import locate_if_failed
 from runner.modes.reloading import check_reloaded
 from runner.modes.train import train
 from runner.modes.trial import Trial, Workload
@@ -98,7 +100,11 @@ def _run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: 
     trial = Trial(job, work, plugin, device, report, Reference(work.step) if work.step.has_code else None)
     try:
         with _opened(device, report):
-            (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
+            try:
+                (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
+            finally:
+                if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+                    locate_if_failed(trial, machine.library_versions())
     finally:
         report.record(metrics={"peak_rss_mb": machine.peak_rss_mb()})
 

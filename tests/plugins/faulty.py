@@ -1,6 +1,7 @@
 """Devices that are wrong on purpose. Each fault is one that a compiler could have."""
 
 import dataclasses
+import itertools
 import json
 import os
 import signal
@@ -14,6 +15,8 @@ import torch
 from runner.devices.base import Device
 from runner.devices.eager import EagerExecutable
 from runner.step import State
+
+CALLS = itertools.count()
 
 
 class Faulty(Device):
@@ -43,7 +46,10 @@ class FaultyExecutable(EagerExecutable):
         held = {
             name: x.detach().clone() for name, x in weights.items() if fault == "held" and self.device.tensor in name
         }
-        outputs = super().call(batch, rate * (self.device.factor if fault == "rate" else 1), randomness)
+        wrong_rate = fault == "rate" or (fault == "drift" and self.step_number >= 2)
+        outputs = super().call(batch, rate * (self.device.factor if wrong_rate else 1), randomness)
+        if fault == "race":
+            outputs["logits"][0, next(CALLS) % 2] += 1e-2
         for name, value in held.items():
             weights[name].data.copy_(value)
         if fault == "swapped":

@@ -67,6 +67,11 @@ class Clocked(nn.Module):
         return self.lowest + (self.peak - self.lowest) * height
 
 
+def _fetched(tensors: Tensors) -> Tensors:
+    """A cluster's tensors take no options in `to`."""
+    return snapshot({name: tensor.detach().to("cpu") for name, tensor in tensors.items()})
+
+
 class CerebrasExecutable(Executable):
     def __init__(self, cstorch: Any, backend: Any, step: Step, folder: Path, mixed: bool) -> None:
         self._cstorch, self._backend, self._step, self._folder, self._mixed = cstorch, backend, step, folder, mixed
@@ -104,7 +109,7 @@ class CerebrasExecutable(Executable):
         yield from finished
 
     def read_state(self) -> State:
-        return State(snapshot(self._step.weights()), snapshot(self._slots()), self._step_number)
+        return State(_fetched(self._step.weights()), _fetched(self._slots()), self._step_number)
 
     def write_state(self, state: State) -> None:
         assign(self._step.weights(), state.weights)

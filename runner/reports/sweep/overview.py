@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from runner.errors import gist
 from runner.reports import wording
 from runner.reports.stored import Entry
 from runner.reports.sweep import variants
@@ -62,6 +63,10 @@ class Row:
         remarks = [STAND_IN] * result.device.stand_in + ["known"] * bool(result.known_failure)
         return f"{result.verdict} at {result.stage}" + (f" ({', '.join(remarks)})" if remarks else "")
 
+    @property
+    def message(self) -> str | None:
+        return self.result.located.message if self.result.located else self.result.message
+
     def timing(self, name: str) -> float | None:
         """A stand-in's times are not the device's."""
         return None if self.result.device.stand_in else self.result.metrics.get(name)
@@ -112,15 +117,13 @@ class Overview:
 
 
 def cause(result: Result) -> str:
-    """A failure's message, without what differs from one model to the next."""
-    if failed := [
-        name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"
-    ]:
-        return f"failed {' and '.join(failed)}"
+    """What failures have in common across models: the type of module, where that is located, or else the message."""
+    failed = [name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"]
+    if failed:
+        return f"wrong: {wording.culprit(result.located)}" if result.located else f"failed {' and '.join(failed)}"
     text = (result.message or "").replace(result.model, "MODEL") if len(result.model) > 6 else result.message or ""
-    text = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", text)
-    text = re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", text)
-    return f"{result.verdict} at {result.stage}: {text}"
+    place = f", in {wording.culprit(result.located)}" if result.located else ""
+    return f"{result.verdict} at {result.stage}{place}: {gist(text)}"
 
 
 def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:

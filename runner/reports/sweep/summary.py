@@ -16,6 +16,8 @@ def show(overview: Overview, unstarted: int = 0, stopped_by: str | None = None) 
         out.print(_matrix(overview) if len(overview.targets) <= COLUMNS_SHOWN else _totals(overview), "")
     for cause, rows in overview.causes:
         out.print(f"{len(rows):>4}  {cause}", soft_wrap=True)
+    if any(wording.could_be_located(row.result) for row in overview.rows):
+        out.print(wording.LOCATE_HINT, soft_wrap=True)
     for row in overview.now_passing:
         out.print(f"Now passes, though listed as a known failure: {row.title}", style="green", soft_wrap=True)
     for problem in overview.unreadable:

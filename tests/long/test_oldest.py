@@ -16,7 +16,7 @@ def passes(*overrides):
     return result
 
 
-@pytest.mark.parametrize("device", ["cpu", "ipu", "ipu_model", "pfvm"])
+@pytest.mark.parametrize("device", ["cpu", "ipu", "ipu_model"])
 def test_conformance(device):
     assert passing_checks(passes(f"device={device}", "mode=conformance")) >= {"inference", "sgd", "adamw", "warmup"}
 

@@ -1,0 +1,167 @@
+"""Cutting a step into the calls of its modules, each with what the reference gave it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from runner.checks.randomness import switched_off
+from runner.checks.waking import woken_parameters
+from runner.locate.alone import INPUT, OUTPUT, SLOT, TARGET, Alone, numbered
+from runner.step import Step, Tensors, assign, snapshot
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str  # in the user's model
+    module: nn.Module
+    step: Step
+    harness: dict[str, Any] = field(default_factory=dict)  # what its Alone was made of; nothing for the whole model
+
+    @property
+    def type(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def path(self) -> str:
+        """Of its module, in its step's."""
+        return self.harness.get("path", self.step.root)
+
+
+def whole(step: Step, batch: Tensors) -> Part:
+    """On one micro-batch, and with the weights that the training probe compares on."""
+    step = dataclasses.replace(
+        step, sample=step.split(batch)[0], micro_batches=1, replicas=1, device_iterations=1
+    ).copy()
+    if step.training:
+        assign(step.weights(), woken_parameters(step))
+    return Part("", step.model, step)
+
+
+def children(part: Part) -> list[Part]:
+    """The calls that its module makes of others, in order. A container that is never called counts for nothing."""
+    ran = part.step.copy()
+    recorder = _Recorder(ran.module.get_submodule(part.path))
+    _run(ran, recorder)
+    found = []
+    for call in recorder.calls:
+        name = f"{part.name}.{call.name}".lstrip(".")
+        offsets = {key: list(call.inputs[key].shape) for key in call.differentiated}
+        module = part.module.get_submodule(call.name)
+        if call.outputs:
+            found.append(
+                _part(part.step, name, module, call.inputs, call.structure, offsets, call.outputs, call.gradients)
+            )
+    return found
+
+
+def forward_alone(part: Part) -> Part:
+    if not part.harness:
+        return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=None))
+    inputs = {key: x for key, x in part.step.sample.items() if key.startswith(INPUT)}
+    return _part(part.step, part.name, part.module, inputs, part.harness["call"], {}, {}, {})
+
+
+def update_alone(part: Part) -> Part | None:
+    """The optimizer on its parameters, given their right gradients. None if it has none."""
+    ran = part.step.copy()
+    _run(ran)
+    parameters = numbered(OUTPUT, list(ran.module.get_submodule(part.path).parameters()))
+    gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None}
+    found = _part(part.step, part.name, part.module, {}, None, {}, snapshot(parameters), gradients)
+    return found if found.step.training else None
+
+
+def any_parameter(step: Step) -> Part:
+    """The job's optimizer on parameters of no module at all."""
+    generator, bare = torch.Generator().manual_seed(0), nn.Module()
+    for name, shape in (("matrix", (4, 4)), ("vector", (4,))):
+        bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
+    values = snapshot(numbered(OUTPUT, list(bare.parameters())))
+    gradients = {key: torch.randn(x.shape, generator=generator) for key, x in values.items()}
+    part = _part(step, "", bare, {}, None, {}, values, gradients)
+    return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=step.optimizer))
+
+
+def _part(
+    around: Step,
+    name: str,
+    module: nn.Module,
+    inputs: Tensors,
+    call: Any,
+    offsets: dict[str, list[int]],
+    outputs: Tensors,
+    gradients: Tensors,
+) -> Part:
+    targets, weights = {}, {}
+    for key, gradient in gradients.items():
+        if gradient.any() and gradient.isfinite().all() and outputs[key].isfinite().all():
+            # As far from the output as that is from zero, so that its rounding hardly shows in the gradient.
+            stretch = float(outputs[key].double().norm() / gradient.double().norm()) or 1.0
+            targets[TARGET + key], weights[key] = outputs[key] - stretch * gradient, 0.5 / stretch
+    in_training = around.training or getattr(around.module, "_in_training", False)
+    harness = {"module": module, "path": name or "model", "call": call, "in_training": in_training}
+    harness.update(offsets=offsets if weights else {}, weights=weights)
+    # Clipping ties each module's update to all the others.
+    optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
+    step = Step(Alone(**harness), snapshot({**inputs, **targets}), optimizer, around.schedule, around.seed)
+    return Part(name, module, step, harness)
+
+
+def _run(step: Step, recorder: _Recorder | None = None) -> None:
+    with switched_off(step.module), torch.set_grad_enabled(step.training):
+        with recorder or ExitStack():  # a pass that is recomputed is not recorded again
+            outputs = step.module(**snapshot(step.sample))
+        if step.training:
+            outputs["loss"].backward()
+
+
+@dataclass
+class _Call:
+    name: str
+    structure: Any
+    inputs: Tensors
+    differentiated: list[str]
+    outputs: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)
+
+
+class _Recorder(ExitStack):
+    def __init__(self, parent: nn.Module) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        self._depth = 0
+        for name, module in itertools.islice(parent.named_modules(), 1, None):
+            before = functools.partial(self._before, name)
+            self.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            self.enter_context(module.register_forward_hook(self._after))
+
+    def _before(self, name: str, _: nn.Module, arguments: Any, keywords: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            given = numbered(INPUT, (arguments, keywords))
+            keys = iter(given)
+            structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
+            self.calls.append(
+                _Call(name, structure, snapshot(given), [key for key in given if given[key].requires_grad])
+            )
+
+    def _after(self, module: nn.Module, arguments: Any, result: Any) -> Any:
+        self._depth -= 1
+        if self._depth:
+            return None
+        # A copy has a gradient of its own: the result may be an input, or be changed in place later.
+        call, result = self.calls[-1], tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, result)
+        for key, tensor in numbered(OUTPUT, result).items():
+            call.outputs[key] = tensor.detach().clone()
+            if tensor.requires_grad:
+                tensor.register_hook(lambda gradient, key=key: call.gradients.update({key: gradient.clone()}))
+        return result

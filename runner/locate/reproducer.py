@@ -1,0 +1,123 @@
+"""Writing `repro/`, which is meant to leave the machine: nothing of the environment goes into it."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import pickle
+import re
+import shutil
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.fx
+from torch import nn
+
+from runner.checkpoint import flat_tensors
+from runner.checks.randomness import without_randomness
+from runner.checks.reference import Reference
+from runner.checks.training_parity import RATES, STEPS
+from runner.data import BatchSource
+from runner.devices.base import Executable
+from runner.devices.eager import EagerExecutable
+from runner.dispatch import is_installed, source_file
+from runner.executables.manifest import DeviceFacts
+from runner.files import atomically
+from runner.locate.parts import Part
+from runner.locate.symptoms import Examiner
+from runner.optimizer import Schedule
+from runner.result import Located, flattened, without_non_finite
+from runner.secrecy import SECRET_NAME
+from runner.step import Step, Tensors, snapshot
+
+FORMAT = 1
+OF_THIS_SITE = re.compile("address|namespace|host|url|uri")
+ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.])(/[^/:\n]+)+/")
+
+
+def write(
+    folder: Path, part: Part, located: Located, examiner: Examiner, device: DeviceFacts, tolerance: float | None
+) -> None:
+    step = part.step
+    overrides, left_out = _overrides(step, device, tolerance)
+    case = {"format": FORMAT, **dataclasses.asdict(located), "versions": device.versions}
+    case.update(message=ABSOLUTE_FOLDERS.sub("", located.message), overrides=overrides, left_out=left_out)
+    del case["tried"]
+    with atomically(folder) as partial:
+        partial.mkdir()
+        (partial / "case.json").write_text(json.dumps(without_non_finite(case), indent=2) + "\n", encoding="utf-8")
+        for name in ("alone.py", "repro.py"):
+            shutil.copyfile(Path(__file__).with_name(name), partial / name)
+        _save_module(partial, part.harness)
+        values = {"inputs": step.sample, "expected": _trajectory(EagerExecutable(without_randomness(step)), step)}
+        if not examiner.compile_error:
+            with examiner.compiled(step, calm=Reference(step).is_random) as executable:
+                values["actual"] = _trajectory(executable, step)
+        for name, tensors in values.items():
+            safetensors.torch.save_file(tensors, str(partial / f"{name}.safetensors"))
+
+
+def _overrides(step: Step, device: DeviceFacts, tolerance: float | None) -> tuple[list[str], list[str]]:
+    """Also the keys that were left out."""
+    settings = {key: value for key, value in flattened(device.keys, "device.") if value is not None}
+    left_out = [
+        key
+        for key, value in settings.items()
+        if SECRET_NAME.search(key) or OF_THIS_SITE.search(key) or "/" in json.dumps(value)
+    ]
+    settings.update({"mode.exporter": device.exporter, "mode.tolerance": tolerance, "mode.steps": 1, "seed": step.seed})
+    groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
+    if optimizer := step.optimizer:
+        groups.append(f"optimizer={optimizer.name}")
+        own = ("momentum",) if optimizer.name == "sgd" else ("beta1", "beta2", "eps")
+        settings.update(
+            {f"optimizer.{key}": getattr(optimizer, key) for key in (*own, "weight_decay", "max_grad_norm")}
+        )
+    kept = {key: value for key, value in settings.items() if key not in left_out and value is not None}
+    return [*groups, *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in kept.items())], left_out
+
+
+def _trajectory(executable: Executable, step: Step) -> Tensors:
+    """The outputs of each of the probe's steps, and the state after it."""
+    schedule, tensors = Schedule(RATES[step.optimizer.name] if step.optimizer else 0.0), {}
+    for number in range(1, 1 + (STEPS if step.training else 1)):
+        [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=schedule, randomness=False)
+        found = {f"outputs/{key}": x for key, x in outcome.outputs.items()}
+        found.update(flat_tensors(executable.read_state()) if step.training else {})
+        tensors.update({f"step{number}/{name}": tensor for name, tensor in snapshot(found).items()})
+    return tensors
+
+
+def _save_module(folder: Path, harness: dict[str, Any]) -> None:
+    module = harness["module"]
+    try:
+        torch.save(harness, stream := io.BytesIO())
+    except (pickle.PicklingError, AttributeError, TypeError):  # a lambda or a local class, whose code this writes out
+        torch.save({**harness, "module": torch.fx.symbolic_trace(module)}, stream := io.BytesIO())
+    (folder / "module.pt").write_bytes(stream.getvalue())
+    for name, file in _users_files(module).items():
+        target = folder.joinpath("source", *name.split("."))
+        target = target / file.name if file.name == "__init__.py" else target.with_suffix(".py")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
+
+
+def _users_files(module: nn.Module) -> dict[str, Path]:
+    """Those that define its classes and functions, and those that they import, short of installed libraries."""
+    pending: list[Any] = [member for each in module.modules() for member in (type(each), *vars(each).values())]
+    files: dict[str, Path] = {}
+    while pending:
+        member = pending.pop()
+        if not isinstance(member, (type, types.FunctionType, types.ModuleType)):
+            continue
+        name = member.__name__ if isinstance(member, types.ModuleType) else member.__module__
+        file = source_file(name)
+        if file and name not in files and not is_installed(file) and name.partition(".")[0] != "runner":
+            files[name] = Path(file)
+            pending += vars(sys.modules[name]).values()
+    return files

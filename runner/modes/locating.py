@@ -1,0 +1,43 @@
+"""After a job has failed: where, and a reproducer. Nothing that goes wrong here changes the job's verdict."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from runner.errors import describe
+from runner.executables.shipping import device_facts
+from runner.locate import parts, reproducer
+from runner.locate.search import search
+from runner.locate.symptoms import Examiner
+from runner.modes.trial import NO_REFERENCE, Trial
+
+log = logging.getLogger(__name__)
+
+
+def locate_if_failed(trial: Trial, versions: dict[str, str]) -> None:
+    checks, step, tolerance = trial.report.checks, trial.work.step, trial.job.mode.tolerance
+    if not (
+        trial.compile_error or any(checks[name].passed is False for name in checks.keys() & {"parity", "loss_curve"})
+    ):
+        return
+    if not step.has_code:
+        log.warning(f"Nothing is located: {NO_REFERENCE}.")
+        return
+    examiner = Examiner(trial.device, trial.folder / "compile" / "locate", tolerance, trial.compile_error)
+    outcome = "Nothing is located"
+    try:
+        located, smallest = search(
+            parts.whole(step, trial.failed_batch or step.sample), examiner, trial.report.progress
+        )
+        trial.report.located(located)
+        trial.report.record(metrics={"locate_compiles": examiner.compiles})
+        if smallest:
+            outcome = "There is no reproducer"
+            trial.report.progress("Writing a reproducer")
+            facts = device_facts(trial.plugin, trial.device)
+            facts = dataclasses.replace(facts, versions={**versions, **facts.versions})
+            reproducer.write(trial.folder / "repro", smallest, located, examiner, facts, tolerance)
+    except Exception as error:
+        log.info(outcome, exc_info=True)
+        log.warning(f"{outcome}: {describe(error)}")

@@ -1,0 +1,3 @@
+_target_: tests.plugins.planted.Planted
+module: null
+fault: null
