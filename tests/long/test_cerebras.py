@@ -1,6 +1,7 @@
 """The real cerebras-pytorch, in the environment that `make test-cerebras` builds. Every address is on loopback."""
 
 import csv
+import os
 import subprocess
 from pathlib import Path
 
@@ -70,6 +71,26 @@ def test_a_cluster_of_another_version_exits_5(job):
     result = read_result()
     assert (done.returncode, result["verdict"]) == (5, "mismatch"), done.stdout
     assert "2.0.0" in result["message"]
+
+
+def test_state_goes_to_the_clusters_tensors_and_back_before_any_step():
+    script = """
+import pathlib, torch
+from runner.conformance.cases import ADAMW
+from runner.conformance.steps import classifier
+from runner.devices.cerebras import CerebrasExecutable, Cluster
+from runner.job import DeviceSettings
+from runner.step import State
+
+step, other = classifier(ADAMW), classifier(ADAMW, seed=1).initial_state()
+device = Cluster(DeviceSettings(options={"disable_version_check": True}), "localhost:1")
+executable = CerebrasExecutable(device.cstorch, device._backend(pathlib.Path()), step.copy(), pathlib.Path(), False)
+torch.testing.assert_close(vars(executable.read_state()), vars(step.initial_state()))
+other = State(other.weights, {name: x + 1 for name, x in other.slots.items()}, 3)
+executable.write_state(other)
+torch.testing.assert_close(vars(executable.read_state()), vars(other))
+"""
+    subprocess.run([PYTHON, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
 def test_a_closed_port_exits_3():

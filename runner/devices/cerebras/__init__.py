@@ -113,6 +113,15 @@ class Cluster(CpuBackend):
         compile_only = self.settings.compile_only and not self.only_lowers
         return {"cluster_config": config, "compile_only": compile_only, "validate_only": self.only_lowers}
 
+    def _backend(self, folder: Path) -> Any:
+        backend = super()._backend(folder)
+        # Before it runs a job, the SDK asks the cluster for volumes and an image, and only then for its version.
+        if self.runs and not backend.cluster_config.disable_version_check:
+            with cluster.translating_errors():
+                if backend.cluster.client.is_cluster_semver_available():
+                    backend.cluster.client.assert_compatible_cluster_software()
+        return backend
+
     def details(self) -> dict[str, Any]:
         place = f"the cluster at {self._address}" if self._address else "the cluster of the SDK's own config"
         return {"accelerator": "none: lowering alone" if self.only_lowers else place, "namespace": self._namespace}

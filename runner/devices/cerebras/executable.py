@@ -20,7 +20,7 @@ from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome, static_batches
 from runner.devices.cerebras.cluster import translating_errors
 from runner.optimizer import Schedule
-from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+from runner.step import State, Step, Tensors, slot_name, snapshot
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Clocked(nn.Module):
 
     def set(self, schedule: Schedule, taken: int) -> None:
         values = {"taken": taken, **{name: getattr(schedule, name) for name in ("lowest", "peak", "rising", "steps")}}
-        assign(dict(self.named_buffers()), {name: torch.tensor(float(value)) for name, value in values.items()})
+        _send(dict(self.named_buffers()), {name: torch.tensor(float(value)) for name, value in values.items()})
 
     def rate(self) -> Tensor:
         """As `Schedule.rate`."""
@@ -67,9 +67,10 @@ class Clocked(nn.Module):
         return self.lowest + (self.peak - self.lowest) * height
 
 
-def _fetched(tensors: Tensors) -> Tensors:
-    """A cluster's tensors take no options in `to`."""
-    return snapshot({name: tensor.detach().to("cpu") for name, tensor in tensors.items()})
+@torch.no_grad()
+def _send(targets: Tensors, values: Tensors) -> None:
+    for name, value in values.items():
+        targets[name].copy_(value.contiguous())
 
 
 class CerebrasExecutable(Executable):
@@ -109,16 +110,26 @@ class CerebrasExecutable(Executable):
         yield from finished
 
     def read_state(self) -> State:
-        return State(_fetched(self._step.weights()), _fetched(self._slots()), self._step_number)
+        return State(self._fetch(self._step.weights()), self._fetch(self._slots()), self._step_number)
 
     def write_state(self, state: State) -> None:
-        assign(self._step.weights(), state.weights)
-        assign(self._slots(), state.slots)
+        _send(self._step.weights(), state.weights)
         self._step_number, spec = state.step, self._step.optimizer
-        if self._optimizer and spec and spec.name == "adamw":
-            powers = {"beta1_power": spec.beta1 ** (state.step + 1), "beta2_power": spec.beta2 ** (state.step + 1)}
-            for kept in self._optimizer.state.values():
-                assign(kept, {name: torch.tensor(power) for name, power in powers.items()})
+        if not (spec and self._optimizer):
+            return
+        betas = {"beta1_power": spec.beta1, "beta2_power": spec.beta2} if spec.name == "adamw" else {}
+        for name, parameter in self._step.trainable().items():
+            given = {slot: state.slots[key] for slot in spec.slots if (key := slot_name(name, slot)) in state.slots}
+            given.update({key: torch.tensor(beta ** (state.step + 1)) for key, beta in betas.items()})
+            with self._backend.device:  # replaced, as `load_state_dict` would: on a cluster these take no copy
+                self._optimizer.state[parameter].update(
+                    {key: x.to(parameter.device) for key, x in snapshot(given).items()}
+                )
+
+    @torch.no_grad()
+    def _fetch(self, tensors: Tensors) -> Tensors:
+        """As the SDK's checkpoints do. A parameter's own `to("cpu")` may answer with an earlier copy."""
+        return {name: torch.empty(x.shape, dtype=x.dtype).copy_(self._backend.to_cpu(x)) for name, x in tensors.items()}
 
     def _slots(self) -> Tensors:
         names = self._step.optimizer.slots if self._step.optimizer else ()
