@@ -47,6 +47,7 @@ model:
 
 data:
   workers: 0
+  on_error: stop
 
 optimizer:
   weight_decay: 0.0

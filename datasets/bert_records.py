@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import glob
-import itertools
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -25,11 +24,11 @@ class BertRecords(Dataset):
     def __init__(self, request: DataRequest, path: str) -> None:
         self._spec, self.description = masked.text_spec(request), path
         self._files = _find(path)
-        counts = [len(tfrecord.offsets(file)) for file in self._files]
-        self._starts = [0, *itertools.accumulate(counts)]
-        for start, count in zip(self._starts, counts):  # now, so that no file of another shape costs a compile
-            if count:
-                self.example(start)
+        self._starts = [0]
+        for file in self._files:
+            self._starts.append(self._starts[-1] + len(_records(file).offsets))
+            if self._starts[-1] > self._starts[-2]:  # now, so that no file of another shape costs a compile
+                self.example(self._starts[-2])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -46,8 +45,8 @@ class BertRecords(Dataset):
 
     def example(self, index: int) -> Tensors:
         (file, number), spec = self._locate(index), self._spec
-        offset = _offsets(file, file.stat().st_mtime_ns)[number]
-        features = tfrecord.read_integers(file, offset)
+        offset = (records := _records(file)).offsets[number]
+        features = records.integers(offset)
         bounds = {"input_ids": spec.vocabulary_size, "masked_lm_ids": spec.vocabulary_size}
         bounds["masked_lm_positions"] = spec.sequence_length
         for name, length in masked.lengths(spec).items():
@@ -69,9 +68,14 @@ class BertRecords(Dataset):
         return self._files[file], index - self._starts[file]
 
 
+def _records(file: Path) -> tfrecord.Records:
+    status = file.stat()
+    return _open(file, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
 @functools.lru_cache(2 * FILES_MIXED)
-def _offsets(file: Path, _version: int) -> Sequence[int]:
-    return tfrecord.offsets(file)
+def _open(file: Path, *_version: int) -> tfrecord.Records:
+    return tfrecord.Records(file)
 
 
 def _find(pattern: str) -> list[Path]:

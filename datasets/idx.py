@@ -28,7 +28,9 @@ def read_idx(path: Path, rank: int) -> np.ndarray[Any, Any]:
             shape = struct.unpack(f">{rank}I", header[4:])
             if not 0 < (size := math.prod(shape)) <= MOST_BYTES:
                 raise InvalidInput(f"{path} claims the shape {list(shape)}; it must hold 1 to {MOST_BYTES} bytes")
-            content = file.read(size + 1)
+            content = bytearray()  # grows with what is there, not with what the header claims
+            while len(content) <= size and (chunk := file.read(1 << 20)):
+                content += chunk
     except (OSError, EOFError, zlib.error) as error:
         raise InvalidInput(f"cannot read {path}: {describe(error)}") from error
     if len(content) != size:

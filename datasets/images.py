@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from PIL import Image
@@ -17,6 +18,8 @@ from runner.step import Tensors
 log = logging.getLogger(__name__)
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Pillow may be unable to read these. To pass over them in silence would change an accuracy.
+SUFFIXES |= {".dng", ".heic", ".heif", ".jp2", ".jxl"}
 HELD_OUT = ("val", "validation", "valid", "test")
 
 
@@ -38,11 +41,17 @@ class Images(Dataset):
         folders = [file.relative_to(root).parts[:-1][:1] for file in self.files]
         if all(folders):
             self.classes = sorted({name for (name,) in folders})
-            numbers = {name: number for number, name in enumerate(self.classes)}
-            self.labels = [numbers[name] for (name,) in folders]
         elif any(folders):
             loose = listing(file.name for file, folder in zip(self.files, folders) if not folder)
             log.warning(f"The folders in {root} are not taken for classes, because images lie beside them: {loose}.")
+        if request.skip_damaged:  # all are decoded now, since the batches and their order must be known beforehand
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                faults = list(pool.map(_fault, self.files))
+            self.skipped = list(filter(None, faults))
+            self.files = [file for file, fault in zip(self.files, faults) if not fault]
+        if self.classes:
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            self.labels = [numbers[file.relative_to(root).parts[0]] for file in self.files]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -55,7 +64,18 @@ class Images(Dataset):
         return {"input": self._transform(image.convert("L") if self._grey else image)}
 
     def image(self, index: int) -> Image.Image:
-        return read_rgb(self.files[index])
+        try:
+            return read_rgb(self.files[index])
+        except InvalidInput as error:
+            raise InvalidInput(f"{error}. data.on_error=skip would leave it out, and say so") from error
+
+
+def _fault(file: Path) -> str | None:
+    try:
+        read_rgb(file)
+    except InvalidInput as error:
+        return str(error)
+    return None
 
 
 def _split(root: Path, training: bool) -> Path:
@@ -75,7 +95,9 @@ def _find_images(root: Path) -> list[Path]:
 
     files = []
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        subfolders[:] = filter(_visible, subfolders)
+        # A link to a folder above would repeat its images without end.
+        above = {each.resolve() for each in (Path(folder), *Path(folder).parents)}
+        subfolders[:] = [name for name in subfolders if _visible(name) and Path(folder, name).resolve() not in above]
         files += [Path(folder, name) for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
     return sorted(files)
 

@@ -3,37 +3,69 @@
 from __future__ import annotations
 
 import array
+import gzip
 import os
 import struct
+import tempfile
+import weakref
+import zlib
 from pathlib import Path
-from typing import BinaryIO, Iterator
+from typing import IO, Iterator
 
 from runner.errors import InvalidInput
 
+from .idx import GZIP_MAGIC
+
 HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 LONGEST_RECORD = 1 << 20  # one of 512 tokens has about 3 KB
+LARGEST_UNPACKED = 16 << 30
 LENGTH_DELIMITED, INT64_LIST = 2, 3
 
 
-def offsets(path: Path) -> array.array[int]:
-    """Where each record starts. Only the headers are read."""
-    found, offset = array.array("q"), 0
-    with _open(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        while offset < size:
-            found.append(offset)
-            offset += HEADER.size + _length(file, path, offset) + CHECKSUM.size
-    if offset > size:
-        raise damaged(path, found[-1], "the file ends within it")
-    return found
+class Records:
+    """One file, open for reading in any order. A gzipped one is unpacked into a temporary file that has no name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.offsets = path, array.array("q")
+        try:
+            self._file: IO[bytes] = path.open("rb")
+            weakref.finalize(self, self._file.close)
+            header = self._file.read(HEADER.size)
+            if header.startswith(GZIP_MAGIC) and header[8:] != CHECKSUM.pack(masked_crc(header[:8])):
+                self._unpack()
+            size, offset = os.fstat(self._file.fileno()).st_size, 0
+            while offset < size:  # only the headers are read
+                self.offsets.append(offset)
+                offset += HEADER.size + self._length_at(offset) + CHECKSUM.size
+        except (OSError, EOFError, zlib.error) as error:
+            raise InvalidInput(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+        if offset > size:
+            raise damaged(path, self.offsets[-1], "the file ends within it")
+
+    def integers(self, offset: int) -> dict[str, list[int]]:
+        """The int64 features of the record at `offset`."""
+        length = self._length_at(offset)
+        content = os.pread(self._file.fileno(), length + CHECKSUM.size, offset + HEADER.size)
+        if content[length:] != CHECKSUM.pack(masked_crc(content[:length])):
+            raise damaged(self.path, offset, "its content does not have its checksum")
+        return _integers(content[:length], self.path, offset)
+
+    def _length_at(self, offset: int) -> int:
+        return _length(os.pread(self._file.fileno(), HEADER.size, offset), self.path, offset)
+
+    def _unpack(self) -> None:
+        """A record at a time, so that what is no TFRecord is refused at its first bytes."""
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        with gzip.open(self.path) as packed:
+            while header := packed.read(HEADER.size):
+                if (offset := self._file.tell()) > LARGEST_UNPACKED:
+                    raise InvalidInput(f"{self.path} unpacks to over {LARGEST_UNPACKED >> 30} GiB; unpack it yourself")
+                self._file.write(header + packed.read(_length(header, self.path, offset) + CHECKSUM.size))
+        self._file.flush()
 
 
-def read_integers(path: Path, offset: int) -> dict[str, list[int]]:
-    """The int64 features of the record at `offset`."""
-    with _open(path) as file:
-        payload = file.read(_length(file, path, offset))
-        if file.read(CHECKSUM.size) != CHECKSUM.pack(masked_crc(payload)):
-            raise damaged(path, offset, "its content does not have its checksum")
+def _integers(payload: bytes, path: Path, offset: int) -> dict[str, list[int]]:
     try:
         entries = (dict(_fields(entry)) for _, features in _fields(payload) for _, entry in _fields(features))
         lists = {entry[1].decode(): dict(_fields(entry[2])) for entry in entries}
@@ -67,22 +99,12 @@ def masked_crc(content: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _open(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
-
-
-def _length(file: BinaryIO, path: Path, offset: int) -> int:
-    file.seek(offset)
-    header = file.read(HEADER.size)
+def _length(header: bytes, path: Path, offset: int) -> int:
     if len(header) < HEADER.size:
         raise damaged(path, offset, "the file ends within it")
     length, checksum = HEADER.unpack(header)
     if checksum != masked_crc(header[:8]):
-        gzipped = offset == 0 and header.startswith(b"\x1f\x8b")
-        raise damaged(path, offset, "the file is gzipped; unpack it" if gzipped else "its length lacks its checksum")
+        raise damaged(path, offset, "its length lacks its checksum")
     if length > LONGEST_RECORD:
         raise damaged(path, offset, f"it has {length} bytes, and the limit is {LONGEST_RECORD}")
     return int(length)

@@ -14,26 +14,28 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.errors import InvalidInput, JobError, describe
+from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing, describe
 from runner.reports import terminal
 from runner.reports.progress import Progress
 from runner.reports.sweep import commands
 from runner.result import EXIT_CODES
+from runner.secrecy import SECRETS
 from runner.supervisor import command_line, devices, ui
 from runner.supervisor.command_line import Arguments
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.supervise import Assignment, Conditions, supervise
-from runner.sweep import model_names
+from runner.sweep import model_names, sync
 from runner.sweep.conduct import conduct
 from runner.sweep.order import make_order
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "diff": commands.diff}
+COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync.main}
 
 
 def main() -> int:
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
+    SECRETS.learn_from_process(sys.argv[1:])
     try:
         command = COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None
         return command(sys.argv[2:]) if command else _run_jobs(command_line.parse(sys.argv[1:]))
@@ -43,10 +45,12 @@ def main() -> int:
         terminal.mistake(describe(error))
         return EXIT_CODES[error.verdict]
     except OSError as error:
-        terminal.mistake(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        advice = ". If it is an output folder, set hydra.run.dir or hydra.sweep.dir to one that you can write to"
+        plain = f"{error.filename}: {error.strerror}{advice}" if error.filename else str(error)
+        terminal.mistake(describe(error) if advice_on_writing(error) else plain)
         return EXIT_CODES["error"]
     except Exception:  # a fault of ours; Python's own exit code would read as a failed check
-        traceback.print_exc()
+        print(SECRETS.scrub(traceback.format_exc()), file=sys.stderr)
         return EXIT_CODES["error"]
 
 
@@ -68,8 +72,12 @@ def _run_one(arguments: Arguments) -> int:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise InvalidInput("this config asks for a sweep; add -m")
         job = Assignment.of(config)
-        with Interruption() as interruption, Progress() as progress:
-            supervise(job, Conditions(interruption, progress))
+        try:
+            with Interruption() as interruption, Progress() as progress:
+                supervise(job, Conditions(interruption, progress))
+        except CannotWrite:
+            terminal.summarize(job.result, job.folder)
+            raise
         terminal.summarize(job.result, job.folder)
         exit_codes.append(job.result.exit_code)
 

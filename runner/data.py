@@ -23,6 +23,7 @@ class DataRequest:
     batch_size: int
     batches: int  # how many different ones the job can use, for data that is made on demand
     seed: int
+    skip_damaged: bool = False  # leave out what cannot be read, and list it in `skipped`
 
 
 class Dataset(ABC):
@@ -34,6 +35,7 @@ class Dataset(ABC):
     classes: Sequence[str] = ()
     labels: Sequence[int] | None = None  # for each example, an index into `classes`
     vocabulary: Sequence[str] = ()  # of text, where it is known
+    skipped: Sequence[str] = ()  # for each file that was left out, its name and why
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import errno
+import os
 import re
 from typing import Iterable, Literal
 
@@ -41,6 +43,10 @@ class VersionMismatch(JobError):
     verdict: Verdict = "mismatch"
 
 
+class CannotWrite(JobError):
+    """The disk is full, or the folder is not ours to write."""
+
+
 class ExportError(JobError):
     """The step cannot be written as a graph."""
 
@@ -51,8 +57,24 @@ def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
     if isinstance(error, JobError):
         return " ".join(str(error).split())
+    if advice := advice_on_writing(error):
+        file = getattr(error, "filename", None)
+        return f"{file}: {advice}" if file else advice
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def advice_on_writing(error: BaseException) -> str | None:
+    """By the system's own words, which safetensors and compilers pass on in errors of their own."""
+    advice = {
+        "Free some space, or set hydra.run.dir to another disk": (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+        "Work in a folder that you can write to, or set hydra.run.dir to one": (errno.EROFS,),
+    }
+    for text, numbers in advice.items():
+        for cause in map(os.strerror, numbers):
+            if cause in str(error):
+                return f"{cause}. {text}"
+    return None
 
 
 def gist(message: str) -> str:

@@ -45,6 +45,10 @@ class Reporter:
     def located(self, located: Located) -> None:
         self._send({"kind": "located", "located": dataclasses.asdict(located)})
 
+    def training(self, training: bool) -> None:
+        """Meanwhile an interrupted worker is given the time to save a checkpoint."""
+        self._send({"kind": "training", "training": training})
+
     def source(self, path: str) -> None:
         self._send({"kind": "source", "path": path})
 

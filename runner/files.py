@@ -5,25 +5,29 @@ from __future__ import annotations
 import codecs
 import shutil
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator
 
-from runner.errors import InvalidInput
+from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a path for a file or a folder, which replaces `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         partial.replace(path)
+    except Exception as error:
+        if not isinstance(error, JobError) and (advice := advice_on_writing(error)):
+            raise CannotWrite(f"cannot write {path}: {advice}") from error
+        raise
     finally:
-        if partial.is_dir():
-            shutil.rmtree(partial)
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def read_text(path: Path) -> str:

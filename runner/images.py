@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,25 @@ from PIL import Image, ImageOps
 
 from runner.errors import InvalidInput, describe
 
+MOST_PIXELS = 1 << 28  # a phone's largest photograph has 200 million, which Pillow's own limit refuses
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+
 
 def read_rgb(path: Path | str) -> Image.Image:
     try:
         with Image.open(path) as stored:
+            if stored.width * stored.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-                image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
-            return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            return (_as_bytes(image) if image.mode.startswith(("I", "F")) else image).convert("RGB")
+    except Image.DecompressionBombError:
+        raise InvalidInput(f"the image {path} has more than {MOST_PIXELS:,} pixels, which is the limit") from None
+    except (OSError, ValueError, SyntaxError, EOFError, LookupError, TypeError, struct.error) as error:
         raise InvalidInput(f"cannot read the image {path}: {describe(error)}") from error
+
+
+def _as_bytes(grey: Image.Image) -> Image.Image:
+    """Pillow would clip 16 bits to white, and floats from 0 to 1 to black."""
+    values = np.asarray(grey)
+    scale = 1 / 257 if grey.mode != "F" else 255 if values.max() <= 1 else 1
+    return Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))

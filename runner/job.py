@@ -120,6 +120,7 @@ class Job:
     cache_dir: str | None = None
     cache_limit_gb: float = 0.0
     locate: bool = False
+    skip_damaged: bool = False
     local_rank: int = 0  # among the replicas of this node
 
     @property

@@ -108,8 +108,8 @@ def _read_torch(path: Path) -> WeightsFile:
 
 
 def _unprefixed(tensors: Tensors) -> Tensors:
-    """Without the prefix that DataParallel adds."""
-    prefix = "module."
-    if all(name.startswith(prefix) for name in tensors):
-        return {name[len(prefix) :]: tensor for name, tensor in tensors.items()}
+    """Without the prefixes that DataParallel and torch.compile add."""
+    for prefix in ("module.", "_orig_mod."):
+        if tensors and all(name.startswith(prefix) for name in tensors):
+            return _unprefixed({name[len(prefix) :]: tensor for name, tensor in tensors.items()})
     return tensors

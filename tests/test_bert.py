@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import struct
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -150,7 +151,8 @@ def test_each_pass_has_each_record_once_whatever_the_workers(path):
         (record(0) + record(1)[:-1], f"offset {len(record(0))}: the file ends within it"),
         (framed(b"\x0a\x7f"), "no tf.train.Example"),
         (framed(b""), "it has no input_ids"),
-        (gzip.compress(record(0)), "gzipped"),
+        (gzip.compress(record(0))[:-9], "ended before"),
+        (gzip.compress(bytes(1 << 20)), "offset 0: its length lacks"),
         (b"plain text, and no records", "its length lacks its checksum"),
     ],
     ids=itertools.count(),
@@ -170,6 +172,25 @@ def test_any_bytes_with_a_right_checksum_give_an_example_or_a_clear_error(at, re
     Path("records").write_bytes(framed(payload[:at] + inserted + payload[at + removed :]))
     with contextlib.suppress(InvalidInput):
         assert BertRecords(REQUEST, "records").example(0)["input_ids"].shape == (12,)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([bytes, gzip.compress]), st.integers(0, 200), st.integers(0, 3), st.binary(max_size=4))
+def test_any_damage_to_a_file_gives_its_examples_or_a_clear_error(pack, at, removed, inserted):
+    whole, damaged = pack(record(0) + record(1)), Path(f"{uuid.uuid4()}.tfrecord")
+    Path("whole").write_bytes(whole)
+    damaged.write_bytes(whole[:at] + inserted + whole[at + removed :])
+    expected = BertRecords(REQUEST, "whole").batch([0, 1])
+    try:
+        torch.testing.assert_close(BertRecords(REQUEST, str(damaged)).batch([0, 1]), expected)
+    except InvalidInput as error:
+        assert damaged.name in str(error)  # noqa: PT017
+
+
+def test_gzipped_records_are_the_plain_ones():
+    for name, pack in (("plain", bytes), ("packed", gzip.compress)):
+        Path(name).write_bytes(pack(b"".join(map(record, range(3)))))
+    torch.testing.assert_close(*(BertRecords(REQUEST, name).batch([2, 0, 1]) for name in ("plain", "packed")))
 
 
 @pytest.fixture

@@ -109,6 +109,14 @@ def test_the_cache_is_keyed_on_the_weights_and_a_file_goes_on_with_adamw_and_a_t
     assert (second.folder / "profile/mlsdk.pb").read_text() == "3 calls"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_sdk_gets_a_file_of_options_as_plain_utf8(install, encoding):
+    install()
+    Path("mine.json").write_text('{"level": 2} \r\n', encoding)
+    given = compiled_with(matches("model=linear", "device=pfvm", "device.option_json=mine.json"))["options"]
+    assert json.loads(Path(given["option_json"]).read_text("utf-8")) == {"level": 2}
+
+
 def test_bert_trains_with_its_explicit_ids(install):
     install()
     matches("experiment=bert_pretrain", "model.sequence_length=24", "batch_size=2", "mode.steps=3", "device=pfvm")

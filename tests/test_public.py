@@ -17,6 +17,10 @@ KEYS = {
     "model.pretrained model.checkpoint model.cache_dir model.num_classes data.workers mode.exporter mode.steps "
     "mode.epochs mode.repeat_batch mode.eval_batch_size mode.min_accuracy mode.tolerance optimizer.lr "
     "optimizer.momentum optimizer.weight_decay optimizer.warmup optimizer.max_grad_norm",
+    "mode=compile": "executable cache_dir cache_limit_gb profile locate tracking device.threads data.on_error "
+    "mode.target mode.export_weights mode.save_executable mode.reload mode.compare_steps",
+    "device=cerebras": "device.mgmt_address device.mgmt_namespace device.validate_only",
+    "device=ipu": "device.ipu_version",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
     "mode.nodes mode.node_rank mode.rendezvous",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
@@ -27,14 +31,16 @@ KEYS = {
 }
 FIELDS = (
     "format verdict evidence stage message model mode device checks predictions losses metrics warnings crash "
-    "known_failure config versions provenance mlflow_run_id cache_hit"
+    "known_failure config versions provenance mlflow_run_id cache_hit located loss_curves profile executable"
 )
 TYPES = {
-    "runner.devices.base": "Device Executable HostDriven Outcome",
+    "runner.devices.base": "Device Executable HostDriven Outcome Span",
+    "runner": "compile load Compiled Optimizer",
+    "runner.origins": "Origin",
     "runner.model": "Model InputSpec",
     "runner.data": "Dataset DataRequest",
     "runner.step": "Step State assign snapshot",
-    "runner.errors": "InvalidInput DeviceUnavailable",
+    "runner.errors": "InvalidInput DeviceUnavailable VersionMismatch",
 }
 MANUAL = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
 

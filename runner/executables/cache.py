@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from runner.devices.base import Device, Executable
-from runner.errors import DeviceUnavailable, describe
+from runner.errors import CannotWrite, DeviceUnavailable, describe
 from runner.executables import archive
 from runner.step import Step
 
@@ -56,8 +56,9 @@ class Cache:
                 executable.save(Path(program), alone=False)
                 archive.pack(self._folder / (key + SUFFIX), {}, Path(program))
             self._prune()
-        except OSError as error:
-            log.warning(f"The compile cache in {self._folder} cannot be written: {error.strerror}. Set cache_dir.")
+        except (OSError, CannotWrite) as error:
+            cause = getattr(error.__cause__ or error, "strerror", error)
+            log.warning(f"The compile cache in {self._folder} cannot be written: {cause}. Set cache_dir.")
 
     def _prune(self) -> None:
         """Remove the entries that were used longest ago, until the rest fit."""

@@ -6,6 +6,7 @@ import dataclasses
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -20,6 +21,7 @@ from runner.executables import archive, shell
 from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, blaming_manifest
 from runner.job import Plugin
 from runner.optimizer import Schedule
+from runner.secrecy import SECRETS
 from runner.step import State, Step, Tensors, signature, snapshot
 from runner.weights import misfit
 
@@ -36,7 +38,7 @@ def device_facts(plugin: Plugin, device: Device) -> DeviceFacts:
 def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, *, is_random: bool, stays_random: bool) -> Manifest:
     return Manifest(
         target="train" if step.training else "infer",
-        device=device,
+        device=dataclasses.replace(device, keys=_without_secrets(device.keys)),
         model=model,
         inputs=shell.specs_of(step.sample),
         weights=shell.weight_specs(step),
@@ -51,6 +53,12 @@ def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, *, is_random
         is_random=is_random,
         stays_random=stays_random,
     )
+
+
+def _without_secrets(keys: dict[str, Any]) -> dict[str, Any]:
+    """Left out, and not masked, since the keys are applied again at load."""
+    nested = {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in keys.items()}
+    return {name: value for name, value in nested.items() if SECRETS.masked(value, f"device.{name}") == value}
 
 
 def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, weights: bool) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from runner.export.graph import Array, Shape, Value
 
+LONGEST_SUM = 1 << 16
+
 
 def reduce(operator: str, x: Value, axes: Iterable[int], keep: bool = True) -> Value:
     """Reduce over `axes`. Unlike in ONNX, no axes means no reduction."""
@@ -18,7 +20,10 @@ def total(x: Value, axes: Iterable[int], keep: bool = True) -> Value:
     axes = sorted(axis % x.rank for axis in axes) if x.rank else []
     trailing = [axis for axis in axes if all(later in axes for later in range(axis, x.rank))]
     leading = [axis for axis in axes if axis not in trailing]
-    # ONNX Runtime sums contiguous axes with vector code, and a mix of axes one element at a time.
+    # ONNX Runtime keeps one running sum, which over a million elements drifts beyond parity's limit.
+    while trailing[1:] and math.prod(x.shape[axis] for axis in trailing) > LONGEST_SUM:
+        x = reduce("ReduceSum", x, [trailing.pop()], keep)
+    # It sums contiguous axes with vector code, and a mix of axes one element at a time.
     return reduce("ReduceSum", reduce("ReduceSum", x, trailing, keep), leading, keep)
 
 

@@ -58,13 +58,22 @@ class Alone(nn.Module):
         else:
             arguments, keywords = tree_map(argument, self._call)
             outputs = numbered(OUTPUT, module(*arguments, **keywords))
-        terms = [(outputs[key] - batch[TARGET + key]).square().sum() * weight for key, weight in self._weights.items()]
+        terms = [
+            _total((outputs[key] - batch[TARGET + key]).square()) * weight for key, weight in self._weights.items()
+        ]
         return {**(outputs if self._call else {}), **({"loss": sum(terms[1:], terms[0])} if terms else {})}
 
 
 def numbered(prefix: str, structure: Any) -> dict[str, Tensor]:
     tensors = [leaf for leaf in tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
     return {f"{prefix}{number}": tensor for number, tensor in enumerate(tensors)}
+
+
+def _total(x: Tensor) -> Tensor:
+    """An axis at a time: one long sum in float32 would be off by enough to blame the module."""
+    while x.ndim:
+        x = x.sum(-1)
+    return x
 
 
 def _next_to_zero(shape: list[int]) -> nn.Parameter:

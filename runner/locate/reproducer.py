@@ -32,7 +32,7 @@ from runner.locate.parts import Part
 from runner.locate.symptoms import Examiner
 from runner.optimizer import Schedule
 from runner.result import Located, flattened, without_non_finite
-from runner.secrecy import SECRET_NAME
+from runner.secrecy import is_secret
 from runner.step import Step, Tensors, snapshot
 
 FORMAT = 1
@@ -66,9 +66,7 @@ def _overrides(step: Step, device: DeviceFacts, tolerance: float | None) -> tupl
     """Also the keys that were left out."""
     settings = {key: value for key, value in flattened(device.keys, "device.") if value is not None}
     left_out = [
-        key
-        for key, value in settings.items()
-        if SECRET_NAME.search(key) or OF_THIS_SITE.search(key) or "/" in json.dumps(value)
+        key for key, value in settings.items() if is_secret(key) or OF_THIS_SITE.search(key) or "/" in json.dumps(value)
     ]
     settings.update({"mode.exporter": device.exporter, "mode.tolerance": tolerance, "mode.steps": 1, "seed": step.seed})
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]

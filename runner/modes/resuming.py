@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint import Checkpoint, read_checkpoint
 from runner.devices.base import Executable
-from runner.errors import InvalidInput
+from runner.errors import CannotWrite, InvalidInput
 from runner.modes.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -39,11 +41,20 @@ def restore(trial: Trial, executable: Executable, checkpoint: Checkpoint) -> Non
         trial.report.step(index, loss=loss)
 
 
-def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> None:
+def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> bool:
+    """Returns whether a run can go on from it."""
     state = executable.read_state()
-    # One of a run that has diverged would replace the last that is of use.
-    if not any(tensor.isnan().any() for tensor in state.weights.values()):
-        Checkpoint(state, losses, _course(trial)).save(trial.folder)
+    if any(tensor.isnan().any() for tensor in state.weights.values()):  # it would replace the last that is of use
+        return False
+    checkpoint = Checkpoint(state, losses, _course(trial))
+    try:
+        checkpoint.save(trial.folder)
+    except CannotWrite as error:
+        with suppress(CannotWrite, OSError):
+            checkpoint.save(elsewhere := Path(tempfile.mkdtemp(prefix="runner-")))
+            error.args = (f"{error}. Step {len(losses)} is saved elsewhere; to go on, add mode.resume={elsewhere}",)
+        raise
+    return bool(state.slots or not trial.job.optimizer.slots)
 
 
 def _course(trial: Trial) -> dict[str, Any]:

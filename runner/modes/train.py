@@ -10,10 +10,11 @@ from runner.checks.curves import compare_curves
 from runner.checks.learning import loss_decreased, measure_loss
 from runner.checks.training_parity import training_parity
 from runner.data import BatchSource, Feed
-from runner.devices.base import Executable
+from runner.devices.base import Executable, Outcome
 from runner.modes.by_products import after_run
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
+from runner.modes.stopping import deferred_interruption
 from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
@@ -87,26 +88,37 @@ def _run_steps(
     work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
     report.stage("run", "Training")
     losses, seconds, offset = list(earlier), [], taken - len(earlier)
-    for steps in _legs(len(losses), work.steps, every):
-        for outcome in executable.run(dataclasses.replace(source, start=offset + len(losses)), steps):
-            index = len(losses)
-            losses.append(float(outcome.outputs["loss"]))
-            seconds.append(outcome.seconds)
-            metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
-            speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
-            report.step(index, **metrics, learning_rate=work.step.schedule.rate(offset + index), **speed)
-            report.progress(f"Training, loss {losses[-1]:.4g}", index + 1, work.steps)
-            if not math.isfinite(losses[-1]):
+    with deferred_interruption(report) as interrupted:
+        for steps in _legs(len(losses), work.steps, every):
+            for outcome in executable.run(dataclasses.replace(source, start=offset + len(losses)), steps):
+                losses.append(_report_step(trial, outcome, len(losses), offset))
+                seconds.append(outcome.seconds)
+                if not math.isfinite(losses[-1]):
+                    break
+                if interrupted.is_set() and len(losses) % work.step.device_iterations == 0:
+                    break
+            if not math.isfinite(losses[-1]):  # it never recovers
                 break
-        if not math.isfinite(losses[-1]):  # it never recovers
-            break
-        if every != 0:
-            save_checkpoint(trial, executable, losses)
+            saved = every != 0 and save_checkpoint(trial, executable, losses)
+            if interrupted.is_set():
+                raise KeyboardInterrupt(
+                    f"to go on after step {len(losses)}, add mode.resume={trial.folder}" if saved else ""
+                )
     report.record(metrics={"loss": losses[-1]})
     record_timing(trial, seconds)
     if not report.checks["parity"].passed:
         report.record(evidence="ran")
     return losses
+
+
+def _report_step(trial: Trial, outcome: Outcome, index: int, offset: int) -> float:
+    """Returns its loss."""
+    work = trial.work
+    metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
+    speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
+    trial.report.step(index, **metrics, learning_rate=work.step.schedule.rate(offset + index), **speed)
+    trial.report.progress(f"Training, loss {metrics['loss']:.4g}", index + 1, work.steps)
+    return metrics["loss"]
 
 
 def _legs(done: int, total: int, every: int | None) -> Iterator[int]:

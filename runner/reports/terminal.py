@@ -11,6 +11,7 @@ from rich.text import Text
 from runner.job import DEVICE_MODES
 from runner.reports import wording
 from runner.result import Result
+from runner.secrecy import SECRETS
 
 INPUTS_SHOWN, OPERATORS_SHOWN = 2, 10
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
@@ -25,7 +26,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def mistake(message: str) -> None:
-    console(stderr=True).print(f"error: {message}", style="red", soft_wrap=True)
+    console(stderr=True).print(f"error: {SECRETS.scrub(message)}", style="red", soft_wrap=True)
 
 
 def summarize(result: Result, folder: Path) -> None:
@@ -52,9 +53,9 @@ def summarize(result: Result, folder: Path) -> None:
     if wording.could_be_located(result):
         out.print(wording.LOCATE_HINT, soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
-    out.print(
-        f"Result: {shown(folder / 'result.json')}" + (", and worker.log beside it" if logged else ""), soft_wrap=True
-    )
+    if (folder / "result.json").exists():
+        beside = ", and worker.log beside it" if logged else ""
+        out.print(f"Result: {shown(folder / 'result.json')}{beside}", soft_wrap=True)
     out.print(wording.verdict_line(result), style=f"bold {colour(result)}", soft_wrap=True)
 
 

@@ -1,6 +1,7 @@
 """Overrides as people type them, and what to tell them when Hydra refuses one."""
 
 import argparse
+import codecs
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 
 from runner import job
-from runner.errors import suggest
+from runner.errors import InvalidInput, suggest
 
 GROUPS = (*job.GROUPS, "experiment")
 LAUNCHERS = {
@@ -55,6 +56,8 @@ def parse(argv: list[str]) -> Arguments:
     parser.add_argument("--cfg", "-c", "--info", "-i", "--help", "-h", "--hydra-help", "-sc", nargs="*", dest="asks")
     known, _ = parser.parse_known_args(flags)
     sweep = known.multirun or "hydra.mode=MULTIRUN" in overrides
+    if known.config_dir:
+        _require_plain_utf8(Path(known.config_dir), " ".join([known.config_name, *overrides]))
     spelled = [_spell(override, sweep) for override in overrides]
     return Arguments(spelled, flags, known.config_dir, known.config_name, sweep, known.asks is not None)
 
@@ -93,6 +96,18 @@ def explain(error: Exception, arguments: Arguments) -> str:
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         return f"there is no key {unknown[1]!r}. {_advice(unknown[1], arguments)}"
     return " ".join(str(error).partition("Config search path")[0].split())
+
+
+def _require_plain_utf8(folder: Path, named: str) -> None:
+    """Hydra reads UTF-8 alone without naming the file, and takes a header behind a byte order mark for a comment."""
+    for file in (file for group in (".", *GROUPS) for file in (folder / group).glob("*.yaml") if file.stem in named):
+        content = file.read_bytes()
+        try:
+            if re.match(r"\ufeff\s*#\s*@package", content.decode("utf-8")):
+                raise InvalidInput(f"{file} has a byte order mark, which hides its header; save it as plain UTF-8")
+        except UnicodeError:
+            kind = "UTF-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "not UTF-8"
+            raise InvalidInput(f"{file} is {kind}; save it as UTF-8, which is all that Hydra reads") from None
 
 
 def _spell(override: str, sweep: bool) -> str:

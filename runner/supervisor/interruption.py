@@ -13,6 +13,7 @@ class Interruption:
         """`relayed` tells of a signal that another process got on this one's behalf."""
         self._relayed = relayed
         self._received: str | None = None
+        self.is_repeated = False
 
     @property
     def signal(self) -> str | None:
@@ -30,4 +31,5 @@ class Interruption:
             signal.signal(number, handler)
 
     def note(self, number: int, frame: FrameType | None) -> None:
+        self.is_repeated = self._received is not None
         self._received = signal.Signals(number).name

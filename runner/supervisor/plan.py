@@ -20,7 +20,6 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.errors import InvalidInput, describe, suggest
 from runner.job import DEVICE_MODES, GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
 from runner.result import decisive_settings
-from runner.secrecy import SECRET_NAME
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
 from runner.supervisor.shipped import typed_keys
@@ -80,6 +79,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         cache_dir=config.cache_dir,
         cache_limit_gb=config.cache_limit_gb,
         locate=config.locate,
+        skip_damaged=config.data.on_error == "skip",
     )
     env = {**_exporter_switch(config.mode.exporter), **device.env}
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
@@ -111,13 +111,6 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, 
             return cast(dict[str, Any], OmegaConf.to_container(composed))[key]
 
     return {"choice": _chosen(choices), **{str(key): plain(key) for key in composed if key != "hydra"}}
-
-
-def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(env := config["device"].get("env"), dict):
-        return config
-    masked = {name: "***" if SECRET_NAME.search(str(name)) else value for name, value in env.items()}
-    return {**config, "device": {**config["device"], "env": masked}}
 
 
 def _job_folder(root: DictConfig) -> str:

@@ -22,7 +22,7 @@ def record_death(result: Result, ending: Ending, timeout: float | None) -> None:
     if ending.returncode is None:
         how = "ended before its verdict"
     if killed_by == "SIGKILL":
-        how += ", which often means that memory ran out"
+        how += ", which often means that memory ran out: lower batch_size, or ask for more"
     last_words = next((line.strip() for line in reversed(tail) if line.strip()), None)
     result.verdict = "crashed"
     result.message = f"the worker {how}" + (f"; its last words: {last_words[:200]}" if last_words else "")

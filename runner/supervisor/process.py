@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import IO, Literal
 
 from runner.events import Event
+from runner.secrecy import SECRETS
 from runner.supervisor import warm
 from runner.supervisor.interruption import POLL_S, Interruption
 from runner.supervisor.launch import Channels, Launch, Worker, blame_activation, spawn
 
 GRACE_S = 3.0  # for a worker to act on a signal
+CHECKPOINT_S = 600.0  # for one that trains to end its step and save a checkpoint, unless a second signal comes
 EXIT_S = 20.0  # for a worker to exit after its verdict
 KEPT_STDERR_BYTES = 1 << 18
+FREE_TEXT = ("text", "message", "reason", "notes", "provenance")
 
 Cause = Literal["verdict", "died", "timeout", "interrupted"]
 
@@ -43,16 +46,17 @@ def run_worker(
     """`arguments` are a task of runner/worker/main.py and its job file."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(log_file.open("ab", buffering=0))
-        (stderr, stderr_end), (events, events_end), (lifeline_end, _) = (_pipe(stack) for _ in range(3))
-        channels = Channels(*(file.fileno() for file in (log, stderr_end, events_end, lifeline_end)))
+        (stdout, stdout_end), (stderr, stderr_end), (events, events_end) = (_pipe(stack) for _ in range(3))
+        lifeline_end, _ = _pipe(stack)
+        channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, lifeline_end)))
         worker = warm.fork(launch, arguments, channels, interruption) or spawn(launch, arguments, channels)
         stack.callback(worker.has_ended, EXIT_S)
         stack.callback(_kill_group, worker)
         _tie_to_supervisor(worker, lifeline_end)
-        stderr_end.close()
-        events_end.close()
-        watch = _Watch(worker, events, stderr, log, on_event)
-        stack.callback(watch.selector.close)
+        for end in (stdout_end, stderr_end, events_end):
+            end.close()
+        watch = _Watch(worker, events, _Log(stdout, log), _Log(stderr, log), on_event)
+        stack.callback(watch.close)
 
         watch.until(launch.timeout or math.inf, lambda: watch.has_verdict or bool(interruption.signal))
         cause: Cause
@@ -66,26 +70,52 @@ def run_worker(
             # On SIGINT the worker releases its device. On SIGABRT faulthandler prints where each thread is.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker.pid, signal.SIGINT if interruption.signal else signal.SIGABRT)
+            if interruption.signal and watch.is_training:
+                watch.until(CHECKPOINT_S, lambda: watch.has_verdict or interruption.is_repeated)
             watch.until(GRACE_S, lambda: False)
     if cause == "died" and not watch.has_spoken:
         blame_activation(launch, worker.returncode, watch.stderr)
     return Ending(cause, worker.returncode, watch.stderr)
 
 
+class _Log:
+    """One of the worker's streams on its way into the log. Whole lines go, so that no secret is cut in two."""
+
+    def __init__(self, stream: IO[bytes], file: IO[bytes]) -> None:
+        self.stream, self._file = stream, file
+        self._unfinished = self.tail = b""
+
+    def write(self, chunk: bytes) -> None:
+        """No bytes end the last line too."""
+        text = self._unfinished + chunk
+        end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk and len(text) < KEPT_STDERR_BYTES else len(text)
+        self._unfinished = text[end:]
+        lines = SECRETS.scrub(text[:end].decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        self.tail = (self.tail + lines)[-KEPT_STDERR_BYTES:]
+        with contextlib.suppress(OSError):  # a full disk is the worker's to report
+            self._file.write(lines)
+
+
 class _Watch:
     def __init__(
-        self, worker: Worker, events: IO[bytes], stderr: IO[bytes], log: IO[bytes], on_event: Callable[[Event], None]
+        self, worker: Worker, events: IO[bytes], stdout: _Log, stderr: _Log, on_event: Callable[[Event], None]
     ) -> None:
-        self._worker, self._log, self._on_event = worker, log, on_event
-        self._unfinished_line = self._stderr = b""
-        self.has_spoken = self.has_verdict = False
+        self._worker, self._logs, self._on_event = worker, (stdout, stderr), on_event
+        self._unfinished_line = b""
+        self.has_spoken = self.has_verdict = self.is_training = False
         self.selector = selectors.DefaultSelector()
         self.selector.register(events, selectors.EVENT_READ, self._read_events)
-        self.selector.register(stderr, selectors.EVENT_READ, self._read_stderr)
+        for log in self._logs:
+            self.selector.register(log.stream, selectors.EVENT_READ, log.write)
 
     @property
     def stderr(self) -> str:
-        return self._stderr.decode(errors="replace")
+        return self._logs[1].tail.decode(errors="replace")
+
+    def close(self) -> None:
+        self.selector.close()
+        for log in self._logs:
+            log.write(b"")
 
     def until(self, seconds: float, done: Callable[[], bool]) -> None:
         """Read until the worker has exited, the time is up, or `done`."""
@@ -113,11 +143,15 @@ class _Watch:
         for event in map(json.loads, lines):
             self.has_spoken = True
             self.has_verdict |= event["kind"] == "verdict"
-            self._on_event(event)
+            self.is_training = event.get("training", self.is_training)
+            self._on_event(_without_secrets(event))
 
-    def _read_stderr(self, chunk: bytes) -> None:
-        self._log.write(chunk)
-        self._stderr = (self._stderr + chunk)[-KEPT_STDERR_BYTES:]
+
+def _without_secrets(event: Event) -> Event:
+    """Only free text is searched: a password such as `passed` must not change a verdict."""
+    for owner in (event, event.get("fields", {}), event.get("check", {}), event.get("located", {})):
+        owner.update({key: SECRETS.masked(owner[key]) for key in FREE_TEXT if key in owner})
+    return event
 
 
 def _pipe(stack: contextlib.ExitStack) -> tuple[IO[bytes], IO[bytes]]:

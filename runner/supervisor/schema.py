@@ -101,6 +101,7 @@ class ModelConfig(SharedModelKeys):
 
 class SharedDataKeys(_PluginConfig):
     workers: NonNegativeInt
+    on_error: Literal["stop", "skip"]
 
 
 class DataConfig(SharedDataKeys):

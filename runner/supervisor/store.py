@@ -22,6 +22,7 @@ def open_experiment() -> tuple["MlflowClient", str]:
     os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")  # or it prints to the terminal
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its default waits minutes for a dead server
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
     return _open(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner")
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import logging
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,21 +13,21 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner import events
-from runner.errors import InvalidInput, JobError, describe
+from runner.errors import CannotWrite, InvalidInput, JobError, describe
 from runner.files import write_text
 from runner.reports.progress import Progress
 from runner.result import Placement, Result
+from runner.secrecy import SECRETS
 from runner.supervisor import inputs, shipped
+from runner.supervisor.folder import clear, library_logs_to, room_for_the_result, save_result, scrub_hydras_files
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.launch import Launch
-from runner.supervisor.plan import Plan, make_plan, plain_config, without_secrets
+from runner.supervisor.plan import Plan, make_plan, plain_config
 from runner.supervisor.postmortem import record_death
 from runner.supervisor.process import run_worker
-from runner.supervisor.tracking import Tracker
+from runner.supervisor.tracking import UNRECORDED, Tracker
 from runner.supervisor.turns import machine_lock, turn
 
-# What an earlier job in the same folder may have left, and a reader would take for this one's.
-OUTPUTS = ("result.json", inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
 LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log", "look": "survey.log"}
 OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -49,18 +49,22 @@ class Assignment:
         except InvalidInput as error:
             refusal = error
         folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
+        SECRETS.learn_from_process(run.overrides.task)  # a launcher may have moved the job to a new process
+        SECRETS.learn(config)
+        config = SECRETS.masked(config)
+        scrub_hydras_files(folder)
         chosen, model = config["choice"], config["model"]
         name = next(str(n) for n in (model.get("name"), model.get("factory"), chosen["model"]) if n and n != "???")
         name = OWN_MODELS.get(chosen["mode"], name)
         if refusal:
             name = Path(str(composed.executable)).name
-        result = Result(Placement(chosen["device"]), name, chosen["mode"], config=without_secrets(config))
+        result = Result(Placement(chosen["device"]), name, chosen["mode"], config=config)
         try:
             if refusal:
                 raise refusal
             return cls(folder, make_plan(composed, run), result)
         except JobError as error:
-            result.verdict, result.message = error.verdict, describe(error)
+            result.verdict, result.message = error.verdict, SECRETS.scrub(describe(error))
             return cls(folder, None, result)
 
 
@@ -84,10 +88,7 @@ class Conditions:
 def supervise(job: Assignment, conditions: Conditions) -> None:
     """Run the job, filling in its result."""
     folder, result = job.folder, job.result
-    for name in OUTPUTS:
-        (folder / name).unlink(missing_ok=True)
-    for name in ("compile", "replicas", "profile", "repro"):
-        shutil.rmtree(folder / name, ignore_errors=True)
+    clear(folder)
     if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
         result.save(folder / "result.json")
         return
@@ -98,17 +99,20 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
         if job.plan:
             _run(job.plan, folder, result, tracker, conditions)
         result.known_failure = conditions.explain(result)
-        result.save(folder / "result.json")  # now, in case MLflow hangs
-        if result.loss_curves:
-            from runner.reports import pictures  # loading NumPy would slow down --help
+        with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
+            result.save(folder / "result.json")  # now, in case MLflow hangs
+            if result.loss_curves:
+                from runner.reports import pictures  # loading NumPy would slow down --help
 
-            pictures.draw_comparison(result, folder)
+                pictures.draw_comparison(result, folder)
         if recorded:
             conditions.progress.show("Recording in MLflow")
         if failure := tracker.finish():
-            result.warnings.append(f"MLflow did not record all of this job: {failure}")
+            result.warnings.append(
+                f"{UNRECORDED}: {failure}. Later, run: python -m runner sync {shlex.quote(str(folder))}"
+            )
             conditions.progress.warn(result.warnings[-1])
-        result.save(folder / "result.json")
+        save_result(result, folder)
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions: Conditions) -> None:
@@ -121,10 +125,12 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
         tracker.follow(event)
         conditions.progress.follow(event)
 
-    see_through("run", plan, folder, result, conditions, on_event)
+    with room_for_the_result(folder):
+        see_through("run", plan, folder, result, conditions, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
         see_through("reload", plan, folder, result, conditions, on_event)
-    used.save(folder)
+    with suppress(CannotWrite, OSError):  # without it, a resumed sweep runs the job again
+        used.save(folder)
 
 
 def see_through(
@@ -146,23 +152,13 @@ def see_through(
                 launch = conditions.adapt(plan.launch)
                 ending = run_worker(launch, [task, str(job_file)], log_file, on_event, interruption)
         if ending is None or ending.cause == "interrupted":
-            result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}"
+            last_words = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
+            result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_words}"
         elif ending.cause != "verdict":
             record_death(result, ending, plan.launch.timeout)
     except Exception as error:
         logging.getLogger(__name__).exception("The worker could not be run")
-        result.verdict, result.message = error.verdict if isinstance(error, JobError) else "error", describe(error)
+        result.verdict = error.verdict if isinstance(error, JobError) else "error"
+        result.message = SECRETS.scrub(describe(error))
     finally:
         job_file.unlink(missing_ok=True)
-
-
-@contextmanager
-def library_logs_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    logging.captureWarnings(True)
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-        handler.close()

@@ -8,15 +8,17 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from runner.errors import describe
+from runner.errors import CannotWrite, describe
 from runner.events import Event
 from runner.reports import markdown, wording
 from runner.result import Result, flattened, settings_of
+from runner.secrecy import SECRETS
 from runner.supervisor.store import open_experiment
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 STATUS = {"passed": "FINISHED", "interrupted": "KILLED"}  # any other verdict is FAILED
 FLUSH_EVERY_S = 10.0
 LONGEST_KEY, LONGEST_VALUE = 250, 5000
+UNRECORDED = "MLflow did not record all of this job"
 PARENT_TAG = "mlflow.parentRunId"
 
 Point = tuple[str, float, int, int]  # name, value, time in ms, step
@@ -45,6 +48,7 @@ class Tracker:
         self._points: list[Point] = []
         self._flushed = time.monotonic()
         self._failure: str | None = None
+        self._is_open = False
         self._earlier_losses = list(result.losses)
         if enabled:
             self._thread.submit(self._attempt, self._start)
@@ -62,19 +66,24 @@ class Tracker:
         self._flush()
         self._submit(self._log_result)
         self._submit(self._log_files)
-        self._submit(lambda: self._client.set_terminated(self._run, STATUS.get(self._result.verdict, "FAILED")))
+        self._thread.submit(self._attempt, self._close)
         self._thread.shutdown()
         return self._failure
 
     def _submit(self, work: Callable[[], object]) -> None:
-        self._thread.submit(self._attempt, lambda: self._result.mlflow_run_id and work())
+        """After a failure nothing more is sent: each call to a dead server would wait out its retries."""
+        self._thread.submit(self._attempt, lambda: self._is_open and not self._failure and work())
+
+    def _close(self) -> None:
+        if self._is_open:
+            self._client.set_terminated(self._run, STATUS.get(self._result.verdict, "FAILED"))
 
     def _attempt(self, work: Callable[[], object]) -> None:
         try:
             work()
         except Exception as error:
             log.exception("MLflow failed")
-            self._failure = self._failure or describe(error)
+            self._failure = self._failure or SECRETS.scrub(describe(error))
 
     def _flush(self) -> None:
         points, self._points, self._flushed = self._points, [], time.monotonic()
@@ -86,8 +95,8 @@ class Tracker:
         if parent := self._parent_run and self._parent_run():
             tags[PARENT_TAG] = parent
         self._run = self._result.mlflow_run_id or self._client.create_run(experiment, self._started, tags).info.run_id
-        self._result.mlflow_run_id, config = self._run, self._result.config
-        self._log(params=settings_of(config))
+        self._result.mlflow_run_id, config, self._is_open = self._run, self._result.config, True
+        self._log(params=settings_of(config), tags=tags)
         self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml")
         if self._earlier_losses:
             logged = {point.step for point in self._client.get_metric_history(self._run, "loss")}
@@ -120,7 +129,8 @@ class Tracker:
     def _log_files(self) -> None:
         from runner.reports import pictures  # loading NumPy would slow down --help
 
-        self._result.save(self._folder / "result.json")
+        with suppress(CannotWrite, OSError):
+            self._result.save(self._folder / "result.json")
         for name in ("result.json", "worker.log", "predictions.csv", pictures.COMPARISON):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
@@ -136,6 +146,39 @@ class Tracker:
 
     def _log(self, points: Sequence[Point] = (), **fields: Mapping[str, Any]) -> None:
         log_batch(self._client, self._run, points, **fields)
+
+
+def record_late(result: Result, folder: Path, parent_run: Callable[[], str | None] | None) -> str | None:
+    """Complete or make the run of a job that has ended. Returns what went wrong, if anything did."""
+    client, _ = open_experiment()
+    earlier, warnings = result.mlflow_run_id, result.warnings
+    result.mlflow_run_id = earlier if earlier and find_run(client, earlier) else None
+    result.warnings = [warning for warning in warnings if not warning.startswith(UNRECORDED)]
+    if failure := Tracker(result, folder, parent_run).finish():
+        result.mlflow_run_id = result.mlflow_run_id or earlier
+        result.warnings.append(f"{UNRECORDED}: {failure}")
+    result.save(folder / "result.json")
+    return failure
+
+
+def is_recorded(result: Result) -> bool:
+    """In the store that is in use now."""
+    if not result.mlflow_run_id or any(warning.startswith(UNRECORDED) for warning in result.warnings):
+        return False
+    run = find_run(open_experiment()[0], result.mlflow_run_id)
+    return run is not None and run.info.status != "RUNNING" and "verdict" in run.data.tags
+
+
+def find_run(client: "MlflowClient", run: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        found = client.get_run(run)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return found if found.info.lifecycle_stage == "active" else None
 
 
 def log_batch(

@@ -1,6 +1,7 @@
 """A sweep from start to end. Hydra's launcher runs the jobs; the verdicts come back through their files."""
 
 import logging
+import shlex
 import shutil
 import signal
 from collections.abc import Callable
@@ -20,8 +21,9 @@ from runner.reports.stored import PENDING, RESULT, Entry, read_entry, read_resul
 from runner.reports.sweep import files, summary
 from runner.reports.sweep.overview import Overview
 from runner.result import EXIT_CODES
+from runner.secrecy import SECRETS
+from runner.supervisor.folder import library_logs_to, scrub_hydras_files
 from runner.supervisor.interruption import Interruption
-from runner.supervisor.supervise import library_logs_to
 from runner.supervisor.turns import turn
 from runner.sweep.follower import Follower
 from runner.sweep.journal import FAIL_FAST, Journal, Note
@@ -81,13 +83,16 @@ def conduct(order: Order, run_hydra: RunHydra) -> int:
         sweep = Sweep(Journal.create(order.folder), parent_run, sharing, known)
         with SweepProgress(order.jobs) as progress:
             follower = Follower(sweep.journal, progress, list(order.swept))
-            trouble = _launch(sweep, run_hydra, follower, progress)
+            try:
+                trouble = _launch(sweep, run_hydra, follower, progress)
+            finally:
+                scrub_hydras_files(order.folder)
             _bury_lost_jobs(sweep.journal, follower, trouble)
             entries = [read_entry(folder) for folder in dict.fromkeys(note.folder for note in follower.ended.values())]
             unstarted = order.jobs - len(follower.ended)
             for unused in (k for k in known if not unstarted and not any(k.selects_job(e.result) for e in entries)):
                 progress.warn(f"{unused.place} matches no job of this sweep")
-            exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(trouble or unstarted))
+            exit_code = exit_code_of(entries, sweep.journal.stopped_by(), incomplete=bool(trouble or unstarted))
             progress.show("Writing the report")
             retire_superseded(read_sweep(order.folder)[0], entries)
             _report(order.folder, parent_run, exit_code, progress)
@@ -128,7 +133,7 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, follower: Follower, progress: Pro
         raise
     except Exception as error:
         log.exception("The launcher failed")
-        return None if sweep.journal.signal() else describe(error)
+        return None if sweep.journal.signal() else SECRETS.scrub(describe(error))
     return None
 
 
@@ -149,7 +154,7 @@ def _bury_lost_jobs(journal: Journal, follower: Follower, trouble: str | None) -
     follower.catch_up()
 
 
-def _exit_code(entries: list[Entry], stopped_by: str | None, *, incomplete: bool) -> int:
+def exit_code_of(entries: list[Entry], stopped_by: str | None = None, *, incomplete: bool = False) -> int:
     codes = [entry.result.exit_code for entry in entries if not entry.result.known_failure]
     if stopped_by and stopped_by != FAIL_FAST:
         codes.append(EXIT_CODES["interrupted"])
@@ -170,4 +175,5 @@ def _report(folder: Path, parent_run: ParentRun, exit_code: int, progress: Progr
         log.exception("MLflow failed")
         failure = describe(error)
     if failure:
-        progress.warn(f"MLflow did not record all of this sweep: {failure}")
+        later = f"python -m runner sync {shlex.quote(str(folder))}"
+        progress.warn(SECRETS.scrub(f"MLflow did not record all of this sweep: {failure}. Later, run: {later}"))

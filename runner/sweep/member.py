@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from runner.reports.progress import Progress
 from runner.reports.stored import NOT_RUN, PENDING, RESULT
 from runner.result import Result
+from runner.supervisor.folder import scrub_hydras_files
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.supervise import Assignment, Conditions, supervise
 from runner.supervisor.turns import turn
@@ -41,6 +42,7 @@ def run_member(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
     if sweep.sharing.kind in ("joblib", "submitit_local"):
         _die_with_sweep(sweep.journal)
     job, number = Assignment.of(config), HydraConfig.get().job.num
+    scrub_hydras_files(job.folder.parent)  # now, in case the sweep is killed
     # The folder's lock keeps out a twin of this job, or this job itself from a sweep that was killed.
     with (
         Interruption(sweep.journal.signal) as interruption,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from runner.errors import InvalidInput
-from runner.secrecy import SECRET_NAME
+from runner.secrecy import SECRETS
 from runner.supervisor.command_line import Arguments, quoted
 from runner.supervisor.plan import default_launch
 from runner.sweep import model_names
@@ -21,6 +21,7 @@ UNSWEEPABLE = ("known_failures", "tracking", "hydra.")
 
 def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments]:
     """`first` is the first job's config. Also returns the arguments for Hydra, with the names spelled out."""
+    SECRETS.learn({"device": OmegaConf.to_container(first.device)})
     overrides = [_with_model_names(override, first) for override in arguments.overrides]
     in_config = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
@@ -30,7 +31,7 @@ def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Argument
     }
     if not (jobs := math.prod(map(len, values.values()))):
         raise InvalidInput(f"this sweep has no jobs: {min(values, key=lambda key: len(values[key]))} matches nothing")
-    swept = {key: "***" if SECRET_NAME.search(key) else ",".join(each) for key, each in values.items() if each[1:]}
+    swept = SECRETS.masked({key: ",".join(each) for key, each in values.items() if each[1:]})
     for key in swept:
         if key.startswith(UNSWEEPABLE):
             raise InvalidInput(f"{key} takes one value for the whole sweep")

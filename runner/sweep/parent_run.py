@@ -10,7 +10,7 @@ from runner.files import write_text
 from runner.reports.stored import Entry
 from runner.result import EXIT_CODES
 from runner.supervisor.store import open_experiment
-from runner.supervisor.tracking import PARENT_TAG, Tracker, log_batch
+from runner.supervisor.tracking import PARENT_TAG, UNRECORDED, log_batch, record_late
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ class ParentRun:
         left_open = set(self._open_children())
         for entry in entries:
             result = entry.result
-            if entry.has_result and (result.mlflow_run_id is None or result.mlflow_run_id in left_open):
-                Tracker(result, entry.folder, self).finish()
+            unrecorded = result.mlflow_run_id is None or any(each.startswith(UNRECORDED) for each in result.warnings)
+            if entry.has_result and (unrecorded or result.mlflow_run_id in left_open):
+                self._failure = self._failure or record_late(result, entry.folder, self)
         for run in self._open_children():
             client.set_terminated(run, "KILLED")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.data import DataRequest, Dataset, Feed
 from runner.dispatch import instantiate
-from runner.errors import InvalidInput
+from runner.errors import InvalidInput, listing
 from runner.job import Job
 from runner.model import Model
 from runner.modes.trial import Classes
@@ -24,8 +24,13 @@ DEFAULT_STEPS = 12
 def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
-    request = DataRequest(model.inputs, training, size, different_batches, job.seed)
+    request = DataRequest(model.inputs, training, size, different_batches, job.seed, job.skip_damaged)
     dataset = instantiate(job.data, Dataset, request)
+    if dataset.skipped:
+        log.warning(
+            f"{len(dataset.skipped)} of {len(dataset) + len(dataset.skipped)} files in {dataset.description} are left "
+            f"out, and count in no accuracy: {listing(dataset.skipped, shown=3)}"
+        )
     if not len(dataset):
         raise InvalidInput(f"there are no examples in {dataset.description}")
     size = dataset.batch_size or size

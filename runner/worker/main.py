@@ -48,8 +48,8 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
         from runner.worker.execute import execute, look, reload, survey
 
         {"run": execute, "reload": reload, "survey": survey, "look": look}[task](job, report)
-    except KeyboardInterrupt:
-        report.verdict("interrupted", "the worker was interrupted")
+    except KeyboardInterrupt as interruption:
+        report.verdict("interrupted", str(interruption) or "the worker was interrupted")
     except (Exception, SystemExit) as error:
         log.exception("The job stopped")
         if isinstance(error, JobError) and error.stage:

@@ -79,6 +79,8 @@ def prepare(job: Job, report: Reporter) -> Workload:
 
     data = _data_provenance(model, feed, step, evaluation)
     report.record(provenance={"weights": {**weights, "woken": woken}, "data": data, "seed": job.seed})
+    if job.skip_damaged:
+        report.record(metrics={"skipped_files": len(data["skipped"])})
     if shipped:
         report.record(provenance={"executable": {"path": job.executable, **shipped.manifest.device.versions}})
     return Workload(step, feed, steps, repeat_batch, model, facts, classes, evaluation, shipped, first_step)
@@ -141,10 +143,15 @@ def _facts(job: Job, model: Model, num_classes: int | None, classes: Classes | N
 
 
 def _data_provenance(model: Model, feed: Feed, step: Step, evaluation: Feed | None) -> dict[str, Any]:
-    data = {"source": feed.dataset.description, "examples": len(feed.dataset), "batch_size": feed.batch_size}
+    data: dict[str, Any] = {
+        "source": feed.dataset.description,
+        "examples": len(feed.dataset),
+        "batch_size": feed.batch_size,
+    }
     data["first_batch_sha256"] = fingerprint(step.sample)
     if evaluation:
         data["evaluated_on"] = evaluation.dataset.description
+    data["skipped"] = sorted({*feed.dataset.skipped, *(evaluation.dataset.skipped if evaluation else ())})
     if model.inputs.preprocessing:
         data["preprocessing"] = model.inputs.preprocessing
     return data

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import runner
 from runner.errors import ExportError
 from runner.model import Classifier
 from runner.optimizer import Optimizer, Schedule
@@ -110,6 +111,16 @@ def test_an_autograd_function_keeps_its_own_gradient_or_is_refused(exporter):
     else:
         with pytest.raises(ExportError, match=r"an autograd.Function in module 'function'"):
             assert_function_matches(function, operands, exporter)
+
+
+def test_a_sum_of_millions_keeps_its_precision(exporter):
+    class Squares(nn.Module):
+        def forward(self, x):
+            return {"sum": (x * x).sum()}
+
+    x = torch.rand(4, 64, 112, 112) + 1
+    with runner.compile(Squares(), {"x": x}, device="onnxruntime", exporter=exporter) as compiled:
+        assert compiled(x=x)["sum"].item() == pytest.approx(x.double().square().sum().item(), rel=2e-5)
 
 
 def test_a_step_runs_no_torch_operator(exporter):

@@ -16,6 +16,7 @@ from runner.devices.base import Device, Executable, Feature
 from runner.devices.mncore import sdk
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
 from runner.errors import DeviceUnavailable, InvalidInput, describe
+from runner.files import read_text, write_text
 from runner.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
 from runner.optimizer import Schedule
 from runner.step import Step
@@ -65,7 +66,12 @@ class MNCore(Device):
             raise DeviceUnavailable(f"MLSDK cannot open {self.address()}: {describe(error)}") from error
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        options = {"option_json": _option_file(self._option_json)} if self._option_json else {}
+        options = {}
+        if self._option_json:
+            path, text = _option_file(self._option_json)
+            if path.read_bytes() != text.encode():  # the SDK gets plain UTF-8, whatever the editor wrote
+                write_text(path := folder / "options.json", text)
+            options["option_json"] = str(path)
         return self._executable(step, Compiler(self.sdk, {**self.options, **options}, self.keywords, folder))
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
@@ -73,7 +79,7 @@ class MNCore(Device):
 
     def compiled_in(self, step: Step) -> Any:
         """PFN's programs are said to embed the parameters."""
-        options = Path(_option_file(self._option_json)).read_text(encoding="utf-8") if self._option_json else None
+        options = _option_file(self._option_json)[1] if self._option_json else None
         variables = {name: value for name, value in os.environ.items() if name.startswith(("CODEGEN_", "MNCORE_"))}
         return [super().compiled_in(dataclasses.replace(step, schedule=Schedule(0.0))), options, variables]
 
@@ -115,12 +121,12 @@ class Pfvm(MNCore):
         return f"pfvm:{self._backend}"
 
 
-def _option_file(name: str) -> str:
+def _option_file(name: str) -> tuple[Path, str]:
     path = sdk.preset(name) if name in PRESETS else Path(name).expanduser().absolute()
     try:
-        json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+        json.loads(text := read_text(path))
+    except (InvalidInput, ValueError) as error:
         raise InvalidInput(
-            f"device.option_json must be one of {', '.join(PRESETS)} or a JSON file in UTF-8; {path}: {describe(error)}"
+            f"device.option_json must be one of {', '.join(PRESETS)} or a JSON file; {path}: {describe(error)}"
         ) from error
-    return str(path)
+    return path, text

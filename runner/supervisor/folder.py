@@ -1,0 +1,73 @@
+"""A job's output folder, as the supervisor keeps it."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.errors import CannotWrite
+from runner.files import write_text
+from runner.result import Result
+from runner.secrecy import SECRETS
+from runner.supervisor import inputs
+
+RESULT = "result.json"
+# What an earlier job in the same folder may have left, and a reader would take for this one's.
+STALE_FILES = (RESULT, inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
+STALE_FOLDERS = ("compile", "replicas", "profile", "repro")
+RESERVED_BYTES = 4 << 20
+
+
+def clear(folder: Path) -> None:
+    for name in STALE_FILES:
+        (folder / name).unlink(missing_ok=True)
+    for name in STALE_FOLDERS:
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def room_for_the_result(folder: Path) -> Iterator[None]:
+    """Keeps some space from the worker, which may fill the disk."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, AttributeError):  # macOS has no posix_fallocate
+            os.posix_fallocate(stack.enter_context(tempfile.TemporaryFile(dir=folder)).fileno(), 0, RESERVED_BYTES)
+        yield
+
+
+def save_result(result: Result, folder: Path) -> None:
+    """Or else into a temporary folder, which the error names."""
+    try:
+        result.save(folder / RESULT)
+    except (CannotWrite, OSError) as error:
+        result.save(rescued := Path(tempfile.mkdtemp(prefix="runner-"), RESULT))
+        raise CannotWrite(f"{error}. The result is in {rescued}") from error
+
+
+def scrub_hydras_files(folder: Path) -> None:
+    """Hydra writes the config and the command line as they are, for each job and for a sweep."""
+    for file in (*folder.glob(".hydra/*.yaml"), *folder.glob("multirun.yaml")):
+        text = file.read_text(encoding="utf-8", errors="replace")
+        if (scrubbed := SECRETS.scrub(text)) != text:
+            write_text(file, scrubbed)
+
+
+@contextlib.contextmanager
+def library_logs_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(_Scrubbing())
+    logging.captureWarnings(True)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+class _Scrubbing(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return SECRETS.scrub(super().format(record))
