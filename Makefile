@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-cerebras test-oldest test-locate test-slurm lint format
+.PHONY: run bench test test-long test-cerebras test-oldest test-locate test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
+
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,launchers.py wheel.py manual.py)
 
 # These two build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras
@@ -22,7 +25,11 @@ test-locate: $(INSTALLED)
 
 # Installs Slurm from Debian's packages if it is missing. Needs root.
 test-slurm: $(INSTALLED)
-	TEST_SLURM=1 tests/sweep/with-slurm.sh $(BIN)/python -m pytest -k submitit_slurm tests/sweep/test_launchers.py
+	TEST_SLURM=1 tests/long/with-slurm.sh $(BIN)/python -m pytest -k submitit_slurm tests/long/test_launchers.py
+
+# Needs a quiet machine. ROWS names some of them, as in `make bench ROWS=inference`.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.peers $(ROWS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

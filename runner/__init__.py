@@ -15,6 +15,10 @@ if not (Path(__file__).parent / "conf").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 
+def __dir__() -> "list[str]":
+    return [*globals(), *__all__]
+
+
 def __getattr__(name: str) -> Any:
     """The API needs torch, which the command line's supervisor never imports."""
     if name not in __all__:

@@ -35,8 +35,9 @@ class Reporter:
         """Set fields of the result. One that is a dict gains the given entries."""
         self._send({"kind": "record", "fields": fields})
 
-    def step(self, index: int, **metrics: float) -> None:
-        self._send({"kind": "step", "index": index, "metrics": metrics})
+    def steps(self, first: int, **metrics: list[float]) -> None:
+        """Of consecutive training steps."""
+        self._send({"kind": "steps", "first": first, "metrics": metrics})
 
     def check(self, name: str, check: Check) -> None:
         self.checks[name] = check
@@ -64,8 +65,8 @@ def apply(event: Event, result: Result) -> None:
     if kind == "record":
         for name, value in event["fields"].items():
             setattr(result, name, {**getattr(result, name), **value} if isinstance(value, dict) else value)
-    elif kind == "step":
-        result.losses.append(event["metrics"]["loss"])
+    elif kind == "steps":
+        result.losses.extend(event["metrics"]["loss"])
     elif kind == "check":
         result.checks[event["name"]] = Check(**event["check"])
     elif kind == "located":

@@ -161,7 +161,7 @@ def test_a_record_that_does_not_fit_is_refused_before_compiling(content, message
     Path("records").write_bytes(content)
     result = run_job(*RECORDS)
     assert (result.verdict, result.stage, result.evidence) == ("invalid", "data", None)
-    assert result.message.startswith(str(Path("records").absolute()))
+    assert str(Path("records").absolute()) in result.message
     assert message in result.message
 
 

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 
 from runner.checkpoint import METADATA_KEY, read_checkpoint
+from runner.modes.step_log import StepLog
 from tests.processes import wait_for
 from tests.support import colour_folders, custom, finish, passes, run_job, start
 
@@ -17,14 +18,16 @@ SCHEDULED = (*custom("with_dropout"), *STREAM, "optimizer.warmup=0.3", "optimize
 def stopped(monkeypatch):
     """Runs a job that is stopped in its seventh step, and gives the path of its checkpoint."""
     colour_folders("photos")
+    add = StepLog.add
 
     def run(*job):
-        def step(self, index, **metrics):
-            if index == 6:
+        def add_six(log, outcome):
+            if len(log.losses) == 6:
                 raise KeyboardInterrupt
+            add(log, outcome)
 
         with monkeypatch.context() as patch:
-            patch.setattr("runner.events.Reporter.step", step)
+            patch.setattr(StepLog, "add", add_six)
             result = run_job(*job, "mode.checkpoint_every=2")
         assert result.verdict == "interrupted"
         return result.folder / "checkpoint"

@@ -1,6 +1,7 @@
 """What each side may import. A vendor's environment has none of the supervisor's packages, nor ONNX."""
 
 import ast
+import functools
 import sys
 
 import pytest
@@ -22,6 +23,7 @@ def modules():
 MODULES = dict(modules())
 
 
+@functools.cache
 def imports_of(name):
     found = set()
     tree = ast.parse(MODULES[name].read_text())

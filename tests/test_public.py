@@ -76,9 +76,24 @@ def test_the_manuals_own_models_and_device_work(monkeypatch):
     for folder in (".", "plugins"):
         monkeypatch.syspath_prepend(Path(folder).absolute())
     commands = re.findall(r"^    python -m runner (?:--config-dir plugins )?(.*)", page, re.MULTILINE)
-    assert len(commands) == 3
+    assert len(commands) == 4
     for command in commands:
         matches(*command.replace("'", "").split())
+
+
+def test_the_manuals_python_runs():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/executables.md").read_text(), re.DOTALL)[1], {})
+    assert Path("model.exec").exists()
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
 
 
 def test_the_manuals_known_failures_are_valid():

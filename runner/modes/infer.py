@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import ExitStack
 
 from runner.checks.inference_parity import InferenceParity
@@ -38,7 +39,7 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     source = work.feed.source() if batches > 1 else BatchSource.repeating(work.step.sample)
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
     with_nan: set[str] = set()
-    losses = []
+    losses, started = [], time.perf_counter()
     words = MaskedWords(work.feed) if work.model.inputs.text else None
     with ExitStack() as stack:
         predictions = stack.enter_context(recording(trial, work.classes)) if work.classes else None
@@ -59,7 +60,7 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
 
     metrics = predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
     metrics = words.metrics(metrics) if words else metrics
-    report.record(evidence="ran", metrics=metrics)
+    report.record(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started})
     trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
     not_run = Check.not_run(trial.why_no_parity or "")
     trial.check("parity", parity.parity([*notes, *_dormant_note(trial)]) if parity else not_run)

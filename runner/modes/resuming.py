@@ -37,8 +37,7 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
 
 def restore(trial: Trial, executable: Executable, checkpoint: Checkpoint) -> None:
     executable.write_state(checkpoint.state)
-    for index, loss in enumerate(checkpoint.losses):
-        trial.report.step(index, loss=loss)
+    trial.report.steps(0, loss=checkpoint.losses)
 
 
 def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import time
+from threading import Event
 from typing import Iterator
 
 from runner.checks.curves import compare_curves
@@ -14,12 +16,13 @@ from runner.devices.base import Executable, Outcome
 from runner.modes.by_products import after_run
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
+from runner.modes.step_log import StepLog
 from runner.modes.stopping import deferred_interruption
 from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import GRADIENT_NORM, Tensors, assign
+from runner.step import Tensors, assign
 from runner.weights import save_weights
 
 MEASURED_BATCHES = 4  # of a stream, for `loss_decreased`
@@ -87,38 +90,33 @@ def _run_steps(
     """The state has `taken` steps behind it. `earlier` holds the losses of those that count as this job's."""
     work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
     report.stage("run", "Training")
-    losses, seconds, offset = list(earlier), [], taken - len(earlier)
+    offset = taken - len(earlier)
+    log, started = StepLog(work, report, earlier, offset), time.perf_counter()
     with deferred_interruption(report) as interrupted:
-        for steps in _legs(len(losses), work.steps, every):
-            for outcome in executable.run(dataclasses.replace(source, start=offset + len(losses)), steps):
-                losses.append(_report_step(trial, outcome, len(losses), offset))
-                seconds.append(outcome.seconds)
-                if not math.isfinite(losses[-1]):
-                    break
-                if interrupted.is_set() and len(losses) % work.step.device_iterations == 0:
-                    break
-            if not math.isfinite(losses[-1]):  # it never recovers
+        for steps in _legs(len(earlier), work.steps, every):
+            try:
+                outcomes = executable.run(dataclasses.replace(source, start=offset + len(log.losses)), steps)
+                _follow(outcomes, log, interrupted, work.step.device_iterations)
+            finally:
+                log.send()
+            if not math.isfinite(log.losses[-1]):  # it never recovers
                 break
-            saved = every != 0 and save_checkpoint(trial, executable, losses)
+            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses)
             if interrupted.is_set():
-                raise KeyboardInterrupt(
-                    f"to go on after step {len(losses)}, add mode.resume={trial.folder}" if saved else ""
-                )
-    report.record(metrics={"loss": losses[-1]})
-    record_timing(trial, seconds)
+                advice = f"to go on after step {len(log.losses)}, add mode.resume={trial.folder}"
+                raise KeyboardInterrupt(advice if can_resume else "")
+    report.record(metrics={"loss": log.losses[-1], "run_s": time.perf_counter() - started})
+    record_timing(trial, log.seconds)
     if not report.checks["parity"].passed:
         report.record(evidence="ran")
-    return losses
+    return log.losses
 
 
-def _report_step(trial: Trial, outcome: Outcome, index: int, offset: int) -> float:
-    """Returns its loss."""
-    work = trial.work
-    metrics = {key: float(value) for key, value in outcome.outputs.items() if key in ("loss", GRADIENT_NORM)}
-    speed = {"step_ms": 1000 * outcome.seconds, "step_samples_per_s": work.feed.batch_size / outcome.seconds}
-    trial.report.step(index, **metrics, learning_rate=work.step.schedule.rate(offset + index), **speed)
-    trial.report.progress(f"Training, loss {metrics['loss']:.4g}", index + 1, work.steps)
-    return metrics["loss"]
+def _follow(outcomes: Iterator[Outcome], log: StepLog, interrupted: Event, at_once: int) -> None:
+    for outcome in outcomes:
+        log.add(outcome)
+        if not math.isfinite(log.losses[-1]) or (interrupted.is_set() and len(log.losses) % at_once == 0):
+            return
 
 
 def _legs(done: int, total: int, every: int | None) -> Iterator[int]:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 STATUS = {"passed": "FINISHED", "interrupted": "KILLED"}  # any other verdict is FAILED
 FLUSH_EVERY_S = 10.0
+EVERY_STEP_UP_TO = 1000
 LONGEST_KEY, LONGEST_VALUE = 250, 5000
 UNRECORDED = "MLflow did not record all of this job"
 PARENT_TAG = "mlflow.parentRunId"
@@ -56,8 +57,10 @@ class Tracker:
     def follow(self, event: Event) -> None:
         if event["kind"] == "placement":
             self._submit(lambda: self._log(tags=_tags_of_placement(self._result)))
-        elif event["kind"] == "step":
-            self._points += [(name, value, _now(), event["index"]) for name, value in event["metrics"].items()]
+        elif event["kind"] == "steps":
+            first, now = event["first"], _now()
+            for name, values in event["metrics"].items():
+                self._points += [(name, values[step - first], now, step) for step in _thinned(first, len(values))]
             if time.monotonic() - self._flushed > FLUSH_EVERY_S:
                 self._flush()
 
@@ -202,6 +205,11 @@ def log_batch(
         [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
         [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
     )
+
+
+def _thinned(first: int, count: int) -> list[int]:
+    """Which of an event's steps are logged. A store takes longer over a point than a device over a small step."""
+    return [*range(first, min(first + count - 1, EVERY_STEP_UP_TO)), first + count - 1]
 
 
 def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:

@@ -10,6 +10,7 @@ from runner.supervisor import inputs
 from runner.supervisor.launch import Launch
 from runner.sweep import model_names
 from runner.sweep.known import read_known
+from tests.support import plan
 from tests.sweep.support import broken, made_up
 
 ZOO = ["resnet18", "resnet34", "resnet50", "vit_tiny", "resnet18.a1", "resnet50.a1", "resnet50.a2"]
@@ -110,7 +111,7 @@ def test_a_change_to_a_named_file_the_data_or_the_code_is_noticed(tmp_path, chan
     Path("images/cat").mkdir(parents=True)
     for name in ("weights.pt", "code.py"):
         Path(name).write_text("old")
-    config = {"device": {}, "mode": {}, "model": {"checkpoint": "weights.pt"}, "data": {"path": "images"}}
+    config = plan("model.checkpoint=weights.pt", "data=images", "data.path=images").resolved
     used = inputs.Inputs(config)
     used.add(str(tmp_path / "code.py"))
     used.save(tmp_path)

@@ -1,0 +1,61 @@
+"""Taking turns between the sides of a comparison, and printing them."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+SETTLE_S = 0.3  # for the other side's threads to stop spinning
+
+
+def compare(work: str, unit: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
+    """Each ratio is the first side's figure over this one's, as the median over the rounds."""
+    figures: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            time.sleep(SETTLE_S)
+            figures[name].append(sides[name]())
+    show(work, unit, figures)
+
+
+def show(work: str, unit: str, figures: Mapping[str, list[float]]) -> None:
+    first = next(iter(figures.values()))
+    for number, (name, own) in enumerate(figures.items()):
+        ratio = statistics.median(theirs / ours for theirs, ours in zip(first, own, strict=True))
+        spread = f"{statistics.median(own):.4g} {unit} ({min(own):.4g} to {max(own):.4g})"
+        print(f"| {'' if number else work} | {name} | {spread} | {f'{ratio:.2f}' if number else ''} |", flush=True)
+
+
+def step_ms(step: Callable[[], object], steps: int) -> Callable[[], float]:
+    """The median of a few calls, after two that warm it up."""
+    step(), step()
+    return lambda: 1000 * statistics.median(seconds(step) for _ in range(steps))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def python(*arguments: str) -> str:
+    """In a new process, in the working directory, with a store and a cache of that folder's own."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_TRACKING")}
+    env |= {"PYTHONPATH": str(ROOT), "RUNNER_CACHE_DIR": "cache"}
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def job(*overrides: str) -> Any:
+    """The metrics of one `python -m runner`, with its wall time as `process_s`."""
+    wall = seconds(lambda: python("-m", "runner", *overrides, "hydra.run.dir=out"))
+    result = json.loads(Path("out/result.json").read_text())
+    return result["metrics"] | {"process_s": wall, "cache_hit": result["cache_hit"]}

@@ -1,0 +1,50 @@
+"""The manual's commands, page by page and in order, through a shell. Some download weights."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, colour_folders, write_digits
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need hardware, a server, Google's records or a placeholder filled in. tests/test_public.py runs extending.md's.
+NOT_HERE = re.compile(
+    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom"
+)
+# A command that would take minutes runs with these values in place of its own.
+SHORTENED = {
+    "resnet1*": "model.name=test_resnet mode.steps=2",
+    "zoo.txt": "model.name=test_resnet mode.steps=2",
+    "vit_tiny": "model.name=test_vit model.pretrained=false",
+    "mnist_fp8": "model.scale_metric=amax data.path=digits mode.epochs=30",
+    "bert_base": "model=bert_tiny",
+}
+
+
+def commands(page):
+    text = page.read_text().replace("\\\n", " ")
+    return [
+        line
+        for line in re.findall(r"^    (python -m runner.*?)(?: +#.*)?$", text, re.MULTILINE)
+        if not NOT_HERE.search(line)
+    ]
+
+
+@pytest.mark.usefixtures("mlflow")
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_each_command_passes(page):
+    for folder in ("photos", "flowers", "val"):
+        colour_folders(folder, each=3)
+    write_digits("digits")
+    env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
+    env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "PYTHONPATH": str(ROOT)}
+    for line in commands(page):
+        less = " ".join(more for mark, more in SHORTENED.items() if mark in line)
+        for override in less.split():
+            line = re.sub(rf" '?{re.escape(override.partition('=')[0])}=\S+", "", line)
+        done = subprocess.run(f"{line.replace('~/', '')} {less}", shell=True, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, (line, done.stdout[-2000:], done.stderr[-2000:])
