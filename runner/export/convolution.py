@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.export import arrays
-from runner.export.graph import Shape, Value
+from runner.export import arrays, winograd
+from runner.export.graph import Array, Shape, Value
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Convolution:
 
     def gradients(self, x: Value, weight: Value, dy: Value) -> list[Value]:
         """Of the input, the weight and the bias."""
+        if {*self.strides, *self.dilations, self.groups} == {1} and winograd.pays(x, weight):
+            return [*winograd.gradients(x, weight, dy, self.before), _per_channel(dy)]
         return [self.input_gradient(dy, weight, x.shape), self._weight_gradient(x, dy, weight.shape), _per_channel(dy)]
 
     def transposed_gradients(self, x: Value, weight: Value, dy: Value) -> list[Value]:
@@ -45,13 +47,23 @@ class Convolution:
         reach = np.multiply(self.dilations, np.subtract(weight.shape[2:], 1))
         before = (reach - self.before).tolist()
         after = (np.add(input_shape[2:], self.before) - dy.shape[2:]).tolist()
-        if max(self.strides) == 1 and min(before + after) >= 0:
-            # ONNX Runtime's Conv is far better tuned than its ConvTranspose.
+        # ONNX Runtime's Conv is better tuned than its ConvTranspose, but mirroring a large weight undoes that.
+        if max(self.strides) == 1 and min(before + after) >= 0 and weight.size < dy.size:
             reverse = Convolution(self.strides, before, after, self.dilations, self.groups)
             return reverse.forward(dy, self._mirrored(weight))
-        padded = dy.apply("ConvTranspose", weight, strides=self.strides, dilations=self.dilations, group=self.groups)
-        uncovered = np.add(input_shape[2:], self.before) - padded.shape[2:]
-        return arrays.pad(padded, [-width for width in self.before], uncovered.tolist())
+        covered = np.multiply(self.strides, np.subtract(dy.shape[2:], 1)) + reach + 1
+        surplus = covered - self.before - input_shape[2:]
+        extra = np.clip(-surplus, 0, np.subtract(self.strides, 1))  # ONNX Runtime takes no more
+        dx = dy.apply(
+            "ConvTranspose",
+            weight,
+            strides=self.strides,
+            pads=[*self.before, *np.maximum(surplus, 0).tolist()],
+            output_padding=extra.tolist(),
+            dilations=self.dilations,
+            group=self.groups,
+        )
+        return arrays.pad(dx, [0] * len(extra), np.subtract(input_shape[2:], dx.shape[2:]).tolist())
 
     def _weight_gradient(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
         if self.groups == 1:
@@ -65,26 +77,38 @@ class Convolution:
         return arrays.flip(grouped, [3]).transpose(0, 2, 1, 3).reshape(self.groups * inputs, -1, *kernel)
 
     def _weight_gradient_by_product(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
-        """Gather each output position's patch with the channels last, so that one matrix product does the work."""
-        outputs, inputs, *kernel = weight_shape
+        """Gather each output position's patch, and multiply. Transposing is slow, so a large weight stays put."""
+        (batch, inputs, *_), (outputs, _, *kernel) = x.shape, weight_shape
         padded = arrays.pad(x, self.before, self.after)
-        pixels = padded.reshape(x.shape[0], inputs, -1).transpose(0, 2, 1)
         corners = arrays.grid(dy.shape[2:], self.strides, padded.shape[2:])
         taps = arrays.grid(kernel, self.dilations, padded.shape[2:])
-        if len(taps) > 1 or len(corners) != pixels.shape[1]:
-            pixels = pixels.apply("Gather", x.graph.constant(corners[:, None]) + taps, axis=1)
-        patches = pixels.reshape(-1, len(taps) * inputs)
-        rows = dy.reshape(x.shape[0], outputs, -1).transpose(1, 0, 2).reshape(outputs, -1)
-        product = rows.apply("MatMul", patches).reshape(outputs, len(taps), inputs)
-        return product.transpose(0, 2, 1).reshape(*weight_shape)
+
+        def patches(pixels: Value, rows: Array, columns: Array) -> Value:
+            if len(taps) == 1 and len(corners) == pixels.shape[1]:
+                return pixels
+            return pixels.apply("Gather", x.graph.constant(rows[:, None]) + columns, axis=1)
+
+        # Gather copies a run of the last axis at a time, which should be long.
+        if len(corners) < len(taps) * inputs or (len(taps) > 1 and inputs < batch):
+            gathered = patches(_batch_last(padded), taps, corners).reshape(len(taps) * inputs, -1)
+            return _batch_last(dy).reshape(outputs, -1).apply("Gemm", gathered, transB=1).reshape(*weight_shape)
+        gathered = patches(padded.reshape(batch, inputs, -1).transpose(0, 2, 1), corners, taps)
+        products = dy.reshape(batch, outputs, -1).apply("MatMul", gathered.reshape(batch, len(corners), -1))
+        return arrays.total(products, [0]).reshape(outputs, -1, inputs).transpose(0, 2, 1).reshape(*weight_shape)
 
     def _weight_gradient_by_convolution(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
-        """Slide `dy` over `x` as a kernel, with the batch as the channels that are summed."""
-        batch, _, *space = x.shape
-        inputs = weight_shape[1]
-        regrouped = x.reshape(batch, self.groups, inputs, -1).transpose(2, 1, 0, 3).reshape(inputs, -1, *space)
-        sliding = Convolution(self.dilations, self.before, self.after, self.strides, self.groups)
-        return _corner(arrays.swap(sliding.forward(regrouped, arrays.swap(dy, 0, 1)), 0, 1), weight_shape)
+        """Slide `dy` over `x` as a kernel, with each sample's groups as further groups."""
+        (batch, _, *space), (outputs, inputs, *_) = x.shape, weight_shape
+        sliding = Convolution(self.dilations, self.before, self.after, self.strides, batch * self.groups)
+        images = x.reshape(1, -1, *space) if inputs == 1 else arrays.swap(x.reshape(-1, inputs, *space), 0, 1)
+        windows = sliding.forward(images, dy.reshape(-1, 1, *dy.shape[2:]))
+        summed = arrays.total(windows.reshape(inputs, batch, outputs, *windows.shape[2:]), [1], keep=False)
+        return _corner(arrays.swap(summed, 0, 1), weight_shape)
+
+
+def _batch_last(x: Value) -> Value:
+    """As [channels, positions, batch]."""
+    return x.reshape(x.shape[0], -1).transpose(1, 0).reshape(x.shape[1], -1, x.shape[0])
 
 
 def _corner(x: Value, shape: Shape) -> Value:

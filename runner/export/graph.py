@@ -68,8 +68,17 @@ class Value:
     def where(self, if_true: "Operand", if_false: "Operand") -> "Value":
         return self.apply("Where", if_true, if_false)
 
+    def _aligned(self, other: "Operand") -> "Operand":
+        """Along a last axis of length 1, ONNX Runtime applies a number of lower rank to one element at a time."""
+        if self.shape[-1:] != (1,) or self.dtype.kind != "f":
+            return other
+        ones = [1] * self.rank
+        if isinstance(other, int | float):
+            return self.graph.constant(np.full(ones, other), self.dtype)
+        return other.reshape(*ones) if isinstance(other, Value) and not other.rank else other
+
     def __add__(self, other: "Operand") -> "Value":
-        return self.apply("Add", other)
+        return self.apply("Add", self._aligned(other))
 
     def __sub__(self, other: "Operand") -> "Value":
         return self.apply("Sub", other)
@@ -78,10 +87,10 @@ class Value:
         return self.graph.op("Sub", other, self)
 
     def __mul__(self, other: "Operand") -> "Value":
-        return self if isinstance(other, int | float) and other == 1 else self.apply("Mul", other)
+        return self if isinstance(other, int | float) and other == 1 else self.apply("Mul", self._aligned(other))
 
     def __truediv__(self, other: "Operand") -> "Value":
-        return self.apply("Div", other)
+        return self.apply("Div", self._aligned(other))
 
     def __rtruediv__(self, other: "Operand") -> "Value":
         return self.graph.op("Div", other, self)

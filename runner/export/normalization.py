@@ -13,6 +13,14 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return mean, arrays.mean(centred * centred, axes)
 
 
+def channel_moments(x: Value) -> tuple[Value, Value]:
+    """The same as vectors. It centres `x` as the gradient does, so that the runtime does that once for both."""
+    axes = [0, *range(2, x.rank)]
+    mean = arrays.mean(x, axes, keep=False)
+    centred = x - arrays.along(mean, 1, x.rank)
+    return mean, arrays.mean(centred * centred, axes, keep=False)
+
+
 def inverse_deviation(variance: Value, eps: float) -> Value:
     return 1 / (variance + eps).apply("Sqrt")
 

@@ -322,10 +322,17 @@ def convolution(d, rank):
     kernel, stride, _, dilation = window(d, rank)
     groups, (inputs, outputs) = d.int(1, 3), d.ints(2, 1, 2)
     padding = "same" if max(stride + dilation) == 1 and d.flag() else d.ints(rank, 0, 3)
-    x = torch.randn(d.int(1, 2), groups * inputs, *d.ints(rank, 5, 8))
+    x = torch.randn(d.int(1, 3), groups * inputs, *d.ints(rank, 5, 8))
     operands = [x, torch.randn(groups * outputs, inputs, *kernel) / 4, *[torch.randn(groups * outputs)] * d.int(0, 1)]
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return lambda *xs: getattr(F, f"conv{rank}d")(*xs, **options), operands
+
+
+@case()
+def convolution_by_winograd(d):
+    x = torch.randn(d.int(1, 2), d.int(16, 17), *d.ints(2, 16, 19)) / 8
+    padding = d.ints(2, 0, 3)
+    return lambda *xs: F.conv2d(*xs, padding=padding), [x, torch.randn(d.int(16, 18), x.shape[1], 3, 3) / 8]
 
 
 def transposed_convolution(d, rank):
@@ -336,6 +343,13 @@ def transposed_convolution(d, rank):
     operands = [x, torch.randn(groups * inputs, outputs, *kernel), *[torch.randn(groups * outputs)] * d.int(0, 1)]
     options = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups, "dilation": dilation}
     return lambda *xs: getattr(F, f"conv_transpose{rank}d")(*xs, **options), operands
+
+
+@case()
+def convolution_with_more_weights_than_pixels(d):
+    x, (size, stride) = torch.randn(d.int(1, 2), 6, *d.ints(2, 1, 4)), d.ints(2, 1, 3)
+    padding = d.int(size // 2, 3)
+    return lambda *xs: F.conv2d(*xs, stride=stride, padding=padding), [x, torch.randn(4, 6, size, size)]
 
 
 def volume(d, rank):
@@ -423,11 +437,16 @@ def layer_and_rms_norm(d):
 
 
 @case()
-def group_and_instance_norm(d):
-    groups, affine = d.int(1, 3), not d.flag()
+def group_norm(d):
+    groups = d.int(1, 3)
     x = torch.randn(2, groups * d.int(1, 2), *d.ints(2, 2, 4))
-    norms = nn.InstanceNorm2d(x.shape[1], affine=affine), nn.Tanh(), nn.GroupNorm(groups, x.shape[1], affine=affine)
-    return layer(nn.Sequential(*norms), x)
+    return layer(nn.GroupNorm(groups, x.shape[1], affine=not d.flag()), x)
+
+
+@case()
+def instance_norm(d):
+    x = torch.randn(2, d.int(1, 4), *d.ints(2, 2, 4))
+    return layer(nn.InstanceNorm2d(x.shape[1], affine=not d.flag()), x)
 
 
 class Recurrent(nn.Module):

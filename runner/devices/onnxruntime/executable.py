@@ -93,13 +93,13 @@ class OnnxExecutable(HostDriven):
         return profile.operators(self._model)
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
-        """In a session of its own, whose first step is left out: it allocates."""
+        """In a session of its own, whose first two steps are left out: they allocate."""
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             self._open(profile_in=Path(temporary))
-            deque(self.run(source, 1 + steps), 0)
+            deque(self.run(source, 2 + steps), 0)
             events = Path(self._session.end_profiling()).replace(folder / "onnxruntime.json")
             optimized = onnx.load(Path(temporary, OPTIMIZED), load_external_data=False)
-        return profile.timed_operators(self._model, optimized, events, skipped_runs=self.step.micro_batches)
+        return profile.timed_operators(self._model, optimized, events, skipped_runs=2 * self.step.micro_batches)
 
     def close(self) -> None:
         del self._bindings, self._session

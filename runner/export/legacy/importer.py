@@ -96,7 +96,7 @@ class Importer:
 
     def _batch_norm(self, x: Value, weight: Value, bias: Value, *running: Value, eps: float, momentum: float) -> Value:
         """ONNX's training mode keeps a biased running variance, so the statistics are written out."""
-        moments = [moment.reshape(-1) for moment in normalization.moments(x, [0, *range(2, x.rank)])]
+        moments = normalization.channel_moments(x)
         so_far = [self._running.get(buffer, buffer) for buffer in running]
         updated = normalization.running_moments(so_far, moments, x.size // x.shape[1], momentum)
         self._running.update((old, new) for old, new in zip(running, updated, strict=True) if old in self._graph.inputs)

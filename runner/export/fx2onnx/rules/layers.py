@@ -62,8 +62,11 @@ def batch_norm_inference(site: Site, *arguments: Any) -> list[Value]:
 @lowers(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)
 def batch_norm_training(site: Site, x: Value, weight: Value | None, bias: Value | None, *options: Any) -> list[Value]:
     *running, _, momentum, eps = options
-    mean, variance = (moment.reshape(-1) for moment in normalization.moments(x, [0, *range(2, x.rank)]))
-    results = [_batch_norm(x, weight, bias, mean, variance, eps), mean, normalization.inverse_deviation(variance, eps)]
+    mean, variance = normalization.channel_moments(x)
+    inverse = normalization.inverse_deviation(variance, eps)
+    # Not BatchNormalization, which runs on one thread and would centre `x` once more.
+    y = (x - arrays.along(mean, 1, x.rank)) * arrays.along(inverse * weight if weight else inverse, 1, x.rank)
+    results = [y + arrays.along(bias, 1, x.rank) if bias else y, mean, inverse]
     if running:
         results += normalization.running_moments(running, [mean, variance], x.size // mean.size, momentum)
     return results

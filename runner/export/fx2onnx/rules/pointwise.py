@@ -174,22 +174,6 @@ def where(site: Site, condition: Value, x: Number, y: Number) -> Value:
     return (condition & x) | (~condition & y) if site.dtype == bool else condition.where(x, y)
 
 
-@lowers(aten.relu)
-def relu(site: Site, x: Value) -> Value:
-    return x.apply("Relu") if x.dtype.kind == "f" else x.apply("Max", 0)  # ONNX Runtime lacks Relu for int64
-
-
-@lowers(aten.gelu)
-def gelu(site: Site, x: Value, approximate: str) -> Value:
-    return x.apply("Gelu", approximate=approximate)
-
-
-@lowers(aten.threshold_backward)
-def threshold_backward(site: Site, dy: Value, x: Value, threshold: float) -> Value:
-    # A product, because ONNX Runtime's Where makes three passes.
-    return dy * (x > threshold).cast(site.dtype)
-
-
 @lowers(aten._to_copy, prims.convert_element_type)
 def convert(site: Site, x: Value, *_: Any) -> Value:
     return site.promote(x)

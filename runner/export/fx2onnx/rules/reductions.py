@@ -86,6 +86,11 @@ def softmax(site: Site, x: Value, axis: int, half_to_float: bool) -> Value:
 @lowers(aten._safe_softmax)
 def safe_softmax(site: Site, x: Value, axis: int, dtype: Any) -> Value:
     """Attention's softmax: a row that is masked out entirely gives zeros, not NaN."""
+    scores = site.node.all_input_nodes[0]
+    while scores.target in (aten.view.default, aten._unsafe_view.default):
+        scores = scores.all_input_nodes[0]
+    if scores.target is aten.bmm.default:  # no mask was added
+        return softmax(site, x, axis, False)
     has_keys = arrays.reduce("ReduceMax", x, [axis]) > -np.inf
     lowest = float(np.finfo(site.dtype).min)
     return softmax(site, x.apply("Clip", lowest), axis, False) * has_keys.cast(site.dtype)
@@ -96,9 +101,15 @@ def log_softmax(site: Site, x: Value, axis: int, half_to_float: bool) -> Value:
     return site.promote(x).apply("LogSoftmax", axis=axis)
 
 
-@lowers(aten.mm.default, aten.bmm.default)
-def matrix_product(site: Site, x: Value, y: Value) -> Value:
+@lowers(aten.bmm.default)
+def matrix_products(site: Site, x: Value, y: Value) -> Value:
     return x.apply("MatMul", y)
+
+
+@lowers(aten.mm.default)
+def matrix_product(site: Site, x: Value, y: Value) -> Value:
+    # ONNX Runtime folds a Transpose into a Gemm, but not once it has made that Gemm of a MatMul and an Add.
+    return x.apply("Gemm", y) if x.dtype.kind == "f" else x.apply("MatMul", y)
 
 
 @lowers(aten.addmm.default)
