@@ -6,29 +6,34 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
-SETTLE_S = 0.3  # for the other side's threads to stop spinning
+SETTLE_S = 0.1  # for the other side's threads to stop spinning
 
 
 def compare(work: str, unit: str, sides: Mapping[str, Callable[[], float]], rounds: int) -> None:
     """Each ratio is the first side's figure over this one's, as the median over the rounds."""
     figures: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(rounds):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
+        for name in in_turn(sides, number):
             time.sleep(SETTLE_S)
             figures[name].append(sides[name]())
     show(work, unit, figures)
+
+
+def in_turn(sides: Iterable[str], number: int) -> list[str]:
+    """Every other round goes backwards, so that no side always follows the same one."""
+    return list(sides)[:: -1 if number % 2 else 1]
 
 
 def show(work: str, unit: str, figures: Mapping[str, list[float]]) -> None:
     first = next(iter(figures.values()))
     for number, (name, own) in enumerate(figures.items()):
         ratio = statistics.median(theirs / ours for theirs, ours in zip(first, own, strict=True))
-        spread = f"{statistics.median(own):.4g} {unit} ({min(own):.4g} to {max(own):.4g})"
+        spread = f"{statistics.median(own):.4g} {unit}" + (f" ({min(own):.4g} to {max(own):.4g})" if own[1:] else "")
         print(f"| {'' if number else work} | {name} | {spread} | {f'{ratio:.2f}' if number else ''} |", flush=True)
 
 

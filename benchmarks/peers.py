@@ -6,7 +6,6 @@ import copy
 import functools
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 import warnings
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import baselines
-from benchmarks.measuring import ROOT, compare, job, python, seconds, show, step_ms
+from benchmarks.measuring import ROOT, compare, in_turn, job, python, seconds, show, step_ms
 from runner.cli import TELEMETRY_OFF
 from runner.supervisor.launch import STEADY_MALLOC
 from runner.worker.machine import hardware
@@ -35,7 +34,7 @@ def inference() -> None:
             "hand-exported ONNX": baselines.hand_exported(model, x),
             "`onnxruntime`": functools.partial(baselines.ours(model, {"input": x}, training=False), input=x),
         }
-        compare(f"{name}, inference", "ms", {side: step_ms(step, 3) for side, step in steps.items()}, rounds=9)
+        compare(f"{name}, inference", "ms", {side: step_ms(step, 1) for side, step in steps.items()}, rounds=21)
 
 
 def training() -> None:
@@ -45,7 +44,7 @@ def training() -> None:
         if name == "resnet18":  # each takes a minute or two to compile
             steps["inductor"] = baselines.eager_training(copy.deepcopy(model), batch, inductor=True)
         steps["`onnxruntime`"] = functools.partial(baselines.ours(model, batch, training=True), batch)
-        compare(f"{name}, training step", "ms", {side: step_ms(step, 2) for side, step in steps.items()}, rounds=7)
+        compare(f"{name}, training step", "ms", {side: step_ms(step, 1) for side, step in steps.items()}, rounds=21)
 
 
 def gpu() -> None:
@@ -71,34 +70,27 @@ def reported() -> None:
     compiled = baselines.ours(model, batch, training=True)
 
     def as_reported() -> float:
-        return 1000 * statistics.median(each.seconds for each in compiled._live().run(BatchSource.repeating(batch), 2))
+        [outcome] = compiled._live().run(BatchSource.repeating(batch), 1)
+        return 1000 * outcome.seconds
 
-    sides = {"a bare loop": step_ms(lambda: compiled(batch), 2), "as a run reports it": as_reported}
-    compare("resnet18, time of a training step", "ms", sides, rounds=7)
+    sides = {"a bare loop": step_ms(lambda: compiled(batch), 1), "as a run reports it": as_reported}
+    compare("resnet18, time of a training step", "ms", sides, rounds=21)
 
 
 def tiny() -> None:
     batch = {"input": torch.randn(32, 784), "label": torch.randint(10, (32,))}
     eager = baselines.eager_training(torch.nn.Linear(784, 10), batch)
     job(*TINY)  # makes the store
-    rounds = [
-        (
-            seconds(lambda: [eager() for _ in range(TINY_STEPS)]),
-            *(job(*TINY, f"mode.steps={TINY_STEPS}", f"tracking={tracking}") for tracking in ("false", "true")),
-        )
-        for _ in range(5)
-    ]
-    loops, untracked, tracked = zip(*rounds, strict=True)
-    per_step = {"an eager loop": loops, "the runner, tracking on": [each["run_s"] for each in tracked]}
-    show(
-        "784-to-10 training step", "ms", {side: [1000 * s / TINY_STEPS for s in own] for side, own in per_step.items()}
-    )
+    loops: list[float] = []
+    jobs: dict[str, list[dict[str, float]]] = {"untracked": [], "tracked": []}
+    for number in range(7):
+        loops.append(1000 * seconds(lambda: [eager() for _ in range(TINY_STEPS)]) / TINY_STEPS)
+        for side in in_turn(jobs, number):
+            jobs[side].append(job(*TINY, f"mode.steps={TINY_STEPS}", f"tracking={side == 'tracked'}"))
+    tracked = [1000 * each["run_s"] / TINY_STEPS for each in jobs["tracked"]]
+    show("784-to-10 training step", "ms", {"an eager loop": loops, "the runner, tracking on": tracked})
     for work, metric in ((f"{TINY_STEPS:,} such steps", "run_s"), ("the same, whole process", "process_s")):
-        show(
-            work,
-            "s",
-            {"untracked": [each[metric] for each in untracked], "tracked": [each[metric] for each in tracked]},
-        )
+        show(work, "s", {side: [each[metric] for each in own] for side, own in jobs.items()})
 
 
 def compiling() -> None:
@@ -134,7 +126,7 @@ def images() -> None:
 
 def memory() -> None:
     sides = {"eager": lambda: _apart("memory_of_eager"), "`onnxruntime`": lambda: _apart("memory_of_ours")}
-    compare("resnet50, training, peak memory", "MB", sides, rounds=2)
+    compare("resnet50, training, peak memory", "MB", sides, rounds=1)
 
 
 def _apart(name: str) -> float:

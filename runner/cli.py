@@ -14,6 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from runner import garbage
 from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing, describe
 from runner.reports import terminal
 from runner.reports.progress import Progress
@@ -35,6 +36,7 @@ COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "
 def main() -> int:
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
+    garbage.leave_at_exit()
     SECRETS.learn_from_process(sys.argv[1:])
     try:
         command = COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from typing import Any, Callable, TypeVar, cast
 
+from runner import garbage
 from runner.errors import InvalidInput, JobError, suggest
 from runner.job import Plugin
 
@@ -31,7 +32,8 @@ def resolve(dotted: str, missing_package: type[JobError] = InvalidInput) -> Any:
     if not module_name or module_name.startswith("."):
         raise InvalidInput(f"{dotted!r} is not of the form module.name")
     try:
-        module = importlib.import_module(module_name)
+        with garbage.uncollected():
+            module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if f"{module_name}.".startswith(f"{error.name}."):
             raise InvalidInput(

@@ -1,3 +1,7 @@
+import ctypes
+import math
+
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -6,6 +10,10 @@ from tests.support import custom, matches, passes, run_job
 
 CONVNET = custom("convnet")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# This one takes none of ONNX's own operators, so it leaves them all to the CPU and connects to nothing.
+needs_another_provider = pytest.mark.skipif(
+    "AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="no such provider"
+)
 
 
 @pytest.mark.parametrize("mode", ["infer", "train"])
@@ -48,8 +56,19 @@ def test_inductor_trains_and_reports_its_graph_breaks():
     assert "graph break" in broken.checks["no_fallback"].reason
 
 
-# This provider takes none of ONNX's own operators, so it leaves them all to the CPU and connects to nothing.
-@pytest.mark.skipif("AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="no such provider")
+@needs_another_provider
+def test_a_provider_that_copies_its_inputs_when_they_are_bound_sees_each_steps_state(monkeypatch):
+    """As those with a memory of their own do."""
+
+    def bind_a_copy(binding, name, device, index, dtype, shape, address):
+        content = ctypes.string_at(address, math.prod(shape) * dtype.itemsize)
+        binding.bind_cpu_input(name, np.frombuffer(content, dtype).reshape(shape).copy())
+
+    monkeypatch.setattr(onnxruntime.IOBinding, "bind_input", bind_a_copy)
+    matches("model=linear", "mode=train", "device.providers=AzureExecutionProvider")
+
+
+@needs_another_provider
 def test_nodes_that_a_provider_leaves_to_the_cpu_are_reported_and_can_fail_the_run():
     job = ("model=linear", "device.providers=AzureExecutionProvider")
     assert "Gemm on the CPU" in passes(*job).warnings[0]

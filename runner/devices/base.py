@@ -169,6 +169,6 @@ def static_batches(source: BatchSource, steps: int, sample: Tensors) -> Iterator
     """The batches of a run. One that is not of the sample's shapes is refused."""
     expected = {key: (x.dtype, x.shape) for key, x in sample.items()}
     for batch in itertools.islice(source.open(), steps):
-        if {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
+        if batch is not sample and {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
             raise InvalidInput(f"the step was compiled for {signature(sample)}, but a batch has {signature(batch)}")
         yield batch

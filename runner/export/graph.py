@@ -134,6 +134,7 @@ class Node:
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.producers: dict[Value, Node] = {}
         self.inputs: list[Value] = []
         self.constants: dict[Value, Array] = {}
         self.origin = Origin()
@@ -178,6 +179,7 @@ class Graph:
         proto = helper.make_node(operator, [x.name if x else "" for x in inputs], names, name, **attributes)
         outputs = self._infer_outputs(proto, [x for x in inputs if x])
         self.nodes.append(Node(operator, inputs, outputs, attributes, self.origin, proto))
+        self.producers |= dict.fromkeys(outputs, self.nodes[-1])
         return outputs
 
     def to_model(self, outputs: Mapping[str, Value]) -> onnx.ModelProto:
@@ -189,10 +191,9 @@ class Graph:
                 needed.update(x for x in node.inputs if x)
                 protos.append(_with_origin(node.proto, node.origin))
         protos.reverse()
-        origins = {value: node.origin for node in self.nodes for value in node.outputs}
         for name, value in outputs.items():
             rename = helper.make_node("Identity", [value.name], [name], name)
-            protos.append(_with_origin(rename, origins.get(value, Origin())))
+            protos.append(_with_origin(rename, self.producers[value].origin if value in self.producers else Origin()))
         graph = helper.make_graph(
             protos,
             "step",

@@ -54,7 +54,7 @@ def gradients(x: Value, weight: Value, dy: Value, padding: Sequence[int]) -> lis
 def _squares(x: Value, corners: list[Array], side: int) -> Array:
     """For each place in a square and each square, the number of its pixel. One past the last stands for padding."""
     height, width = x.shape[2:]
-    down, across, top, left = np.ix_(range(side), range(side), *corners)
+    down, across, top, left = np.ix_(np.arange(side), np.arange(side), *corners)
     row, column = top + down, left + across
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
     return np.where(inside, row * width + column, height * width).reshape(side**2, -1)

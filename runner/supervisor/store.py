@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from runner import garbage
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
@@ -23,7 +25,8 @@ def open_experiment() -> tuple["MlflowClient", str]:
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its default waits minutes for a dead server
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-    return _open(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner")
+    with garbage.uncollected():
+        return _open(tracking_uri(), os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner")
 
 
 @functools.cache

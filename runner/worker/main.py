@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from runner import garbage
 from runner.errors import DeviceUnavailable, JobError, describe
 from runner.events import Event, Reporter
 from runner.job import Job
@@ -22,6 +23,7 @@ REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safeten
 def main(events_fd: int, task: str, job_file: str | None = None) -> None:
     """Without a job, the task is to list timm's models."""
     os.set_inheritable(events_fd, False)
+    garbage.leave_at_exit()
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
         def send(event: Event) -> None:
@@ -44,8 +46,9 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
     logging.getLogger("runner").addHandler(warnings)
     try:
         report.stage("setup", "Loading PyTorch")
-        _require_packages()
-        from runner.worker.execute import execute, look, reload, survey
+        with garbage.uncollected():
+            _require_packages()
+            from runner.worker.execute import execute, look, reload, survey
 
         {"run": execute, "reload": reload, "survey": survey, "look": look}[task](job, report)
     except KeyboardInterrupt as interruption:

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from runner import garbage
 from runner.worker.main import main
 
 PRELOADED = ("runner.worker.execute", "timm", "runner.devices.onnxruntime", "runner.export.fx2onnx")
@@ -23,8 +24,9 @@ LONGEST_MESSAGE = 1 << 16
 def serve(control_fd: int, import_paths: list[str]) -> None:
     """Says "ready". For each request the child then sends its pid, and the parent how the child ended."""
     sys.path[:0] = import_paths
-    for module in PRELOADED:
-        importlib.import_module(module)
+    with garbage.uncollected():
+        for module in PRELOADED:
+            importlib.import_module(module)
     if not _forks_safely():
         return
     gc.freeze()  # or each child's first collection would copy the whole heap

@@ -1,12 +1,10 @@
 """An exported step in a session, with its state in buffers that the session reads and writes in place."""
 
 import dataclasses
-import itertools
 import tempfile
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +14,7 @@ import torch
 from runner.data import BatchSource
 from runner.devices.base import HostDriven, Span
 from runner.devices.onnxruntime import profile
-from runner.devices.onnxruntime.sessions import OPTIMIZED, Runtime
+from runner.devices.onnxruntime.sessions import CPU, OPTIMIZED, Runtime
 from runner.export import program
 from runner.export.graph import Array
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE
@@ -36,10 +34,13 @@ class OnnxExecutable(HostDriven):
         self._state = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
         self._sums = _named(model.graph.input, STATE).keys() - self._state.keys()
         self._state |= {name: np.zeros_like(self._state[name.rpartition(":")[0]]) for name in self._sums}
-        self._outputs = _named(model.graph.output, OUTPUT)
-        self._spare = {name: np.empty_like(self._state[name]) for name in _named(model.graph.output, NEXT)}
+        # Buffers of its own, because binding a small step's tensors takes longer than copying them.
+        self._batch = {key: _allocate(info) for key, info in _named(model.graph.input, BATCH).items()}
+        self._outputs = {key: _allocate(info) for key, info in _named(model.graph.output, OUTPUT).items()}
+        self._changing = _named(model.graph.output, NEXT).keys()
+        self._following = self._state | {name: np.empty_like(self._state[name]) for name in self._changing}
         # In inference the weights are constants, so that the runtime can fold and repack them.
-        self._frozen = set() if step.training else self._state.keys() - self._spare.keys()
+        self._frozen = set() if step.training else self._state.keys() - self._changing
         self._scalars: dict[str, Array] = {
             "learning_rate": np.zeros((), np.float32),
             "step": np.zeros((), np.int64),
@@ -64,13 +65,15 @@ class OnnxExecutable(HostDriven):
         return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
 
     def _run_graph(self, batch: Tensors, options: onnxruntime.RunOptions | None) -> Tensors:
-        binding = next(self._bindings)
-        inputs = {BATCH + key: tensor.contiguous().numpy() for key, tensor in batch.items()}
-        outputs = {key: _allocate(info) for key, info in self._outputs.items()}
-        _bind(binding, inputs, {OUTPUT + key: array for key, array in outputs.items()})
-        self._session.run_with_iobinding(binding, options)
-        self._state, self._spare = self._state | self._spare, {name: self._state[name] for name in self._spare}
-        return {key: torch.from_numpy(array) for key, array in outputs.items()}
+        for key, array in self._batch.items():
+            array[...] = batch[key].numpy()
+        if self._runtime.providers != [CPU]:  # one with memory of its own copies an input when it is bound
+            self._bindings[0] = self._bind(self._state, self._following)
+            self._bindings[0].synchronize_inputs()
+        self._session.run_with_iobinding(self._bindings[0], options)
+        self._bindings.reverse()
+        self._state, self._following = self._following, self._state
+        return {key: torch.from_numpy(array.copy()) for key, array in self._outputs.items()}
 
     def read_state(self) -> State:
         tensors = {name: torch.tensor(array) for name, array in self._state.items() if name not in self._sums}
@@ -93,13 +96,13 @@ class OnnxExecutable(HostDriven):
         return profile.operators(self._model)
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
-        """In a session of its own, whose first two steps are left out: they allocate."""
+        """In a session of its own, whose first step is left out: it allocates."""
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             self._open(profile_in=Path(temporary))
-            deque(self.run(source, 2 + steps), 0)
+            deque(self.run(source, 1 + steps), 0)
             events = Path(self._session.end_profiling()).replace(folder / "onnxruntime.json")
             optimized = onnx.load(Path(temporary, OPTIMIZED), load_external_data=False)
-        return profile.timed_operators(self._model, optimized, events, skipped_runs=2 * self.step.micro_batches)
+        return profile.timed_operators(self._model, optimized, events, skipped_runs=self.step.micro_batches)
 
     def close(self) -> None:
         del self._bindings, self._session
@@ -111,13 +114,17 @@ class OnnxExecutable(HostDriven):
     def _open(self, profile_in: Path | None = None) -> None:
         self._session = self._runtime.open(self._path, profile_in)
         self.fallbacks = self._runtime.left_to_cpu(self._session)
-        variable = [name for name in _named(self._model.graph.input, STATE) if name not in self._frozen]
-        bindings = []
-        for now, following in ((self._state, self._spare), (self._state | self._spare, self._state)):
-            bindings.append(self._session.io_binding())
-            inputs = self._scalars | {STATE + name: now[name] for name in variable}
-            _bind(bindings[-1], inputs, {NEXT + name: following[name] for name in self._spare})
-        self._bindings = itertools.cycle(bindings)
+        self._bindings = [self._bind(self._state, self._following), self._bind(self._following, self._state)]
+
+    def _bind(self, now: dict[str, Array], following: dict[str, Array]) -> onnxruntime.IOBinding:
+        variable = _named(self._model.graph.input, STATE).keys() - self._frozen
+        inputs = self._scalars | _prefixed(BATCH, self._batch) | {STATE + name: now[name] for name in variable}
+        outputs = _prefixed(OUTPUT, self._outputs) | {NEXT + name: following[name] for name in self._changing}
+        binding = self._session.io_binding()
+        for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+            for name, array in arrays.items():
+                bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        return binding
 
 
 def _releasing_memory() -> onnxruntime.RunOptions:
@@ -135,7 +142,5 @@ def _allocate(info: onnx.ValueInfoProto) -> Array:
     return np.empty([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
 
 
-def _bind(binding: Any, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
-    for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-        for name, array in arrays.items():
-            bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+def _prefixed(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {prefix + name: array for name, array in arrays.items()}

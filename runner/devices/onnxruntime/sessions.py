@@ -26,6 +26,7 @@ class Runtime:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = ERRORS_ONLY
         options.intra_op_num_threads = self.threads
+        options.enable_mem_pattern = False  # it would allocate all activations once more in the second step
         # Threads that spin on after a run would compete with the reference's.
         entries = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1, **self.entries}
         if profile_in:

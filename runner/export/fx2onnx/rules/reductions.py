@@ -108,10 +108,23 @@ def matrix_products(site: Site, x: Value, y: Value) -> Value:
 
 @lowers(aten.mm.default)
 def matrix_product(site: Site, x: Value, y: Value) -> Value:
-    # ONNX Runtime folds a Transpose into a Gemm, but not once it has made that Gemm of a MatMul and an Add.
-    return x.apply("Gemm", y) if x.dtype.kind == "f" else x.apply("MatMul", y)
+    return _gemm(x, y) if x.dtype.kind == "f" else x.apply("MatMul", y)
 
 
 @lowers(aten.addmm.default)
 def add_product(site: Site, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
-    return x.apply("Gemm", y, bias if beta else None, alpha=float(alpha), beta=float(beta))
+    return _gemm(x, y, bias if beta else None, alpha=float(alpha), beta=float(beta))
+
+
+def _gemm(x: Value, y: Value, bias: Value | None = None, **scales: float) -> Value:
+    """With the operands' transpositions as attributes. ONNX Runtime folds only some of them by itself."""
+    (x, x_flipped), (y, y_flipped) = _before_transposing(x), _before_transposing(y)
+    return x.apply("Gemm", y, bias, transA=x_flipped, transB=y_flipped, **scales)
+
+
+def _before_transposing(matrix: Value) -> tuple[Value, int]:
+    node = matrix.graph.producers.get(matrix)
+    if node and node.operator == "Transpose" and node.inputs[0]:
+        source, flipped = _before_transposing(node.inputs[0])
+        return source, 1 - flipped
+    return matrix, 0
