@@ -11,7 +11,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
 
 test-long: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,launchers.py wheel.py manual.py)
+	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,manual.py launchers.py server.py wheel.py)
 
 # These two build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras

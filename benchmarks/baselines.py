@@ -33,7 +33,9 @@ def hand_exported(model: nn.Module, x: Tensor) -> Callable[[], object]:
     import onnxruntime
 
     torch.onnx.export(model.eval(), (x,), graph := io.BytesIO(), input_names=["x"], dynamo=False)  # type: ignore[arg-type]
-    session = onnxruntime.InferenceSession(graph.getvalue(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads slow down the next side
+    session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
     return lambda: session.run(None, {"x": x.numpy()})
 
 

@@ -17,6 +17,8 @@ import torch
 from benchmarks import baselines
 from benchmarks.measuring import ROOT, compare, in_turn, job, python, seconds, show, step_ms
 from runner.cli import TELEMETRY_OFF
+from runner.data import BatchSource
+from runner.devices.base import Outcome
 from runner.supervisor.launch import STEADY_MALLOC
 from runner.worker.machine import hardware
 
@@ -34,7 +36,7 @@ def inference() -> None:
             "hand-exported ONNX": baselines.hand_exported(model, x),
             "`onnxruntime`": functools.partial(baselines.ours(model, {"input": x}, training=False), input=x),
         }
-        compare(f"{name}, inference", "ms", {side: step_ms(step, 1) for side, step in steps.items()}, rounds=21)
+        compare(f"{name}, inference", "ms", {side: step_ms(step, 1) for side, step in steps.items()}, rounds=45)
 
 
 def training() -> None:
@@ -63,18 +65,13 @@ def gpu() -> None:
 
 
 def reported() -> None:
-    """In one process, since step times differ more between processes than the 5% at stake."""
-    from runner.data import BatchSource
-
+    """Both clocks time the same steps, since one step differs from the next by more than the 5% at stake."""
     model, batch = baselines.workload("resnet18")
-    compiled = baselines.ours(model, batch, training=True)
-
-    def as_reported() -> float:
-        [outcome] = compiled._live().run(BatchSource.repeating(batch), 1)
-        return 1000 * outcome.seconds
-
-    sides = {"a bare loop": step_ms(lambda: compiled(batch), 1), "as a run reports it": as_reported}
-    compare("resnet18, time of a training step", "ms", sides, rounds=21)
+    compiled, outcomes = baselines.ours(model, batch, training=True), list[Outcome]()
+    steps = compiled._live().run(BatchSource.repeating(batch), 12)
+    outside = [1000 * seconds(lambda: outcomes.append(next(steps))) for _ in range(12)]
+    figures = {"a bare loop": outside[2:], "as a run reports it": [1000 * each.seconds for each in outcomes[2:]]}
+    show("resnet18, time of a training step", "ms", figures)
 
 
 def tiny() -> None:

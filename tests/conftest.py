@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,10 @@ settings.register_profile(
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=40)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.support", "tests.processes", "tests.export.harness")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch and timm
 
 
 @pytest.fixture(autouse=True)

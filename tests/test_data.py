@@ -15,6 +15,7 @@ from runner.datasets.synthetic import Synthetic
 from runner.images import read_rgb
 from runner.model import InputSpec
 from runner.optimizer import Schedule
+from tests.processes import wait_for
 from tests.support import COLOURS, TINY_RESNET, colour_folders, custom, matches, passes, run_job
 
 CONVNET = custom("convnet")
@@ -40,6 +41,21 @@ def test_a_source_pickles_and_threads_keep_its_order():
     plain, threaded = (Feed(Samples(request()), 3, training=True, workers=count).source() for count in (0, 2))
     batches = [list(itertools.islice(pickle.loads(pickle.dumps(source)).open(), 4)) for source in (plain, threaded)]
     torch.testing.assert_close(*batches, rtol=0, atol=0)
+
+
+def test_the_next_batches_are_decoded_while_the_device_has_the_first_and_no_more():
+    decoded = []
+
+    class Watched(Synthetic):
+        def batch(self, indices):
+            decoded.append(indices[0])
+            return super().batch(indices)
+
+    batches = Feed(Watched(request(batch_size=1, batches=9)), 1, workers=2).source().open()
+    next(batches)
+    wait_for(lambda: len(decoded) == 3)
+    batches.close()
+    assert sorted(decoded) == [0, 1, 2]
 
 
 def test_a_training_batch_larger_than_the_samples_has_distinct_images():

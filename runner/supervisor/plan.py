@@ -42,6 +42,8 @@ class Plan:
 
 
 def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
+    if run.job.chdir:
+        raise InvalidInput("hydra.job.chdir=true would give each job an MLflow store of its own; leave it false")
     resolved = _resolve(composed)
     config, choices = schema.validate(resolved), run.runtime.choices
     device, model = config.device, config.model

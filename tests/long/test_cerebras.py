@@ -31,15 +31,15 @@ def test_the_cpu_backend_conforms():
     assert passing_checks(read_result()) >= {"inference", "sgd", "adamw", "warmup", "max_grad_norm", "resume"}
 
 
-@pytest.mark.parametrize("model", [RESNET, BERT])
-def test_one_sweep_crosses_two_environments(model):
-    done = command("-m", "device=onnxruntime,cerebras_cpu", *model, "mode=train", "mode.steps=4", "hydra.sweep.dir=out")
+def test_one_sweep_crosses_two_environments():
+    jobs = ("device=onnxruntime,cerebras_cpu", "model=resnet18,bert_tiny", "model.pretrained=false", "batch_size=2")
+    done = command("-m", *jobs, "mode=train", "mode.steps=4", "hydra.sweep.dir=out")
     assert done.returncode == 0, done.stdout
     results = [read_result(file.parent) for file in Path("out").glob("*/result.json")]
-    found = {each["device"]["executed_on"]: (each["evidence"], each["versions"]["torch"][:4]) for each in results}
-    assert found["cerebras_cpu"] == ("matched", "2.4.") != found["onnxruntime"]
+    under_2_4 = [each["device"]["executed_on"] for each in results if each["versions"]["torch"].startswith("2.4.")]
+    assert under_2_4 == ["cerebras_cpu"] * 2
     with Path("out/report.csv").open() as report:
-        assert [row["evidence"] for row in csv.DictReader(report)] == ["matched"] * 2
+        assert [row["evidence"] for row in csv.DictReader(report)] == ["matched"] * 4
 
 
 @pytest.mark.parametrize("model", [("model=linear",), RESNET, (*BERT, "experiment=bert_pretrain")])

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,31 +11,11 @@ import pytest
 from mlflow import MlflowClient
 
 from runner.sweep.sharing import Sharing
-from tests.processes import assert_gone, fetch, free_port, hanging_processes, kill_with_children, wait_for
+from tests.processes import assert_gone, hanging_processes
 from tests.support import command, finish, start
 from tests.sweep.support import FAULTY, each, family, results
 
 JOBLIB = (*FAULTY, "hydra/launcher=joblib")
-
-
-@pytest.fixture
-def server(store, monkeypatch, tmp_path):
-    port = free_port()
-    options = ["--backend-store-uri", store, "--artifacts-destination", str(tmp_path / "served"), "--workers", "1"]
-    process = subprocess.Popen(
-        [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), *options],
-        env={**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    try:
-        wait_for(lambda: fetch(f"http://127.0.0.1:{port}/health"))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", tmp_path.name)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield MlflowClient(f"http://127.0.0.1:{port}")
-    finally:
-        kill_with_children(process)
 
 
 def test_joblib_runs_four_jobs_at_once_on_a_new_store():
@@ -87,13 +66,14 @@ needs_slurm = pytest.mark.skipif(
 
 @pytest.mark.parametrize("launcher", ["submitit_local", pytest.param("submitit_slurm", marks=needs_slurm)])
 def test_submitit_with_an_mlflow_server(server, launcher):
+    server.start()
     done = command(*FAULTY, f"hydra/launcher={launcher}", "device.fault=null,swapped,abort")
     found = results("device.fault")
     assert each("verdict", found) == {None: "passed", "swapped": "failed", "abort": "crashed"}, done.stderr
     assert (done.returncode, done.stdout.splitlines()[-1]) == (4, "3 jobs: 1 passed, 1 failed, 1 crashed.")
-    parent, children = family(server)
+    parent, children = family(server.client)
     assert children == {r["mlflow_run_id"]: "FAILED" if fault else "FINISHED" for fault, r in found.items()}
-    assert "report.html" in {artifact.path for artifact in server.list_artifacts(parent.info.run_id)}
+    assert "report.html" in {artifact.path for artifact in server.client.list_artifacts(parent.info.run_id)}
     assert not Path("mlflow.db").exists()
 
 

@@ -1,5 +1,6 @@
 """The wheel in a new environment, away from the checkout. It borrows this environment's libraries, which are 6 GB."""
 
+import email
 import os
 import shutil
 import subprocess
@@ -9,6 +10,9 @@ import venv
 import zipfile
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
+import runner
 from tests.support import ROOT, TINY_RESNET, read_result
 
 
@@ -23,6 +27,10 @@ def test_the_wheel_has_one_name_and_every_file_and_runs_the_main_job():
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     shipped = [name for name in tracked if name.startswith(("runner/", "conf/", "models/", "datasets/"))]
     assert packed == {f"runner/{name.removeprefix('runner/')}" for name in shipped}
+
+    metadata = zipfile.ZipFile(wheel).read(f"runner-{runner.__version__}.dist-info/METADATA").decode()
+    pythons = SpecifierSet(email.message_from_string(metadata)["Requires-Python"])
+    assert list(pythons.filter(["3.10", "3.11", "3.13", "3.14"])) == ["3.11", "3.13"]  # Hydra fails on 3.14
 
     shutil.rmtree("source")
     venv.create("fresh", symlinks=True)

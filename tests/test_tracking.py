@@ -1,0 +1,50 @@
+"""MLflow's limits, and the ways in which it goes wrong under Hydra."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from runner import cli
+from runner.errors import InvalidInput
+from runner.supervisor.store import tracking_uri
+from runner.supervisor.tracking import Tracker
+from tests.support import plan
+from tests.sweep.support import made_up
+
+
+def test_many_keys_long_values_and_odd_names_are_all_recorded(mlflow, tmp_path):
+    config = {"many": {f"key{number}": number for number in range(250)}, "long": "x" * 9000, "k" * 300: 1}
+    result = made_up(config=config, metrics={"recall@5 (val)": 0.5})
+    assert Tracker(result, tmp_path).finish() is None
+    run = mlflow.get_run(result.mlflow_run_id)
+    assert (run.data.params["many.key249"], run.data.metrics["recall_5 _val_"]) == ("249", 0.5)
+    assert config["long"] in Path(run.info.artifact_uri, "config.yaml").read_text()
+
+
+def test_steps_are_written_in_batches_and_thinned_once_there_are_many(mlflow, tmp_path, monkeypatch):
+    calls, log_batch = [], type(mlflow).log_batch
+    monkeypatch.setattr(type(mlflow), "log_batch", lambda *arguments: calls.append(log_batch(*arguments)))
+    result = made_up(losses=[])
+    tracker = Tracker(result, tmp_path)
+    for first in range(0, 3000, 600):
+        tracker.follow({"kind": "steps", "first": first, "metrics": {"loss": [*map(float, range(first, first + 600))]}})
+    assert tracker.finish() is None
+    points = sorted((point.step, point.value) for point in mlflow.get_metric_history(result.mlflow_run_id, "loss"))
+    assert points == [(step, step) for step in (*range(1000), 1199, 1799, 2399, 2999)]
+    assert len(calls) <= 4
+
+
+def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_path):
+    assert tracking_uri() == f"sqlite:///{tmp_path}/mlflow.db"
+    with pytest.raises(InvalidInput, match=r"hydra\.job\.chdir"):
+        plan("hydra.job.chdir=true")
+
+
+def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
+    monkeypatch.setattr(sys, "argv", ["runner", "report", "absent"])
+    assert cli.main() == 2
+    assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")
