@@ -35,7 +35,7 @@ def commands(page):
 
 
 @pytest.mark.usefixtures("mlflow")
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_each_command_passes(page):
     for folder in ("photos", "flowers", "val"):
         colour_folders(folder, each=3)
