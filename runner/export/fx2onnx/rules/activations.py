@@ -1,4 +1,4 @@
-"""Activations. torch's decompositions of these use Where, which in ONNX Runtime is several times as slow as a product."""
+"""Activations. torch decomposes these into Where, which in ONNX Runtime is several times as slow as a product."""
 
 from runner.export.fx2onnx.rules.table import Site, aten, lowers
 from runner.export.graph import Value
