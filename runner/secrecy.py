@@ -72,8 +72,8 @@ class Secrets:
 
 
 def is_secret(key: str) -> bool:
-    """By a dotted key of the config."""
-    return key.startswith("device.") and bool(SECRET_NAME.search(key.rpartition(".")[2]))
+    """By a dotted key of the config. All that lies under a secret name counts too."""
+    return key.startswith("device.") and bool(SECRET_NAME.search(key))
 
 
 def _without_secret(match: re.Match[str]) -> str:

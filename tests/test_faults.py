@@ -153,6 +153,11 @@ def test_what_counts_as_a_secret(text, scrubbed):
     assert secrets.scrub(text) == scrubbed
 
 
+def test_what_lies_under_a_secret_name_is_masked_too():
+    config = {"device": {"options": {"credentials": {"user": "someone"}, "level": 2}}}
+    assert Secrets().masked(config) == {"device": {"options": {"credentials": {"user": "***"}, "level": 2}}}
+
+
 def test_an_executable_holds_no_secret():
     stored = passes("model=linear", "mode=compile", "device.options.api_token=first-secret", "device.options.level=2")
     assert b"first-secret" not in Path(stored.executable).read_bytes()
