@@ -67,6 +67,8 @@ mode:
   eval_batch_size: null
   min_accuracy: null
   tolerance: null
+  layers: null
+  require: null
   checkpoint_every: null
   resume: null
   global_batch_size: null

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Callable, Dict
 
 from runner.errors import Stage, Verdict
-from runner.result import Check, Located, Placement, Result, Suspect
+from runner.result import Check, Evidence, Located, Placement, Result, Suspect
 
 Event = Dict[str, Any]
 
@@ -17,6 +17,7 @@ class Reporter:
     def __init__(self, send: Callable[[Event], None]) -> None:
         self._send = send
         self.checks: dict[str, Check] = {}
+        self.evidence: Evidence | None = None
 
     def stage(self, stage: Stage, activity: str) -> None:
         self.record(stage=stage)
@@ -33,6 +34,7 @@ class Reporter:
 
     def record(self, **fields: Any) -> None:
         """Set fields of the result. One that is a dict gains the given entries."""
+        self.evidence = fields.get("evidence", self.evidence)
         self._send({"kind": "record", "fields": fields})
 
     def steps(self, first: int, **metrics: list[float]) -> None:

@@ -83,6 +83,8 @@ class Mode:
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0})
+    layers: bool | None = None  # None: true
+    require: Literal["matched"] | None = None
     checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: at the end alone; 0: never
     resume: str | None = None
     global_batch_size: int | None = field(default=None, metadata={"gt": 0})

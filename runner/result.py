@@ -15,6 +15,10 @@ from runner.job import INCIDENTAL
 
 FORMAT = 1
 
+TENSORS = "tensors.csv"
+COMPARISONS = ("parity", "layers", "update", "randomness")  # the checks of which none may fail for `matched`
+LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
+
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
 
 EXIT_CODES: dict[Verdict, int] = {
@@ -38,6 +42,9 @@ class Check:
     limit: float | None = None
     reason: str | None = None  # why it failed or was not run; on a pass, what `value` measures
     notes: list[str] = field(default_factory=list)  # what it left out, or did differently
+    largest_error: float | None = None  # these three are relative L2 errors, over all the tensors that it judged
+    widest_limit: float | None = None
+    median_limit: float | None = None
 
     @classmethod
     def not_run(cls, reason: str) -> Check:

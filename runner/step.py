@@ -88,6 +88,10 @@ class Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
         module = copy.deepcopy(self.module)
         module.train(self.training)
+        for encoder in module.modules():
+            # Eager inference would drop the padding and return zeros there, which no program of static shapes does.
+            if isinstance(encoder, nn.TransformerEncoder):
+                encoder.enable_nested_tensor = encoder.use_nested_tensor = False
         return dataclasses.replace(self, module=module)
 
 

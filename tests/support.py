@@ -62,6 +62,14 @@ def matches(*overrides):
     return result
 
 
+def failure(check, *overrides):
+    """The check, which must have failed the job."""
+    result = run_job(*overrides)
+    assert (result.verdict, result.stage, result.exit_code) == ("failed", "check", 1), (result.message, result.checks)
+    assert result.checks[check].passed is False, result.checks[check]
+    return result.checks[check]
+
+
 def start(*arguments, python_flags=(), **env):
     command = [sys.executable, *python_flags, "-m", "runner", *arguments]
     env = {**os.environ, "PYTHONPATH": str(ROOT), **env}

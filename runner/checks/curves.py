@@ -7,12 +7,11 @@ from typing import Callable, Iterable
 
 import torch
 
-from runner.checks.comparison import Observed, Subject, compare, conclude
+from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
 from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
-from runner.devices.base import Arithmetic, Executable
-from runner.result import Check
+from runner.devices.base import Executable
 
 CURVE = Subject("curve", "loss")
 
@@ -20,11 +19,11 @@ CURVE = Subject("curve", "loss")
 def compare_curves(
     executable: Executable,
     reference: Reference,
-    arithmetic: Arithmetic,
+    rules: Rules,
     source: BatchSource,
     steps: int,
     progress: Callable[[str, int, int], None],
-) -> tuple[Check, dict[str, list[float]]]:
+) -> tuple[Finding, dict[str, list[float]]]:
     """Both start from the step's weights, with randomness off. Neither is ever set to the other's state."""
 
     def collect(side: str, losses: Iterable[torch.Tensor]) -> list[float]:
@@ -43,9 +42,8 @@ def compare_curves(
         outcomes = executable.run(source, steps, randomness=False)
         curves = {"device": collect("the device", (outcome.outputs["loss"] for outcome in outcomes))}
     curves["reference"] = train_reference()
-    reruns = (_observe(train_reference(rounding)) for rounding in roundings(arithmetic))
-    differences = compare(_observe(curves["device"]), _observe(curves["reference"]), reruns)
-    return conclude(differences, arithmetic, None, []), curves
+    reruns = (_observe(train_reference(rounding)) for rounding in roundings(rules.format))
+    return conclude(compare(_observe(curves["device"]), _observe(curves["reference"]), reruns, rules), rules), curves
 
 
 def _observe(losses: list[float]) -> Observed:

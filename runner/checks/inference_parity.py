@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
+import torch
 from torch import Tensor
 
-from runner.checks.comparison import Difference, Observed, Subject, compare, conclude
+from runner.checks.judging import Comparison, Finding, Observed, Rules, Subject, compare, conclude
+from runner.checks.observing import with_missing
 from runner.checks.reference import Reference
-from runner.checks.rounding import roundings
-from runner.devices.base import Arithmetic
+from runner.checks.rounding import Rounding, roundings
+from runner.checks.step_parity import compare_steps
+from runner.devices.base import Executable
 from runner.result import Check
-from runner.step import Tensors
+from runner.step import State, Tensors, snapshot
 
 TOP = 5
-LOGITS = Subject("output", "logits")
+LOGITS, CONTRAST = Subject("output", "logits"), Subject("contrast", "logits")
 
 
 class InferenceParity:
-    def __init__(
-        self, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None, *, classifier: bool
-    ) -> None:
-        self._reference, self._arithmetic, self._tolerance = reference, arithmetic, tolerance
-        self._classifier = classifier
-        self._differences: list[Difference] = []
+    def __init__(self, reference: Reference, rules: Rules, *, classifier: bool) -> None:
+        self._reference, self._rules, self._classifier = reference, rules, classifier
+        self._comparisons: list[Comparison] = []
         self._batches = 0
         self._misranked: list[str] = []
         self.failed_batch: Tensors | None = None  # the first
@@ -31,7 +32,8 @@ class InferenceParity:
     def add(self, batch: Tensors, outputs: Tensors, names: dict[int, str]) -> Tensors:
         """Compare one batch, and return the reference's outputs. `names` has the logits' rows but for padding."""
         self._batches += 1
-        expected = self._reference.run(batch)
+        reference, before = self._reference, self._buffers()
+        expected, after = reference.run(batch), self._buffers()
         # Logits that hardly depend on the input would match with two samples swapped.
         contrasted = self._classifier and any((x != x[0]).any() for x in batch.values())
 
@@ -39,36 +41,65 @@ class InferenceParity:
             observed: Observed = {Subject("output", key): tensor.detach for key, tensor in tensors.items()}
             if contrasted and "logits" in tensors:
                 logits = tensors["logits"].double().nan_to_num(neginf=0.0)
-                observed[Subject("contrast", "logits")] = lambda: logits - logits.mean(0)
+                observed[CONTRAST] = lambda: logits - logits.mean(0)
             return observed
 
-        missing = {key: tensor.new_empty(0, 0) for key, tensor in expected.items() if key not in outputs}
-        differences = compare(
-            observe({**outputs, **missing}),
+        def rerun(rounding: Rounding) -> Observed:
+            reference.write_state(before)
+            return observe(reference.run(batch, rounding=rounding))
+
+        comparisons = compare(
+            observe(with_missing(outputs, expected)),
             observe(expected),
-            (observe(self._reference.run(batch, rounding=rounding)) for rounding in roundings(self._arithmetic)),
-            tolerance=self._tolerance,
+            map(rerun, roundings(self._rules.format)),
+            self._rules,
             when=f" in batch {self._batches}",
         )
-        self._differences += differences
-        if self.failed_batch is None and not all(difference.passed for difference in differences):
+        reference.write_state(after)
+        self._comparisons += comparisons
+        if self.failed_batch is None and not all(each.passed for each in comparisons):
             self.failed_batch = batch
         if self._classifier:
-            limit = next(difference.limit for difference in differences if difference.subject == LOGITS)
+            limit = next(each.limits.l2 for each in comparisons if each.subject == LOGITS)
             agreed = _ranked_alike(outputs["logits"], expected["logits"], limit)
             self._misranked += [name for row, name in names.items() if not agreed[row]]
         return expected
 
-    def parity(self, notes: list[str]) -> Check:
-        return conclude(self._differences, self._arithmetic, self._tolerance, notes)
+    def add_buffers(self, executable: Executable) -> None:
+        """After the batches. If either side has changed a buffer, both start again and take two steps."""
+        step = self._reference.step
+        initial = snapshot(dict(step.model.named_buffers()))
+        if not initial:
+            return
+        state = executable.read_state()
+        sides = (state.weights, self._buffers().weights)
+        if all(torch.equal(side[name], x) for side in sides for name, x in initial.items() if name in side):
+            return
+        executable.write_state(State({name: x for name, x in initial.items() if name in state.weights}))
+        self._reference.write_state(State(initial))
+        found = compare_steps(executable, self._reference, self._rules)
+        self._comparisons += [each for each in found if each.subject.kind == "buffer"]
+        executable.write_state(state)
+
+    def parity(self) -> Finding:
+        finding = conclude(self._comparisons, self._rules)
+        contrasts = [each.measured.size for each in self._comparisons if each.subject == CONTRAST]
+        if finding.check.passed and contrasts and not any(contrasts):
+            reason = "the reference's logits do not depend on the input, so a match would show nothing"
+            return dataclasses.replace(finding, check=Check.not_run(reason))
+        return finding
 
     def top5(self) -> Check:
         if self._misranked:
             reason = f"the top-5 differs from the reference's for {len(self._misranked)}, first {self._misranked[0]}"
             return Check(False, len(self._misranked), 0, reason)
-        if (parity := self.parity([])).passed is None:
+        if (parity := self.parity().check).passed is None:
             return parity
         return Check(True, 0, 0, "inputs whose top-5 differs from the reference's")
+
+    def _buffers(self) -> State:
+        live = self._reference.live_state().weights
+        return State(snapshot({name: live[name] for name, _ in self._reference.step.model.named_buffers()}))
 
 
 def _ranked_alike(actual: Tensor, expected: Tensor, limit: float) -> list[bool]:

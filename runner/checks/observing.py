@@ -1,12 +1,13 @@
-"""What a check looks at after a training step."""
+"""What a check looks at after a whole step."""
 
 from __future__ import annotations
 
 import functools
+from typing import Iterable
 
 import torch
 
-from runner.checks.comparison import Observed, Subject, norm
+from runner.checks.judging import Observed, Resolution, Subject
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
 
@@ -16,11 +17,9 @@ class StepView:
     def __init__(self, step: Step, before: State, expected: State) -> None:
         self._step, self._before = step, before
         self._emphasis = _emphasis(step, expected)
-        eps = torch.finfo(torch.float32).eps
-        self.resolution = {
-            self._subject(name): 2 * eps * norm(tensor * self._emphasis.get(name, 1))
+        self.resolutions = {
+            self._subject(name): Resolution.of(tensor * self._emphasis[name] if name in self._emphasis else tensor)
             for name, tensor in expected.weights.items()
-            if tensor.is_floating_point()
         }
 
     def observe(self, outputs: Tensors, state: State) -> Observed:
@@ -31,7 +30,7 @@ class StepView:
             observed[self._subject(name)] = functools.partial(self._change, name, tensor)
         for name, tensor in state.slots.items():
             # The root of Adam's second moment, so that its error is on the gradient's scale.
-            observed[Subject("slot", name)] = tensor.sqrt if name.endswith("_sq") else tensor.detach
+            observed[Subject("slot", name)] = tensor.sqrt if name.endswith("_sq") else tensor.clone
         return observed
 
     def _change(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -44,6 +43,11 @@ class StepView:
         return Subject("change" if is_parameter else "buffer", name)
 
 
+def with_missing(outputs: Tensors, required: Iterable[str]) -> Tensors:
+    """Each missing output becomes a tensor of a shape that matches none, so that it fails."""
+    return {**{key: torch.empty(0, 0, 0, 0, 0, 0) for key in required}, **outputs}
+
+
 def _emphasis(step: Step, state: State) -> Tensors:
     """Adam moves a weight as far for a gradient that is only noise, so each change counts by its gradient's size."""
     second_moments = {name: state.slots.get(slot_name(name, "exp_avg_sq")) for name in step.trainable()}
@@ -51,4 +55,4 @@ def _emphasis(step: Step, state: State) -> Tensors:
 
 
 def _number(x: torch.Tensor) -> torch.Tensor:
-    return x if x.is_floating_point() else x.long()
+    return x if x.is_floating_point() or x.is_complex() else x.long()

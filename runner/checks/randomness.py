@@ -66,8 +66,8 @@ class _Means(TorchFunctionMode):
         if func in _MEANS:
             kwargs.pop("generator", None)
             return _MEANS[func](*args, **kwargs)
-        if func in _DROPOUT_ARGUMENT:
-            position, keyword = _DROPOUT_ARGUMENT[func]
+        if func in DROPOUT_ARGUMENT:
+            position, keyword = DROPOUT_ARGUMENT[func]
             if keyword in kwargs:
                 kwargs[keyword] = 0.0
             elif position < len(args) and isinstance(args[position], float):
@@ -98,7 +98,7 @@ _MEANS: dict[Any, Callable[..., Tensor]] = {
 }
 
 # Functions with dropout inside them: the position and the name of its probability.
-_DROPOUT_ARGUMENT: dict[Any, tuple[int, str]] = {
+DROPOUT_ARGUMENT: dict[Any, tuple[int, str]] = {
     functional.scaled_dot_product_attention: (4, "dropout_p"),
     functional.multi_head_attention_forward: (10, "dropout_p"),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (5, "dropout")),

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager, nullcontext
-from typing import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, ContextManager, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from runner.checks.measuring import measure
 from runner.checks.randomness import generator_states, without_randomness
 from runner.checks.rounding import Rounding
 from runner.data import BatchSource
 from runner.devices.eager import EagerExecutable
 from runner.errors import InvalidInput, JobError, describe
-from runner.step import State, Step, Tensors, merged, snapshot
+from runner.step import State, Step, Tensors, assign, merged, snapshot
 
+DRIFT = 1e-6  # a relative change of an output that the order of sums does not explain
 _THREADS = torch.get_num_threads()  # before an SDK changes it
 
 
 class Reference:
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.sample_outputs, self.is_random = rehearse(step.copy())
+        self.sample_outputs, self.is_random = rehearse(used := step.copy())
         self.stays_random = False  # even with its randomness switched off
         if self.is_random:
-            self.sample_outputs, self.stays_random = rehearse(without_randomness(step))
-        self._executable = EagerExecutable(without_randomness(step) if self.is_random else step.copy())
+            self.sample_outputs, self.stays_random = rehearse(used := without_randomness(step))
+        self.drifts = not self.stays_random and _drifts(used, step, self.sample_outputs)
+        self._executable = _Rounded(without_randomness(step) if self.is_random else step.copy())
+        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
-        with _own_threads(), rounding or nullcontext():
-            return self._executable.call(batch, rate, randomness=False)
+        """A run with rounding repeats the last one without, so it finds the model's own counters as that one did."""
+        executable = self._executable
+        if rounding is None:
+            self._attributes = [(module, _numbers_in(module)) for module in executable.step.module.modules()]
+        for module, numbers in self._attributes:
+            vars(module).update(numbers)
+        executable.rounding = _decomposed(executable.step.module, rounding) if rounding else nullcontext()
+        with _own_threads():
+            return executable.call(batch, rate, randomness=False)
 
     def time_steps(self, steps: int) -> list[float]:
         """The seconds of each step of a new copy, randomness and all, as a user's own loop would take them."""
@@ -44,6 +55,40 @@ class Reference:
         self._executable.write_state(state)
 
 
+class _Rounded(EagerExecutable):
+    """Rounds in the forward and backward passes. The update stays exact, as devices keep weights in full precision."""
+
+    rounding: ContextManager[Any]
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        with nullcontext() if self.step.training else self.rounding:
+            return super().call(batch, rate, randomness)
+
+    def _gradients(self, batch: Tensors) -> Tensors:
+        with self.rounding:
+            return super()._gradients(batch)
+
+
+@contextmanager
+def on_the_host(module: nn.Module, arithmetic: ContextManager[Any]) -> Iterator[None]:
+    """For passes through `module` in one of the arithmetics of rounding.py."""
+    with _own_threads(), _decomposed(module, arithmetic):
+        yield
+
+
+@contextmanager
+def _decomposed(module: nn.Module, arithmetic: ContextManager[Any]) -> Iterator[None]:
+    """Without fused kernels for attention and recurrent layers, whose inner products `arithmetic` would not reach."""
+    with ExitStack() as stack:
+        stack.callback(torch.backends.cuda.enable_flash_sdp, torch.backends.cuda.flash_sdp_enabled())
+        torch.backends.cuda.enable_flash_sdp(False)  # it holds for the CPU too
+        if any(isinstance(each, nn.RNNBase) for each in module.modules()):
+            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        stack.enter_context(arithmetic)
+        yield
+
+
 @contextmanager
 def _own_threads() -> Iterator[None]:
     devices = torch.get_num_threads()
@@ -52,6 +97,20 @@ def _own_threads() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(devices)
+
+
+def _numbers_in(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, (int, float))}
+
+
+def _drifts(used: Step, original: Step, first: Tensors) -> bool:
+    """Whether a second call with the same tensors gives other outputs: the model then keeps state in Python."""
+    weights, initial = used.weights(), original.weights()
+    if any(name not in weights or weights[name].shape != x.shape for name, x in initial.items()):
+        return False  # the device will say that a buffer changes its shape
+    assign(weights, initial)
+    second, _ = rehearse(used)
+    return any(key not in second or measure(second[key], x).error > DRIFT for key, x in first.items())
 
 
 def rehearse(step: Step) -> tuple[Tensors, bool]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.checks.comparison import compare, conclude
+from runner.checks.judging import Finding, Rules, compare, conclude
 from runner.checks.observing import StepView
-from runner.checks.training_parity import RATES
+from runner.checks.rounding import FORMATS
+from runner.checks.step_parity import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.optimizer import Schedule
@@ -34,21 +35,22 @@ def take_step(executable: Executable, step: Step, before: State, *, randomness: 
     return Taken(outcome.outputs, after)
 
 
-def repeatable(executable: Executable, step: Step) -> Check:
+def repeatable(executable: Executable, step: Step) -> Finding:
     before = executable.read_state()
     return agreement(step, before, take_step(executable, step, before), take_step(executable, step, before))
 
 
-def agreement(step: Step, before: State, first: Taken, second: Taken) -> Check:
+def agreement(step: Step, before: State, first: Taken, second: Taken) -> Finding:
     """Within parity's floors, since sums on a parallel device may come in another order each time."""
     ones, others = ({**taken.outputs, **taken.after.weights, **taken.after.slots} for taken in (first, second))
     if ones.keys() != others.keys():
-        return Check(False, reason=f"only one of the two has {min(ones.keys() ^ others.keys())}")
+        return Finding(Check(False, reason=f"only one of the two has {min(ones.keys() ^ others.keys())}"))
     if all(_same_bits(tensor, others[name]) for name, tensor in ones.items()):
-        return Check(True, 0.0, reason="the same, bit for bit")
+        return Finding(Check(True, 0.0, reason="the same, bit for bit", largest_error=0.0))
     view = StepView(step, before, first.after)
     seen = [view.observe(taken.outputs, taken.after) for taken in (second, first)]
-    return conclude(compare(seen[0], seen[1], None, resolution=view.resolution), "fp32", None, [])
+    rules = Rules(FORMATS["fp32"])
+    return conclude(compare(seen[0], seen[1], None, rules, resolutions=view.resolutions), rules)
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

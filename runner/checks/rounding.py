@@ -1,48 +1,164 @@
-"""A device's arithmetic imitated in eager PyTorch, to measure how far rounding alone moves a result."""
+"""Eager PyTorch in other arithmetic: a device's, to measure how far rounding alone moves a result, and float64."""
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from runner.devices.base import Arithmetic
+from runner.step import Step
 
 FLOAT32_MANTISSA = 23
-MANTISSA_BITS: dict[Arithmetic, int] = {
-    "fp32": 20,  # float32 devices differ in the order of their sums, which costs about three bits
-    "tf32": 10,
-    "fp16": 10,
-    "mncore_half": 9,
-    "bf16": 7,
-}
-SAMPLES = 6  # one is too few, since most of a gradient's noise comes from the odd ReLU that flips
+RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
 
-_PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_scaled_dot_product", "mkldnn_rnn")
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int  # of the mantissa, without the hidden bit
+    floor: float = 0.0  # a relative error that a few roundings in one direction explain, as of a constant factor
+    smallest: float = 0.0  # the least number above zero, where values of a model may fall below it
+    block: int = 1  # so many operands of a product share one exponent, and then have no hidden bit
+
+
+FORMATS: dict[Arithmetic, Format] = {
+    "fp32": Format("fp32", 20),  # float32 devices differ in the order of their sums, which costs about three bits
+    "mncore_single": Format("MN-Core's pseudo-single", 16, block=8),
+    "tf32": Format("tf32", 10, 1.5e-3),
+    "fp16": Format("fp16", 10, 1.5e-3, 2.0**-24),
+    "mncore_half": Format("MN-Core's half", 9, 3e-3, 2.0**-30, block=16),
+    "bf16": Format("bf16", 7, 1e-2),
+}
+HALF_TYPES = {torch.float16: FORMATS["fp16"], torch.bfloat16: FORMATS["bf16"]}
+
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
+_CONVOLUTIONS = ("convolution", "convolution_backward")
+_MOVES = ("clone", "copy", "cat", "stack", "_to_copy", "_unsafe_view", "_local_scalar", "empty", "zero", "ones", "new_")
+
+
+def format_of(step: Step, arithmetic: Arithmetic) -> Format:
+    """The device's, or that of the model's own weights where it is coarser."""
+    own = [HALF_TYPES[x.dtype] for x in step.model.parameters() if x.dtype in HALF_TYPES]
+    return min([FORMATS[arithmetic], *own], key=lambda each: each.bits)
 
 
 class Rounding(TorchDispatchMode):
-    """Rounds the operands and results of convolutions and matrix products, in the backward pass too."""
+    """Rounds the operands of every operator, in the backward pass too.
 
-    def __init__(self, bits: int, stretch: float = 1.0) -> None:
+    Rerun 0 has the format's own grid of numbers. Each other one stretches it: that is as coarse, and errs in other
+    directions.
+    """
+
+    def __init__(self, number_format: Format, rerun: int = 0) -> None:
         super().__init__()
-        self._dropped, self._stretch = FLOAT32_MANTISSA - bits, stretch
+        self._format, self._rerun = number_format, rerun
+        self._stretch = 2 ** -(rerun * 0.618034 % 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func.__name__.startswith(_PRODUCTS):
-            return func(*args, **(kwargs or {}))
-        return tree_map_only(Tensor, self.round, func(*tree_map_only(Tensor, self.round, args), **(kwargs or {})))
+        operands, axes = list(args), self._summed_axes(func.overloadpacket.__name__)
+        for position in _operand_positions(func):
+            if position < len(args) and _is_float(x := args[position]):
+                operands[position] = self._in_blocks(x, axes[position]) if position in axes else self.round(x)
+        return func(*operands, **(kwargs or {}))
 
     def round(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.float32:
-            return x
-        bits = (x * self._stretch).view(torch.int32)
-        return bits.add_(1 << (self._dropped - 1)).bitwise_and_(-1 << self._dropped).view(x.dtype).div_(self._stretch)
+        # Masks and indices are exact on a device too, and a model may rely on that.
+        stretch = 1.0 if _holds_whole_numbers(x) else self._stretch
+        dropped = FLOAT32_MANTISSA - min(self._format.bits, HALF_TYPES.get(x.dtype, self._format).bits)
+        bits = (x.float() * stretch).view(torch.int32).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
+        largest = torch.finfo(x.dtype).max  # a mask of the type's lowest number must not round to infinity
+        return bits.view(torch.float32).div_(stretch).to(x.dtype).clamp_(-largest, largest)
+
+    def _summed_axes(self, operator: str) -> dict[int, int | None]:
+        """For block floating point: by operand, the axis along which blocks run. None is all but the first."""
+        if self._format.block == 1:
+            return {}
+        if operator in _MATRIX_PRODUCTS:
+            return {_MATRIX_PRODUCTS[operator]: -1, _MATRIX_PRODUCTS[operator] + 1: -2}
+        # A convolution sums over channels and over pixels, in an order that only its compiler knows.
+        operands = range(2 + _CONVOLUTIONS.index(operator)) if operator in _CONVOLUTIONS else ()
+        return dict.fromkeys(operands, None if self._rerun % 2 else 1)
+
+    def _in_blocks(self, x: Tensor, axis: int | None) -> Tensor:
+        rows = x.flatten(1) if axis is None else x.movedim(axis, -1)
+        length, block = rows.shape[-1], self._format.block
+        blocks = functional.pad(rows.float() * self._stretch, (0, -length % block)).unflatten(-1, (-1, block))
+        exponents = torch.frexp(blocks.abs().amax(-1, keepdim=True)).exponent.clamp(min=-100)
+        spacing = torch.exp2((exponents - self._format.bits).float())
+        rows = blocks.div_(spacing).round_().mul_(spacing / self._stretch).flatten(-2)[..., :length]
+        return torch.empty_like(x).copy_(rows.reshape(x.shape) if axis is None else rows.movedim(-1, axis))
 
 
-def roundings(arithmetic: Arithmetic) -> Iterator[Rounding]:
-    """The format's own grid of numbers, then stretched ones: each is as coarse, and errs independently."""
-    return (Rounding(MANTISSA_BITS[arithmetic], 2 ** (-sample / SAMPLES)) for sample in range(SAMPLES))
+def roundings(number_format: Format, first: int = 0) -> Iterator[Rounding]:
+    return (Rounding(number_format, first + rerun) for rerun in range(RERUNS))
+
+
+class Float64(TorchDispatchMode):
+    """Computes each operator that sums in float64, and stores its result in the model's own type.
+
+    The model itself stays as it is, since its casts and its uses of `finfo` are part of what it computes.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        narrow = [x for x in args if _is_float(x)]
+        has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
+        if not narrow or has_dtype or not _sums(func):
+            return func(*args, **kwargs)
+        wide = [x.double() if _is_float(x) else x for x in args]
+        result = func(*wide, **{key: x.double() if _is_float(x) else x for key, x in kwargs.items()})
+        for position in _written_positions(func):
+            if _is_float(args[position]):
+                args[position].copy_(wide[position])
+
+        def stored(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return x.to({torch.float64: narrow[0].dtype, torch.complex128: torch.complex64}.get(x.dtype, x.dtype))
+
+        return type(result)(map(stored, result)) if isinstance(result, (tuple, list)) else stored(result)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.element_size() in (2, 4) and x.numel() > 0
+
+
+def _holds_whole_numbers(x: Tensor) -> bool:
+    first_row = x[(0,) * (x.ndim - 1)] if x.ndim else x
+    return not (first_row.frac().any() or x.frac().any())
+
+
+@functools.lru_cache(None)
+def _computes(func: Any) -> bool:
+    is_view = any(each.alias_info and not each.alias_info.is_write for each in func._schema.returns)
+    return not (is_view or func.__name__.startswith(_MOVES))
+
+
+@functools.lru_cache(None)
+def _sums(func: Any) -> bool:
+    """Or may. An elementwise operator is right to the last digit or two in its own type."""
+    takes_lists = any("List[Tensor]" in str(each.type) for each in func._schema.arguments)
+    return _computes(func) and not (func._schema.is_mutable or takes_lists or torch.Tag.pointwise in func.tags)
+
+
+@functools.lru_cache(None)
+def _written_positions(func: Any) -> list[int]:
+    """BatchNorm writes its statistics, though its schema does not say so."""
+    statistics = ("running_mean", "running_var") if "backward" not in func.__name__ else ()
+    return [
+        position
+        for position, each in enumerate(func._schema.arguments)
+        if (each.alias_info and each.alias_info.is_write) or each.name in statistics
+    ]
+
+
+@functools.lru_cache(None)
+def _operand_positions(func: Any) -> list[int]:
+    positions = range(len(func._schema.arguments) if _computes(func) else 0)
+    return [position for position in positions if position not in _written_positions(func)]

@@ -10,8 +10,8 @@ from typing import Sequence
 
 import torch
 
-from runner.checks.comparison import Observed, Subject, compare, conclude
-from runner.checks.rounding import Rounding, roundings
+from runner.checks.judging import Observed, Rules, Subject, compare, conclude
+from runner.checks.rounding import FORMATS, Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable, Outcome
 from runner.step import Step, Tensors, snapshot
@@ -71,14 +71,15 @@ class Bench:
                 observed[Subject("change", name)] = functools.partial(torch.sub, after[name], initial[name])
             return observed
 
-        arithmetic = self.device.arithmetic
-        reruns = (observe(*_plain_loop(step, source, rounding)) for rounding in roundings(arithmetic))
+        rules = Rules(FORMATS[self.device.arithmetic])
+        reruns = (observe(*_plain_loop(step, source, rounding)) for rounding in roundings(rules.format))
         actual = observe([outcome.outputs for outcome in outcomes], weights)
-        differences = compare(actual, observe(*_plain_loop(step, source)), reruns)
-        # What stays as it is, such as a frozen weight, has no size to measure by, and must not move at all.
-        check = conclude([each for each in differences if each.size or each.distance], arithmetic, None, [])
+        comparisons = compare(actual, observe(*_plain_loop(step, source)), reruns, rules)
+        check = conclude(comparisons, rules).check
         expect(check.passed is not False, str(check.reason))
-        self.blind = self.blind or (check.reason if check.passed is None else None)
+        # What stays as it is, such as a frozen weight, has no size to measure by, and must not move at all.
+        if unjudged := [each for each in comparisons if each.measured.size and not each.judged]:
+            self.blind = self.blind or conclude(unjudged, rules).check.reason
 
 
 def _plain_loop(step: Step, source: BatchSource, rounding: Rounding | None = None) -> tuple[list[Tensors], Tensors]:
@@ -88,15 +89,16 @@ def _plain_loop(step: Step, source: BatchSource, rounding: Rounding | None = Non
         optimizer = torch.optim.SGD(step.parameter_groups(), spec.lr, spec.momentum)
     elif spec:
         optimizer = torch.optim.AdamW(step.parameter_groups(), spec.lr, (spec.beta1, spec.beta2), spec.eps)
-    with rounding or nullcontext():
-        for number, batch in zip(range(STEPS), source.open()):
+    for number, batch in zip(range(STEPS), source.open()):
+        with rounding or nullcontext():
             results = step.module(**batch)
             if optimizer:
                 results["loss"].backward()
-                results.update(step.clip_gradients())
-                for group in optimizer.param_groups:
-                    group["lr"] = step.schedule.rate(number)
-                optimizer.step()
-                optimizer.zero_grad()
-            outputs.append(snapshot(results))
+        if optimizer:
+            results.update(step.clip_gradients())
+            for group in optimizer.param_groups:
+                group["lr"] = step.schedule.rate(number)
+            optimizer.step()
+            optimizer.zero_grad()
+        outputs.append(snapshot(results))
     return outputs, snapshot(step.weights())

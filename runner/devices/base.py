@@ -18,8 +18,8 @@ from runner.origins import Origin
 from runner.step import State, Step, Tensors, signature
 from runner.weights import fingerprint
 
-# The format to which the operands of convolutions and matrix products are rounded.
-Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half"]
+# The coarsest format to which a device rounds. The checks' limits follow it.
+Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half", "mncore_single"]
 
 Feature = Literal[
     "adamw",
@@ -125,6 +125,7 @@ class Device(ABC):
     arithmetic: Arithmetic = "fp32"
     features: frozenset[Feature] = frozenset({"adamw", "resume"})
     is_reference = False  # eager float32 PyTorch on the CPU, which cannot be checked against itself
+    trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
     run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load

@@ -117,7 +117,7 @@ class Replicated(Eager):
         self.features = Eager.features | {"replicas", "randomness_switch"}
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
-        if not step.training:
+        if step.replicas == 1:  # an evaluation, or a program of the checks
             return super().compile(step, folder)
         replica = Replica(step, self)
         replica.write_state(replica.read_state())  # another node may have made other weights

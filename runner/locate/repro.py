@@ -44,8 +44,9 @@ def main() -> int:
             print(json.loads(result_file.read_text())["message"] if result_file.exists() else "The job did not start.")
             return done.returncode
         result = json.loads(Path(out, "result.json").read_text())
-    parity = result["checks"].get("parity", {})
-    fault = result["message"] if done.returncode == 4 else parity.get("passed") is False and parity["reason"]
+    checks = [result["checks"].get(name, {}) for name in ("parity", "layers", "update")]
+    parity, reasons = checks[0], [check["reason"] for check in checks if check.get("passed") is False]
+    fault = result["message"] if done.returncode == 4 else next(iter(reasons), None)
     print(f"FAILS: {fault}" if fault else f"No fault: {parity.get('reason', result['evidence'])}")
     return int(bool(fault))
 

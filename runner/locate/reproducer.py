@@ -21,7 +21,7 @@ from torch import nn
 from runner.checkpoint import flat_tensors
 from runner.checks.randomness import without_randomness
 from runner.checks.reference import Reference
-from runner.checks.training_parity import RATES, STEPS
+from runner.checks.step_parity import RATES, STEPS
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.eager import EagerExecutable

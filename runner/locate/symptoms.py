@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import shutil
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator
+from typing import ContextManager, Iterator, Sequence
 
 from runner.checks.inference_parity import InferenceParity
+from runner.checks.judging import Rules
+from runner.checks.layers.check import check_layers
 from runner.checks.randomness import without_randomness
 from runner.checks.reference import Reference
-from runner.checks.training_parity import probe_training
+from runner.checks.rounding import format_of
+from runner.checks.step_parity import training_parity
+from runner.checks.update import check_update
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable
 from runner.errors import DeviceUnavailable, VersionMismatch, describe, gist
@@ -33,11 +36,18 @@ class Finding:
 
 
 class Examiner:
-    def __init__(self, device: Device, folder: Path, tolerance: float | None, compile_error: Exception | None) -> None:
-        """Given the error of a compile, it looks for that. Otherwise it looks for a failure of parity."""
+    def __init__(
+        self,
+        device: Device,
+        folder: Path,
+        tolerance: float | None,
+        compile_error: Exception | None,
+        failed: Sequence[str],
+    ) -> None:
+        """Given the error of a compile, it looks for that. Otherwise it looks for a failure of the checks `failed`."""
         self.compiles = 0
         self.compile_error = compile_error
-        self._device, self._folder, self._tolerance = device, folder, tolerance
+        self._device, self._folder, self._tolerance, self._failed = device, folder, tolerance, failed
 
     def examine(self, part: Part) -> Finding:
         try:
@@ -64,18 +74,39 @@ class Examiner:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _compare(self, step: Step) -> Finding:
-        reference, arithmetic = Reference(step), self._device.arithmetic
+        reference, rules = Reference(step), Rules(format_of(step, self._device.arithmetic), self._tolerance)
         with self.compiled(step, calm=reference.is_random) as executable:
             if step.training:
-                check, differences = probe_training(executable, reference, arithmetic, self._tolerance)
-                failures = [difference for difference in differences if not difference.passed]
-                # What goes wrong in the second step may follow from the first.
-                first = itertools.takewhile(lambda difference: difference.when == failures[0].when, failures)
-                in_forward = any(difference.subject.kind in ("output", "buffer") for difference in first)
+                found = training_parity(executable, reference, rules, loss_alone=self._device.trains_with_loss_alone)
+                check, failures = found.check, [each for each in found.comparisons if not each.passed]
+                in_forward = any(each.subject.kind in ("output", "buffer") for each in failures)
             else:
-                parity = InferenceParity(reference, arithmetic, self._tolerance, classifier=False)
+                parity = InferenceParity(reference, rules, classifier=False)
                 [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=False)
                 parity.add(step.sample, outcome.outputs, {})
-                check, in_forward = parity.parity([]), True
+                parity.add_buffers(executable)
+                check, in_forward = parity.parity().check, True
+        if check.passed is not False and "parity" not in self._failed and (sharper := self._isolate(reference, rules)):
+            return sharper
         wrong = None if check.passed is None else not check.passed
         return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
+
+    def _isolate(self, reference: Reference, rules: Rules) -> Finding | None:
+        """A fault that is too small for parity, with the sharper check that found it in the job."""
+        step, device = reference.step, self._device
+
+        def compiled(program: Step, _name: str) -> ContextManager[Executable]:
+            return self.compiled(program)
+
+        for name in reversed(self._failed):  # `update` first, since a wrong update disturbs `layers` too
+            if name == "update" and step.training:
+                found = check_update(step, compiled, rules, resumes="resume" in device.features)
+            elif name == "layers":
+                options = {"is_random": reference.is_random, "loss_alone": device.trains_with_loss_alone}
+                found = check_layers(step, compiled, rules, **options)
+            else:
+                continue
+            if found.check.passed is False:
+                in_forward = any(each.subject.phase == "forward" for each in found.comparisons if not each.passed)
+                return Finding(True, found.check.reason or "", found.check.value, found.check.limit, in_forward)
+        return None

@@ -6,10 +6,12 @@ import time
 from contextlib import ExitStack
 
 from runner.checks.inference_parity import InferenceParity
+from runner.checks.judging import Finding
 from runner.checks.waking import woken_parameters
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
+from runner.modes import isolating
 from runner.modes.by_products import after_run
 from runner.modes.masked_words import MaskedWords
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
@@ -24,6 +26,7 @@ def infer(trial: Trial) -> None:
     executable = trial.compile_step()
     checked, notes = trial.program_for_checks(executable)
     _predict(trial, checked, notes)
+    isolating.layers(trial, executable)
     trial.check_repeatable(checked, notes)
     _time(trial, executable)
     after_run(trial, executable)
@@ -33,9 +36,7 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     work, report = trial.work, trial.report
     report.stage("run", "Predicting")
     batches = min(work.steps, work.feed.batches_in(1)) if not work.repeat_batch else work.feed.batches_in(1)
-    parity = trial.judge and InferenceParity(
-        trial.judge, trial.device.arithmetic, trial.job.mode.tolerance, classifier=work.classes is not None
-    )
+    parity = trial.judge and InferenceParity(trial.judge, trial.rules, classifier=work.classes is not None)
     source = work.feed.source() if batches > 1 else BatchSource.repeating(work.step.sample)
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
     with_nan: set[str] = set()
@@ -62,11 +63,13 @@ def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
     metrics = words.metrics(metrics) if words else metrics
     report.record(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started})
     trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
-    not_run = Check.not_run(trial.why_no_parity or "")
-    trial.check("parity", parity.parity([*notes, *_dormant_note(trial)]) if parity else not_run)
+    not_run = Finding.not_run(trial.why_no_parity or "")
+    if parity:
+        parity.add_buffers(executable)
+    trial.record("parity", parity.parity().noting([*notes, *_dormant_note(trial)]) if parity else not_run)
     trial.failed_batch = parity.failed_batch if parity else None
     if predictions:
-        trial.check("top5", parity.top5() if parity else not_run)
+        trial.check("top5", parity.top5() if parity else not_run.check)
     check_accuracy(trial, metrics)
 
 

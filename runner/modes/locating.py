@@ -11,20 +11,20 @@ from runner.locate import parts, reproducer
 from runner.locate.search import search
 from runner.locate.symptoms import Examiner
 from runner.modes.trial import NO_REFERENCE, Trial
+from runner.result import LOCATABLE
 
 log = logging.getLogger(__name__)
 
 
 def locate_if_failed(trial: Trial, versions: dict[str, str]) -> None:
     checks, step, tolerance = trial.report.checks, trial.work.step, trial.job.mode.tolerance
-    if not (
-        trial.compile_error or any(checks[name].passed is False for name in checks.keys() & {"parity", "loss_curve"})
-    ):
+    failed = [name for name in LOCATABLE if name in checks and checks[name].passed is False]
+    if not (trial.compile_error or failed):
         return
     if not step.has_code:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
-    examiner = Examiner(trial.device, trial.folder / "compile" / "locate", tolerance, trial.compile_error)
+    examiner = Examiner(trial.device, trial.folder / "compile" / "locate", tolerance, trial.compile_error, failed)
     outcome = "Nothing is located"
     try:
         located, smallest = search(

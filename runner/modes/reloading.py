@@ -38,4 +38,4 @@ def check_reloaded(device: Device, job_folder: Path) -> Check:
     executable = shipped.load(device, step.copy(), folder)
     shipped.carry_on(executable)
     before, live = executable.read_state(), Taken(under_prefix(left, "output/"), state_from(left, 0))
-    return agreement(step, before, live, take_step(executable, step, before, randomness=True))
+    return agreement(step, before, live, take_step(executable, step, before, randomness=True)).check

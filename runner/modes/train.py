@@ -9,10 +9,12 @@ from threading import Event
 from typing import Iterator
 
 from runner.checks.curves import compare_curves
+from runner.checks.judging import Finding
 from runner.checks.learning import loss_decreased, measure_loss
-from runner.checks.training_parity import training_parity
+from runner.checks.step_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.devices.base import Executable, Outcome
+from runner.modes import isolating
 from runner.modes.by_products import after_run
 from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
 from runner.modes.resuming import checkpoint_to_resume, restore, save_checkpoint
@@ -21,7 +23,6 @@ from runner.modes.stopping import deferred_interruption
 from runner.modes.timing import record_timing
 from runner.modes.trial import Classes, Trial
 from runner.optimizer import Schedule
-from runner.result import Check
 from runner.step import Tensors, assign
 from runner.weights import save_weights
 
@@ -63,24 +64,28 @@ def _check_before_training(trial: Trial, executable: Executable, source: BatchSo
     """Returns the program on which checks are made."""
     work, mode, judge = trial.work, trial.job.mode, trial.judge
     probe, notes = trial.program_for_checks(executable)
-    not_run = Check.not_run(trial.why_no_parity or "")
+    not_run = Finding.not_run(trial.why_no_parity or "")
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
     if judge:
-        trial.check("parity", training_parity(probe, judge, trial.device.arithmetic, mode.tolerance), notes)
+        parity = training_parity(probe, judge, trial.rules, loss_alone=trial.device.trains_with_loss_alone)
+        trial.record("parity", parity.noting(notes))
     else:
-        trial.check("parity", not_run)
+        trial.record("parity", not_run)
+    isolating.layers(trial, executable)
+    isolating.update(trial, executable)
+    isolating.randomness(trial, executable)
     trial.check_repeatable(probe, notes)
     if work.classes and not work.evaluation:
         _predict_first_batch(trial, probe, work.classes)
     if mode.compare_steps and judge:
         # An optimizer's state that cannot be reset has moved by now.
         fresh = probe if "resume" in trial.device.features else trial.program_for_checks(executable, "curve")[0]
-        arithmetic, progress = trial.device.arithmetic, trial.report.progress
-        check, curves = compare_curves(fresh, judge, arithmetic, source, mode.compare_steps, progress)
+        rules = dataclasses.replace(trial.rules, tolerance=None)
+        finding, curves = compare_curves(fresh, judge, rules, source, mode.compare_steps, trial.report.progress)
         trial.report.record(loss_curves=curves)
-        trial.check("loss_curve", check, notes)
+        trial.record("loss_curve", finding.noting(notes))
     elif mode.compare_steps:
-        trial.check("loss_curve", not_run)
+        trial.record("loss_curve", not_run)
     return probe
 
 
@@ -107,8 +112,6 @@ def _run_steps(
                 raise KeyboardInterrupt(advice if can_resume else "")
     report.record(metrics={"loss": log.losses[-1], "run_s": time.perf_counter() - started})
     record_timing(trial, log.seconds)
-    if not report.checks["parity"].passed:
-        report.record(evidence="ran")
     return log.losses
 
 

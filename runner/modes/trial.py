@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Sequence
 
 from runner import features
+from runner.checks.judging import Comparison, Finding, Rules
 from runner.checks.randomness import without_randomness
 from runner.checks.reference import Reference
 from runner.checks.repetition import repeatable
+from runner.checks.rounding import format_of
+from runner.checks.table import write_table
 from runner.data import Feed
 from runner.devices.base import Device, Executable, Feature
 from runner.errors import listing
@@ -23,13 +26,14 @@ from runner.executables.manifest import ModelFacts
 from runner.executables.shipping import Shipped, device_facts
 from runner.job import Job, Plugin
 from runner.model import Model
-from runner.result import Check
+from runner.result import COMPARISONS, TENSORS, Check
 from runner.step import Step, Tensors
 
 log = logging.getLogger(__name__)
 
 IS_REFERENCE = "this device is the reference, and a comparison with itself cannot fail"
 STAYS_RANDOM = "the model draws random numbers that cannot be switched off"
+DRIFTS = "the model keeps state in Python: a second call with the same tensors gives other outputs. Use a buffer"
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
 
 
@@ -69,6 +73,7 @@ class Trial:
     reference: Reference | None
     failed_batch: Tensors | None = None  # the first on which inference differed from the reference
     compile_error: Exception | None = None  # of the job's own step
+    comparisons: dict[str, Sequence[Comparison]] = field(default_factory=dict)  # by check
 
     @property
     def folder(self) -> Path:
@@ -92,7 +97,16 @@ class Trial:
             return NO_REFERENCE
         if self.device.is_reference:
             return IS_REFERENCE
-        return STAYS_RANDOM if self.stays_random else None
+        return self._why_not_repeatable
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(format_of(self.work.step, self.device.arithmetic), self.job.mode.tolerance)
+
+    @property
+    def differs(self) -> bool:
+        """Whether a comparison with the reference has failed."""
+        return any(check.passed is False for name, check in self.report.checks.items() if name in COMPARISONS)
 
     @property
     def judge(self) -> Reference | None:
@@ -133,22 +147,36 @@ class Trial:
             return executable, []
         return self.compile(step, name), [f"checked on a second program, {' and '.join(reasons)}"]
 
-    def check(self, name: str, check: Check, notes: Sequence[str] = ()) -> None:
-        self.report.check(name, dataclasses.replace(check, notes=[*check.notes, *notes]))
-        if name == "parity" and check.passed:
-            self.report.record(evidence="matched")
+    def check(self, name: str, check: Check) -> None:
+        self.record(name, Finding(check))
+
+    def record(self, name: str, finding: Finding) -> None:
+        self.report.check(name, finding.check)
+        if name in COMPARISONS:
+            matched = self.report.checks["parity"].passed and not self.differs
+            self.report.record(evidence="matched" if matched else "ran")
+        if finding.comparisons:
+            self.comparisons[name] = finding.comparisons
+            write_table(self.folder / TENSORS, self.comparisons)
 
     def check_repeatable(self, executable: Executable, notes: Sequence[str]) -> None:
         self.report.progress("Taking the same step twice")
-        step = dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check)
-        self.check(
-            "repeatable", Check.not_run(STAYS_RANDOM) if self.stays_random else repeatable(executable, step), notes
+        step, why_not = (
+            dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check),
+            self._why_not_repeatable,
         )
+        self.record("repeatable", (Finding.not_run(why_not) if why_not else repeatable(executable, step)).noting(notes))
 
     @property
     def steps_in_a_check(self) -> int:
         """The fewest that the program for checks can take."""
         return 1 if self.work.step.has_code else self.work.step.device_iterations
+
+    @property
+    def _why_not_repeatable(self) -> str | None:
+        if self.stays_random:
+            return STAYS_RANDOM
+        return DRIFTS if self.reference and self.reference.drifts else None
 
     @property
     def _needs_calm_twin(self) -> bool:

@@ -19,7 +19,8 @@ def summary(result: Result) -> str:
     ]
     verdict = f"**{text(wording.verdict_line(result))}**"
     located = bullets("Located:", [result.located.message] if result.located else [])
-    return "\n\n".join([verdict, *located, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
+    sensitivity = [text(line)] if (line := wording.sensitivity(result)) else []
+    return "\n\n".join([verdict, *sensitivity, *located, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
 
 
 def _check_line(name: str, check: Check) -> str:

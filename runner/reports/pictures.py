@@ -1,7 +1,8 @@
-"""The loss curve, and the first inputs with their top-5."""
+"""The loss curve, the error of each layer, and the first inputs with their top-5."""
 
 import functools
 import importlib.resources
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ from PIL import Image, ImageDraw, ImageFont
 from runner.files import atomically
 from runner.images import read_rgb
 from runner.reports import wording
+from runner.reports.tensors import Row, by_layer
 from runner.result import Result
 
 INPUTS_DRAWN = 4
 CANVAS, PHOTO = (820, 290), 230
 MARGIN, ROW, BARS_LEFT, BAR_LENGTH, BAR_HEIGHT = 12, 40, 460, 280, 24
 COMPARISON = "loss_curves.png"
-BLUE = "#3b7dc4"
+BLUE, ORANGE, RED = "#3b7dc4", "#d98a1f", "#c62828"
+LAYERS_NAMED = 40
+ERRORS_DRAWN = (1e-9, 10.0)  # those beyond, such as zero, lie at the edge
 
 
 def draw(result: Result, folder: Path) -> None:
@@ -33,6 +37,37 @@ def draw_comparison(result: Result, folder: Path) -> None:
         names = {"device": str(result.device.executed_on), "reference": "eager PyTorch"}
         with atomically(folder / COMPARISON) as partial:
             _draw_curves(result, {names[side]: losses for side, losses in result.loss_curves.items()}, partial)
+
+
+def draw_layers(result: Result, rows: list[Row], folder: Path) -> None:
+    if not (layers := by_layer(rows)):
+        return
+    from matplotlib.figure import Figure
+
+    figure, names = Figure((11, 5.5)), list(layers)
+    axes = figure.subplots(gridspec_kw={"left": 0.08, "right": 0.98, "top": 0.93, "bottom": 0.32})
+    wrong: dict[int, float] = {}
+    for phase, colour in (("forward", BLUE), ("backward", ORANGE)):
+        found = {place: phases[phase] for place, phases in enumerate(layers.values()) if phase in phases}
+        errors = {place: min(max(each.error, ERRORS_DRAWN[0]), ERRORS_DRAWN[1]) for place, each in found.items()}
+        if found:
+            axes.plot([*errors], [*errors.values()], ".", color=colour, label=f"{phase} error")
+            axes.plot([*found], [each.limit for each in found.values()], "_", color=colour, label="its limit")
+        wrong |= {place: errors[place] for place, each in found.items() if each.failed}
+    if wrong:
+        axes.plot([*wrong], [*wrong.values()], "o", color=RED, fillstyle="none", markersize=11, label="failed")
+    # The wrong layers are named, and as many others as fit beside them.
+    gap, named = math.ceil(len(names) / LAYERS_NAMED), set[int]()
+    for place in [*wrong, *range(len(names))]:
+        named |= {place} if all(abs(place - other) >= gap for other in named) else set()
+    axes.set_xticks(sorted(named), [names[place][-32:] for place in sorted(named)], parse_math=False)
+    axes.tick_params("x", labelrotation=90, labelsize=8)
+    axes.set(yscale="log", ylabel="relative L2 error")
+    axes.yaxis.set_major_formatter("{x:g}")  # the default loads a typesetter
+    axes.minorticks_off()
+    axes.set_title(wording.title(result), fontsize=10, parse_math=False, loc="left")
+    figure.legend(loc="upper right", ncols=5, fontsize=8, frameon=False)
+    figure.savefig(folder / "layers.png", pil_kwargs={"compress_level": 1})
 
 
 def _draw_curves(result: Result, curves: dict[str, list[float]], path: Path) -> None:

@@ -13,7 +13,7 @@ from runner.reports import wording
 from runner.result import Result
 from runner.secrecy import SECRETS
 
-INPUTS_SHOWN, OPERATORS_SHOWN = 2, 10
+INPUTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 10, 8
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 
 
@@ -40,6 +40,8 @@ def summarize(result: Result, folder: Path) -> None:
     if result.metrics.keys() - {"peak_rss_mb"}:
         figures = (f"{name}={wording.number(value)}" for name, value in result.metrics.items())
         out.print("  ".join([*figures, *["cache_hit"] * result.cache_hit]), end="\n\n")
+    if sensitivity := wording.sensitivity(result):
+        out.print(sensitivity, soft_wrap=True)
     if result.profile:
         out.print(f"Profile: {shown(folder / 'profile')}", soft_wrap=True)
     if result.executable:
@@ -93,7 +95,9 @@ def _profile(result: Result) -> Table:
 def _checks(result: Result) -> Table:
     rows = table("check", "result", "value", "limit", "")
     for name, check in result.checks.items():
-        status, detail = wording.status(check), "\n".join(filter(None, [check.reason, *check.notes]))
+        hidden = len(check.notes[NOTES_SHOWN:])
+        lines = [check.reason, *check.notes[:NOTES_SHOWN], f"and {hidden} more in result.json" if hidden else None]
+        status, detail = wording.status(check), "\n".join(filter(None, lines))
         rows.add_row(
             name, Text(status, STYLES[status]), wording.number(check.value), wording.number(check.limit), detail
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from runner.job import DEVICE_MODES
-from runner.result import Check, Located, Result
+from runner.result import LOCATABLE, Check, Located, Result
 
 LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
 INCIDENTAL_LIBRARIES = ("runner", "torchvision", "timm", "numpy", "safetensors", "PIL")
@@ -34,6 +34,20 @@ def verdict_line(result: Result) -> str:
     return line
 
 
+def sensitivity(result: Result) -> str | None:
+    """How small a fault the sharpest comparison would have caught, if the job matched."""
+    subjects = {"layers": "in one layer", "parity": "in the whole step's results"}
+    for name, where in subjects.items():
+        check = result.checks.get(name)
+        if result.evidence == "matched" and check and check.passed and check.widest_limit and check.median_limit:
+            typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (check.median_limit, check.widest_limit))
+            spread = (
+                "" if typical == widest else f" in half of the tensors, and one of {widest} in all that were judged"
+            )
+            return f"Sensitivity: an error of {typical} {where} would have been caught{spread}."
+    return None
+
+
 def surroundings(result: Result) -> str:
     """The SDK's versions, and what it runs on."""
     versions = [f"{name} {version}" for name, version in result.versions.items() if name not in INCIDENTAL_LIBRARIES]
@@ -51,7 +65,7 @@ def culprit(located: Located) -> str:
 
 
 def could_be_located(result: Result) -> bool:
-    differs = any(result.checks[name].passed is False for name in ("parity", "loss_curve") if name in result.checks)
+    differs = any(result.checks[name].passed is False for name in LOCATABLE if name in result.checks)
     does_not_compile = result.verdict == "error" and result.stage in ("export", "compile")
     return (differs or does_not_compile) and result.mode not in DEVICE_MODES and not result.config.get("locate")
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from runner.errors import CannotWrite
 from runner.files import write_text
 from runner.reports.stored import RESULT
-from runner.result import Result
+from runner.result import TENSORS, Result
 from runner.secrecy import SECRETS
 from runner.supervisor import inputs
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
-STALE_FILES = (RESULT, inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
+STALE_FILES = (RESULT, TENSORS, inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
 STALE_FOLDERS = ("compile", "replicas", "profile", "repro")
 RESERVED_BYTES = 4 << 20
 

@@ -17,7 +17,8 @@ import yaml
 from runner.errors import CannotWrite, describe
 from runner.events import Event
 from runner.reports import markdown, wording
-from runner.result import Result, flattened, settings_of
+from runner.reports.tensors import read_tensors
+from runner.result import TENSORS, Result, flattened, settings_of
 from runner.secrecy import SECRETS
 from runner.supervisor.store import open_experiment
 
@@ -30,6 +31,7 @@ STATUS = {"passed": "FINISHED", "interrupted": "KILLED"}  # any other verdict is
 FLUSH_EVERY_S = 10.0
 EVERY_STEP_UP_TO = 1000
 LONGEST_KEY, LONGEST_VALUE = 250, 5000
+LONGEST_TABLE = 5000  # rows: the browser loads a table whole
 UNRECORDED = "MLflow did not record all of this job"
 PARENT_TAG = "mlflow.parentRunId"
 
@@ -112,10 +114,12 @@ class Tracker:
         tags["cache_hit"] = str(result.cache_hit).lower()
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
-        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": name, "type": "table"} for name in _tables(result)])
+        tables = _tables(result, self._folder)
+        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": name, "type": "table"} for name in tables])
         for name, check in result.checks.items():
             tags[f"check.{name}"] = wording.status(check)
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
+            numbers |= {".largest_error": check.largest_error, ".widest_limit": check.widest_limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
         path: list[Point] = []
         if located := result.located:
@@ -134,17 +138,18 @@ class Tracker:
 
         with suppress(CannotWrite, OSError):
             self._result.save(self._folder / "result.json")
-        for name in ("result.json", "worker.log", "predictions.csv", pictures.COMPARISON):
+        for name in ("result.json", "worker.log", "predictions.csv", TENSORS, pictures.COMPARISON):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
         for name in ("profile", "repro"):
             if (self._folder / name).is_dir():
                 self._client.log_artifacts(self._run, str(self._folder / name), name)
         with tempfile.TemporaryDirectory() as folder:
-            for name, rows in _tables(self._result).items():
+            for name, rows in _tables(self._result, self._folder).items():
                 content = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
                 Path(folder, name).write_text(json.dumps(content))
             pictures.draw(self._result, Path(folder))
+            pictures.draw_layers(self._result, read_tensors(self._folder), Path(folder))
             self._client.log_artifacts(self._run, folder)
 
     def _log(self, points: Sequence[Point] = (), **fields: Mapping[str, Any]) -> None:
@@ -212,7 +217,7 @@ def _thinned(first: int, count: int) -> list[int]:
     return [*range(first, min(first + count - 1, EVERY_STEP_UP_TO)), first + count - 1]
 
 
-def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:
+def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
     """Written as `log_table` would, which reads the whole run and goes through pandas for each."""
     checks = [
         {"check": name, "result": wording.status(check), "value": wording.number(check.value)}
@@ -225,6 +230,7 @@ def _tables(result: Result) -> dict[str, list[dict[str, Any]]]:
         for suspect in (result.located.tried if result.located else [])
     ]
     tables["operators.json"] = wording.profile_rows(result)
+    tables["tensors.json"] = sorted(read_tensors(folder), key=lambda row: row["result"] != "failed")[:LONGEST_TABLE]
     return {name: rows for name, rows in tables.items() if rows}
 
 

@@ -25,7 +25,7 @@ from runner.modes.locating import locate_if_failed
 from runner.modes.reloading import check_reloaded
 from runner.modes.train import train
 from runner.modes.trial import Trial, Workload
-from runner.result import Placement
+from runner.result import Check, Evidence, Placement
 from runner.worker import machine
 from runner.worker.initial_weights import seed_everything
 from runner.worker.prepare import prepare
@@ -49,6 +49,8 @@ def execute(job: Job, report: Reporter) -> None:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
         _run_mode(job, _prepare(job, report), plugin, device, report)
+    if job.mode.require and not job.follows_another_node:
+        report.check("require", _required_evidence(job.mode.require, report))
 
 
 def survey(job: Job, report: Reporter) -> None:
@@ -70,6 +72,14 @@ def reload(job: Job, report: Reporter) -> None:
     with _opened(_find_device(job)[1], report) as device:
         report.stage("check", "Loading the executable in a new process")
         report.check("reload", check_reloaded(device, Path(job.folder)))
+
+
+def _required_evidence(required: Evidence, report: Reporter) -> Check:
+    if report.evidence == required:
+        return Check(True, reason=f"the evidence is {required}")
+    parity = report.checks.get("parity")
+    cause = f", since {parity.reason}" if parity and parity.passed is None else ""
+    return Check(False, reason=f"mode.require={required}, but the evidence is only '{report.evidence}'{cause}")
 
 
 def _prepare(job: Job, report: Reporter) -> Workload:

@@ -12,6 +12,7 @@ from runner import garbage
 from runner.errors import DeviceUnavailable, JobError, describe
 from runner.events import Event, Reporter
 from runner.job import Job
+from runner.result import Check
 from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,17 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
             report.record(stage=error.stage)
         report.verdict(error.verdict if isinstance(error, JobError) else "error", describe(error))
     else:
-        failures = [f"{name}: {check.reason}" for name, check in report.checks.items() if check.passed is False]
-        report.record(stage="check" if failures else None)
-        report.verdict("failed" if failures else "passed", failures[0] if failures else None)
+        message = _failure(report.checks)
+        report.record(stage="check" if message else None)
+        report.verdict("failed" if message else "passed", message)
     finally:
         logging.getLogger("runner").removeHandler(warnings)
+
+
+def _failure(checks: dict[str, Check]) -> str | None:
+    """The first check that failed, and `layers`, which says where."""
+    failed = [name for name, check in checks.items() if check.passed is False]
+    return ". ".join(f"{name}: {checks[name].reason}" for name in failed if name in (failed[0], "layers")) or None
 
 
 def _list_timm(report: Reporter) -> None:

@@ -13,12 +13,13 @@ import types
 from pathlib import Path
 
 import torch
+from arithmetic import BlockFloatingPoint
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 VERSION = os.environ.get("MLSDK_DOUBLE_VERSION", "0.9")
 LEGACY = os.environ.get("MNCORE_USE_LEGACY_ONNX_EXPORTER") == "1"
 BOARDS = 2
+BLOCKS = {"mixed": (16, 9), "float": (8, 16)}  # by float_dtype: values in a block, bits of the largest
 
 storage = types.SimpleNamespace(path=Path)
 _names, _calls = {}, []
@@ -146,8 +147,8 @@ class Context:
         folder.mkdir(parents=True)
         report = {"device": self._device.name, "options": options, "threads": num_compiler_threads, "legacy": LEGACY}
         (folder / "report.json").write_text(json.dumps(report))
-        half = options.get("float_dtype", "mixed") == "mixed" and not self._device.name.startswith("pfvm")
-        program = {"code": graph.code, "outputs": keys, "half": half, "version": VERSION}
+        blocks = None if self._device.name.startswith("pfvm") else BLOCKS[options.get("float_dtype", "mixed")]
+        program = {"code": graph.code, "outputs": keys, "blocks": blocks, "version": VERSION}
         program["inputs"] = {key: str((x.shape, x.dtype)) for key, x in inputs.items()}
         program["tensors"] = {attribute: _names[tensor] for attribute, tensor in tensors.items()}
         program["optimizers"] = [self._torch_optimizers[optimizer] for optimizer in optimizers]
@@ -184,7 +185,7 @@ class Context:
 class _CompiledFunction:
     def __init__(self, context, program, tensors, updates):
         self._context, self._updates, self._tensors = context, updates, types.SimpleNamespace(**tensors)
-        self._sample, self._outputs, self._half = program["inputs"], program["outputs"], program["half"]
+        self._sample, self._outputs, self._blocks = program["inputs"], program["outputs"], program["blocks"]
         self._code = {"torch": torch, "device": torch.device, "inf": torch.inf}
         exec(program["code"], self._code)
 
@@ -195,7 +196,7 @@ class _CompiledFunction:
         for key, sample in self._sample.items():
             require(str((inputs[key].shape, inputs[key].dtype)) == sample, "shapes are static")
         with self._context._on(self._context._memory), torch.no_grad():
-            with _HalfProducts() if self._half else contextlib.nullcontext():
+            with BlockFloatingPoint(*self._blocks) if self._blocks else contextlib.nullcontext():
                 results = iter(self._code["forward"](self._tensors, *(inputs[key] for key in self._sample)))
             outputs = {key: TensorProxy(next(results)) for key in self._outputs}
             for update in self._updates:
@@ -219,19 +220,6 @@ class _AddedUpdate:
                 gradient = next(gradients) * inputs.get("mncore_grad_scale_factor", 1) + group["weight_decay"] * p
                 self._velocity[p] = group["momentum"] * self._velocity.get(p, 0) + gradient
                 p -= inputs.get(f"{self._name}@{number}@mncore_learning_rate", group["lr"]) * self._velocity[p]
-
-
-class _HalfProducts(TorchDispatchMode):
-    """Products take operands with nine bits of mantissa."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        def rounded(x):
-            mantissa, exponent = torch.frexp(x)
-            return torch.ldexp((mantissa * 2**10).round(), exponent - 10)
-
-        if func.__name__.startswith(("convolution", "mm", "addmm", "bmm")):
-            args = [rounded(x) if isinstance(x, torch.Tensor) else x for x in args]
-        return func(*args, **kwargs or {})
 
 
 class MNCoreOptimizer(torch.optim.Optimizer):

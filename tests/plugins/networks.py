@@ -42,6 +42,17 @@ def with_dropout():
     return ConvNet(10, nn.Dropout(0.5))
 
 
+def every_dropout():
+    """Of channels, inside attention, and of whole samples."""
+
+    def attend(x):
+        heads = x.view(-1, 2, 4, 9)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).flatten(1)
+
+    drop_path = Lambda(lambda x: x + x * x.new_empty(len(x), 1).bernoulli_(0.8) / 0.8)
+    return ConvNet(10, nn.Sequential(nn.Unflatten(1, (8, 3, 3)), nn.Dropout2d(0.1), Lambda(attend), drop_path))
+
+
 def always_noisy():
     return ConvNet(10, Lambda(lambda x: x + torch.randn_like(x) / 10))
 

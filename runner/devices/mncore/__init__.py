@@ -40,7 +40,8 @@ class MNCore(Device):
         self.options = {"float_dtype": float_dtype, **settings.options}
         self._option_json = option_json
         self.keywords = {} if num_compiler_threads is None else {"num_compiler_threads": num_compiler_threads}
-        self.arithmetic = "fp32" if self.options["float_dtype"] == "float" else "mncore_half"
+        self.arithmetic = "mncore_single" if self.options["float_dtype"] == "float" else "mncore_half"
+        self.trains_with_loss_alone = self.legacy
         api, rate_can_change = self.sdk.api, self.sdk.rate_can_change(legacy=self.legacy)
         features: dict[Feature, bool] = {
             "adamw": not self.legacy,

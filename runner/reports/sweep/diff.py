@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from runner.reports import wording
 from runner.reports.stored import Entry
 from runner.reports.sweep import variants
-from runner.result import Result, flattened
+from runner.result import COMPARISONS, Result, flattened
 
 Kind = Literal[
     "Newly failing",
@@ -121,6 +121,12 @@ class _Pair:
         old, new = self._old, self._new
         if old.evidence == "matched" != new.evidence:
             yield Change("No longer compared", self._job, new.checks["parity"].reason or "", regression=True)
+        for name in [
+            name for name in COMPARISONS if new.evidence == "matched" and name in old.checks.keys() & new.checks
+        ]:
+            if old.checks[name].passed and not new.checks[name].passed:
+                excuses = ["other mode.layers"] if name == "layers" and "mode.layers" in self._other_keys else []
+                yield self._gated("No longer compared", f"{name}: {new.checks[name].reason}", excuses)
         changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS.get(new.mode, INFERENCE_KEYS))]
         if drift := next(_drifts(old, new), None):
             excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]

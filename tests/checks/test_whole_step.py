@@ -7,22 +7,12 @@ import torch
 
 from runner.checks.inference_parity import _ranked_alike
 from runner.checks.learning import loss_decreased
-from runner.checks.rounding import MANTISSA_BITS, Rounding
-from tests.support import TINY_RESNET, custom, matches, passes, run_job
+from runner.checks.rounding import FORMATS, Rounding
+from tests.checks.support import awkward
+from tests.support import TINY_RESNET, custom, failure, matches, passes, run_job
 
 TRAIN = ("mode=train", "mode.steps=3", *TINY_RESNET)
 HIDDEN_BY_A_ZERO_SCALE = "layer1.0.conv1.weight"
-
-
-def failure(check, *overrides):
-    result = run_job(*overrides)
-    assert (result.verdict, result.stage, result.exit_code, result.checks[check].passed) == (
-        "failed",
-        "check",
-        1,
-        False,
-    )
-    return result.checks[check]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
@@ -88,8 +78,22 @@ def test_one_nan_in_the_output_is_caught(check):
     failure(check, *custom("convnet"), "device=faulty", "device.fault=nan_output")
 
 
-def test_a_lost_output_is_caught():
-    failure("parity", *custom("regression"), "device=faulty", "device.fault=output_lost", "device.tensor=estimate")
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_a_lost_output_is_caught(mode):
+    faulty = ("device=faulty", "device.fault=output_lost", "device.tensor=estimate")
+    assert "estimate" in failure("parity", *custom("regression"), f"mode={mode}", *faulty).reason
+
+
+def test_inference_compares_buffers():
+    assert matches(*awkward("counting"))
+    faulty = ("device=faulty", "device.fault=held", "device.tensor=running_total")
+    assert "buffer running_total" in failure("parity", *awkward("counting"), *faulty).reason
+
+
+@pytest.mark.parametrize(("job", "why"), [(["device=cpu"], "itself"), (["mode=compile"], "only 'compiled'")])
+def test_a_job_that_must_match_fails_if_it_was_not_compared(job, why):
+    assert why in failure("require", *custom("convnet"), *job, "mode.require=matched").reason
+    assert matches(*custom("convnet"), "mode.require=matched").checks["require"].passed
 
 
 @pytest.mark.parametrize(("mode", "check"), [("infer", "no_nan"), ("train", "loss_decreased")])
@@ -161,4 +165,4 @@ def test_top5_excuses_near_ties_only():
 @pytest.mark.parametrize(("arithmetic", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
 def test_rounding_imitates_the_format(arithmetic, dtype):
     x = torch.linspace(-7.001, 9.003, 997)
-    assert torch.equal(Rounding(MANTISSA_BITS[arithmetic]).round(x), x.to(dtype).float())
+    assert torch.equal(Rounding(FORMATS[arithmetic]).round(x), x.to(dtype).float())

@@ -1,60 +1,63 @@
-"""`parity` for training: two steps on the device, each repeated by the reference from the device's state before it."""
+"""`parity` of whole steps: two on the device, each repeated by the reference from the device's state before it."""
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
-from runner.checks.comparison import Difference, compare, conclude
-from runner.checks.observing import StepView
+from runner.checks.judging import Comparison, Finding, Rules, compare, conclude
+from runner.checks.observing import StepView, with_missing
 from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
 from runner.checks.waking import woken_parameters
 from runner.data import BatchSource
-from runner.devices.base import Arithmetic, Executable
+from runner.devices.base import Executable
 from runner.errors import listing
 from runner.optimizer import Schedule
 from runner.result import Check
-from runner.step import State, Step, Tensors, snapshot
+from runner.step import GRADIENT_NORM, State, Step, Tensors, snapshot
 
 STEPS = 2  # dropped momentum shows only in the second
 # The job's own rate may be too small to move a float32 weight, or zero.
 RATES = {"sgd": 1e-2, "adamw": 1e-3}
 
 
-def training_parity(
-    executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None
-) -> Check:
-    return probe_training(executable, reference, arithmetic, tolerance)[0]
+def training_parity(executable: Executable, reference: Reference, rules: Rules, *, loss_alone: bool = False) -> Finding:
+    """Leaves the executable as it found it, as far as its state can be written.
 
-
-def probe_training(
-    executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None = None
-) -> tuple[Check, list[Difference]]:
-    """Leaves the executable as it found it, as far as its state can be written."""
+    `loss_alone` says that the device returns no other output.
+    """
     step = reference.step
     original, woken = _without_copies(executable.read_state(), step), woken_parameters(step)
     executable.write_state(State(woken, step=original.step))
     reference.write_state(step.initial_state())
     reference.write_state(State(woken))
-    differences: list[Difference] = []
-    for _ in range(STEPS):
-        differences += _probe(executable, reference, arithmetic, tolerance)
+    comparisons = compare_steps(executable, reference, rules, loss_alone=loss_alone)
     executable.write_state(original)
     whole = reference.live_state()
     unread = {*whole.weights, *whole.slots} - {*original.weights, *original.slots}
+    finding = conclude(comparisons, rules)
+    if finding.check.passed and unread.issuperset(step.trainable()):
+        finding = dataclasses.replace(finding, check=Check.not_run("the device cannot read back any parameter"))
     notes = [f"the device cannot read back {listing(unread)}"] if unread else []
-    check = conclude(differences, arithmetic, tolerance, notes)
-    if check.passed and unread.issuperset(step.trainable()):
-        check = Check(None, reason="the device cannot read back any parameter", notes=notes)
-    return check, differences
+    return finding.noting([*notes, *["the device returns no output but the loss"] * loss_alone])
 
 
-def _probe(
-    executable: Executable, reference: Reference, arithmetic: Arithmetic, tolerance: float | None
-) -> list[Difference]:
+def compare_steps(
+    executable: Executable, reference: Reference, rules: Rules, *, loss_alone: bool = False
+) -> list[Comparison]:
+    """It stops after a step that fails, since the next would start from wrong state."""
+    comparisons: list[Comparison] = []
+    for _ in range(STEPS):
+        if all(each.passed for each in comparisons):
+            comparisons += _compare_step(executable, reference, rules, loss_alone)
+    return comparisons
+
+
+def _compare_step(executable: Executable, reference: Reference, rules: Rules, loss_alone: bool) -> list[Comparison]:
     step = reference.step
-    assert step.optimizer
-    rate = RATES[step.optimizer.name]
+    rate = RATES[step.optimizer.name] if step.optimizer else 0.0
     read = executable.read_state()
     # What the device cannot read back, the reference carries on by itself.
     carried = _beyond(read, reference.live_state())
@@ -68,17 +71,18 @@ def _probe(
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
     expected_outputs, expected_after = run_reference(None)
     carried = _beyond(read, expected_after)
+    required = ["loss"] if loss_alone else expected_outputs.keys() - {GRADIENT_NORM}
     view = StepView(step, before, expected_after)
-    differences = compare(
-        view.observe(outcome.outputs, executable.read_state()),
+    comparisons = compare(
+        view.observe(with_missing(outcome.outputs, required), executable.read_state()),
         view.observe(expected_outputs, expected_after),
-        (view.observe(*run_reference(rounding)) for rounding in roundings(arithmetic)),
-        resolution=view.resolution,
-        tolerance=tolerance,
+        (view.observe(*run_reference(rounding)) for rounding in roundings(rules.format)),
+        rules,
+        resolutions=view.resolutions,
         when=f" in step {before.step + 1}",
     )
     reference.write_state(carried)  # the reruns have changed it
-    return differences
+    return comparisons
 
 
 def _beyond(read: State, whole: State) -> State:

@@ -1,0 +1,284 @@
+"""How far a device's tensors may lie from the reference's. docs/checks.md gives the reasons for these numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Callable, Dict, Iterable, Literal, Mapping, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from runner.checks.measuring import Measurement, measure, ratio
+from runner.checks.rounding import Format
+from runner.errors import Phase, listing
+from runner.result import Check
+
+Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update"]
+
+
+class Errors(NamedTuple):
+    """One number for each of the three measures."""
+
+    l2: float
+    scale: float
+    element: float
+
+
+# Relative errors that always pass. Those of a whole step's gradients are wide, since one ReLU that flips moves them.
+FLOORS: dict[Kind, Errors] = {
+    "output": Errors(1e-4, 1e-4, 1e-3),
+    "contrast": Errors(1e-3, 1e-3, 1e-2),
+    "buffer": Errors(1e-3, 1e-3, 1e-2),
+    "change": Errors(3e-2, 1e-2, 0.3),
+    "slot": Errors(3e-2, 1e-2, 0.3),
+    "curve": Errors(1e-2, 1e-2, 0.1),
+    "layer": Errors(1e-4, 1e-4, 1e-3),
+    "update": Errors(3e-4, 3e-4, 1e-3),  # float32 holds 1 - 0.999 to four digits
+}
+FORMAT_FLOOR_MULTIPLES = Errors(1, 1, 4)
+NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies more between reruns than a norm does
+BLIND = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
+BLIND_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
+NEGLIGIBLE = 1e-3  # of the typical gradient in the model
+
+_PHRASES: dict[Kind, str] = {
+    "output": "output {}",
+    "contrast": "the variation of {} over the batch",
+    "buffer": "the change of buffer {}",
+    "change": "the change of {}",
+    "slot": "optimizer state {}",
+    "curve": "the curve of the {}",
+}
+
+
+class Subject(NamedTuple):
+    kind: Kind
+    name: str
+    module: str = ""  # whose code computed the tensor, where a check can tell
+    phase: Phase | None = None
+
+    def __str__(self) -> str:
+        return _PHRASES.get(self.kind, "{}").format(self.name)
+
+
+# Each tensor is made when it is asked for: all at once, they would be several copies of a large model.
+Observed = Dict[Subject, Callable[[], Tensor]]
+
+
+class Resolution(NamedTuple):
+    """The error that comes from how a tensor is stored or read: as an L2 norm, and for one element."""
+
+    norm: float = 0.0
+    element: float = 0.0
+
+    @classmethod
+    def of(cls, stored: Tensor, divisor: float = 1.0) -> Resolution:
+        """For a difference of two values near `stored`, divided by `divisor`."""
+        if not (stored.is_floating_point() and stored.numel()):
+            return cls()
+        finite, unit = stored.detach().float().nan_to_num(0.0, 0.0, 0.0), 2 * torch.finfo(stored.dtype).eps / divisor
+        return cls(unit * float(finite.norm()), unit * float(finite.abs_().max()))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: Subject
+    measured: Measurement
+    allowed: float  # the L2 distance
+    scale_limit: float = math.inf
+    element_limit: float = math.inf
+    judged: bool = True  # false where rounding could hide a tensor of zeros
+    when: str = ""
+
+    @property
+    def errors(self) -> Errors:
+        return Errors(self.measured.error, abs(self.measured.scale_error), self.measured.element_error)
+
+    @property
+    def limits(self) -> Errors:
+        return Errors(ratio(self.allowed, self.measured.size), self.scale_limit, self.element_limit)
+
+    @property
+    def severities(self) -> Errors:
+        """Each error over its limit."""
+        if math.isnan(self.measured.distance):
+            return Errors(math.inf, 0.0, 0.0)
+        others = (0.0 if math.isinf(limit) else ratio(x, limit) for x, limit in zip(self.errors[1:], self.limits[1:]))
+        return Errors(ratio(self.measured.distance, self.allowed), *others)
+
+    @property
+    def passed(self) -> bool:
+        return max(self.severities) <= 1
+
+    def complaint(self) -> str:
+        subject, measured, limits = f"{self.subject}{self.when}", self.measured, self.limits
+        if math.isnan(measured.distance):
+            return f"{subject} is not finite" if measured.worst else f"{subject} is missing, or has the wrong shape"
+        if not self.judged:
+            return f"{subject} should be next to zero, but is off by {measured.distance:.3g}"
+        if measured.worst and not measured.shape:
+            return f"{subject} is {measured.worst.actual:.5g}, and should be {measured.worst.expected:.5g}"
+        if self.severities.l2 > 1:
+            return f"{subject} is off by {measured.error:.3g} of its size (limit {limits.l2:.3g})"
+        if self.severities.scale > 1:
+            return f"{subject} is {1 + measured.scale_error:.5g} times the reference's (limit 1 +- {limits.scale:.3g})"
+        assert measured.worst
+        index, actual, expected = dataclasses.astuple(measured.worst)
+        return f"{subject} is {actual:.5g} at {list(index)}, where the reference has {expected:.5g}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A check, and every tensor that it compared."""
+
+    check: Check
+    comparisons: Sequence[Comparison] = ()
+
+    @classmethod
+    def not_run(cls, reason: str) -> Finding:
+        return cls(Check.not_run(reason))
+
+    def noting(self, notes: Sequence[str]) -> Finding:
+        return Finding(dataclasses.replace(self.check, notes=[*self.check.notes, *notes]), self.comparisons)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What sets a job's limits."""
+
+    format: Format
+    tolerance: float | None = None  # mode.tolerance
+
+    def floors(self, kind: Kind) -> Errors:
+        least = max(self.format.floor, self.tolerance or 0.0)
+        return Errors(*(max(floor, least * multiple) for floor, multiple in zip(FLOORS[kind], FORMAT_FLOOR_MULTIPLES)))
+
+
+def compare(
+    actual: Observed,
+    expected: Observed,
+    reruns: Iterable[Observed] | None,
+    rules: Rules,
+    *,
+    resolutions: Mapping[Subject, Resolution] | None = None,
+    always_rerun: bool = False,
+    when: str = "",
+) -> list[Comparison]:
+    """Compare what both sides have.
+
+    `reruns` yields the reference's tensors in the device's arithmetic. A limit grows with the largest error of any
+    rerun, and never depends on the device's tensors. So drawing reruns only while some tensor is beyond its limit gives
+    the verdict of drawing them all. `always_rerun` draws the first for every tensor, to learn each one's limit.
+    None stands for a device held against itself, whose noise cannot be measured apart from its faults.
+    """
+    measured, exact = {}, set()
+    for subject in expected:
+        if subject in actual:
+            tensor = expected[subject]()
+            measured[subject] = measure(actual[subject](), tensor)
+            exact |= set() if tensor.is_floating_point() or tensor.is_complex() else {subject}
+    small = {kind: NEGLIGIBLE * _median_size(measured, kind) for kind in ("change", "slot")}
+
+    def judge(subject: Subject, noise: Errors | None) -> Comparison:
+        floors = Errors(0, 0, 0) if subject in exact else rules.floors(subject.kind)
+        # A gradient that is zero in exact arithmetic, such as that of a bias before BatchNorm, is noise on both sides.
+        is_noisy = reruns is None or (noise and NOISE_MULTIPLES.l2 * noise.l2 >= floors.l2 * measured[subject].size)
+        least = small.get(subject.kind, 0.0) if is_noisy else 0.0
+        resolution = (resolutions or {}).get(subject, Resolution())
+        return _limited(subject, measured[subject], floors, noise or Errors(0, 0, 0), resolution, least, rules, when)
+
+    comparisons = {subject: judge(subject, None) for subject in measured}
+    finite = [subject for subject in measured if not math.isnan(measured[subject].distance)]
+    # Made now, since a rerun may overwrite the state behind `expected`.
+    pending = {subject: expected[subject]() for subject in finite if always_rerun or not comparisons[subject].passed}
+    noises = dict.fromkeys(pending, Errors(0, 0, 0))
+    draws = iter(reruns or ())
+    while pending and (rerun := next(draws, None)) is not None:
+        for subject in pending.keys() & rerun.keys():
+            noise = measure(rerun[subject](), pending[subject])
+            if not math.isnan(noise.distance):
+                drawn = (noise.distance, abs(noise.scale_error), noise.element_error)
+                noises[subject] = Errors(*map(max, noises[subject], drawn))
+                comparisons[subject] = judge(subject, noises[subject])
+        pending = {subject: tensor for subject, tensor in pending.items() if not comparisons[subject].passed}
+        del rerun  # before the next is made
+    return list(comparisons.values())
+
+
+def _limited(
+    subject: Subject,
+    measured: Measurement,
+    floors: Errors,
+    noise: Errors,
+    resolution: Resolution,
+    negligible: float,
+    rules: Rules,
+    when: str,
+) -> Comparison:
+    """`noise.l2` is a distance. A tensor smaller than `negligible` only has to be as small on the device."""
+    size, underflow = measured.size, rules.format.smallest
+    unresolved = resolution.norm + underflow * math.sqrt(math.prod(measured.shape))
+    if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces the limits of the whole step alone
+        allowed = rules.tolerance * size + unresolved
+        return Comparison(subject, measured, max(allowed, negligible * (size < negligible)), judged=size > 0, when=when)
+    allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved
+    if allowed >= BLIND * size or size < negligible:
+        allowed = max(BLIND_MULTIPLE * allowed, negligible * (size < negligible))
+        return Comparison(subject, measured, allowed, judged=False, when=when)
+    scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
+    element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
+    element += (resolution.element + underflow) / measured.typical
+    return Comparison(subject, measured, allowed, scale, element, when=when)
+
+
+def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
+    """It passes if no tensor is beyond its limit and any could be judged. The others are listed."""
+    judged = [each for each in comparisons if each.judged]
+    # What is zero on both sides, such as the change of a frozen weight, is no loss.
+    unjudged = {each.subject for each in comparisons if each.measured.size} - {each.subject for each in judged}
+    notes = (
+        [] if rules.tolerance is None else [f"the limit is mode.tolerance={rules.tolerance:g}, not the measured one"]
+    )
+    if judged and unjudged:
+        notes.append(f"too small to judge beside rounding to {rules.format.name}: {listing(unjudged, shown=2)}")
+
+    if failures := worst_first([each for each in comparisons if not each.passed]):
+        named, others = failures[0], len({each.subject for each in failures}) - 1
+        reason = named.complaint() + (f"; {others} more tensors differ" if others else "")
+    elif judged:
+        named = max(judged, key=lambda each: each.severities.l2)
+        reason = f"nearest its limit: {named.subject}{named.when}"
+    else:
+        return Finding(Check(None, reason=_why_blind(unjudged, rules.format), notes=notes), comparisons)
+    measure_shown = next((number for number, each in enumerate(named.severities) if each > 1), 0)
+    check = Check(not failures, named.errors[measure_shown], named.limits[measure_shown], reason, notes)
+    return Finding(_with_extremes(check, judged), comparisons)
+
+
+def worst_first(failures: Sequence[Comparison]) -> list[Comparison]:
+    return sorted(failures, key=lambda each: (each.judged, each.severities.l2 > 1, max(each.severities)), reverse=True)
+
+
+def _with_extremes(check: Check, judged: Sequence[Comparison]) -> Check:
+    if not judged:
+        return check
+    largest = max(math.inf if math.isnan(each.errors.l2) else each.errors.l2 for each in judged)
+    limits = [each.limits.l2 for each in judged]
+    return dataclasses.replace(
+        check, largest_error=largest, widest_limit=max(limits), median_limit=statistics.median(limits)
+    )
+
+
+def _median_size(measured: Mapping[Subject, Measurement], kind: str) -> float:
+    sizes = [each.size for subject, each in measured.items() if subject.kind == kind and each.size]
+    return statistics.median(sizes or [0.0])
+
+
+def _why_blind(unjudged: set[Subject], number_format: Format) -> str:
+    if not unjudged:
+        return "the reference's outputs are all zero, so a match would show nothing"
+    advice = "a larger batch_size or trained weights" if number_format.name == "fp32" else "device.precision=fp32"
+    return f"rounding to {number_format.name} alone could hide a fault in {listing(unjudged)}; try {advice}"

@@ -1,0 +1,130 @@
+"""Running the tapped programs and their replays, and naming the layers that are wrong."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Iterator
+
+from runner.checks.culprits import OUTSIDE, name_culprits
+from runner.checks.gradients import Compile, gradient_resolution, one_pass, read_steps, with_plain_sgd
+from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rules, Subject, compare, conclude
+from runner.checks.layers.hooks import Place
+from runner.checks.layers.program import Tapped, TappedProgram
+from runner.checks.layers.replay import Replay
+from runner.checks.layers.survey import Key, Node, Part, split, survey
+from runner.checks.randomness import without_randomness
+from runner.checks.rounding import HALF_TYPES, Float64, roundings
+from runner.checks.waking import woken_parameters
+from runner.step import Step, assign
+
+# A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
+FINEST_BITS = 15
+BYTES_PER_ELEMENT = 64  # of memory for each tapped element: about eight copies of four bytes, in half of the memory
+SMALLER_PARTS = (1, 4, 16)  # what the parts' size is divided by, each time that the device runs out of memory
+
+
+def check_layers(step: Step, compile_step: Compile, rules: Rules, *, is_random: bool, loss_alone: bool) -> Finding:
+    step = with_plain_sgd(one_pass(step), rules.format)
+    step = without_randomness(step) if is_random else step.copy()
+    if step.training:
+        assign(step.weights(), woken_parameters(step))
+    nodes = survey(step.copy())
+    for divisor in SMALLER_PARTS:
+        parts = split(nodes, memory() // BYTES_PER_ELEMENT // divisor)
+        try:
+            found = [
+                _check_part(step, nodes, part, compile_step, rules, loss_alone and step.training) for part in parts
+            ]
+            break
+        except Exception as error:
+            if divisor == SMALLER_PARTS[-1] or not (isinstance(error, MemoryError) or "memory" in str(error).lower()):
+                raise
+    finding = name_culprits(step, conclude([each for comparisons in found for each in comparisons], rules))
+    return finding.noting([f"checked in {len(parts)} parts, to fit in memory"] * (len(parts) > 1))
+
+
+def memory() -> int:
+    """The host's bytes, or its container's. Not the free ones, so that a job is split alike in every run."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def _check_part(
+    step: Step, nodes: dict[Key, Node], part: Part, compile_step: Compile, rules: Rules, loss_alone: bool
+) -> list[Comparison]:
+    device = _run_on_device(step.copy(), part, compile_step, loss_alone)
+    subjects = list(_subjects(step, nodes, part))
+
+    def observe(side: Tapped) -> Observed:
+        tensors = {
+            subject: (side.gradients if backward else side.values).get(key) for subject, key, backward in subjects
+        }
+        return {subject: x.detach for subject, x in tensors.items() if x is not None}
+
+    replay = Replay(step.copy(), device)
+    # Beside 16 bits, float32 is already the higher precision.
+    in_float32 = rules.format.bits < FINEST_BITS and not any(node.dtype in HALF_TYPES for node in nodes.values())
+    expected = observe(replay.run(nullcontext() if in_float32 else Float64()))
+    imitated = dataclasses.replace(rules.format, bits=min(rules.format.bits, FINEST_BITS))
+    resolutions: dict[Subject, Resolution] = {
+        subject: gradient_resolution(step, key)
+        for subject, key, backward in subjects
+        if backward and isinstance(key, str)
+    }
+    comparisons = compare(
+        observe(device),
+        expected,
+        # Not on the format's own grid, where the device's tensors lie already: it may have used more digits than those.
+        (observe(replay.run(rounding)) for rounding in roundings(imitated, first=1)),
+        rules,
+        resolutions=resolutions,
+        always_rerun=True,
+    )
+    # Only the layer that first makes a NaN is at fault. The others are given one.
+    return [each for each in comparisons if each.passed or not expected[each.subject]().isnan().any()]
+
+
+def _run_on_device(step: Step, part: Part, compile_step: Compile, loss_alone: bool) -> Tapped:
+    program = TappedProgram(step, part, loss_alone=loss_alone)
+    with compile_step(step, "layers") as executable:
+        return program.decode(next(read_steps(executable, step)))
+
+
+def _subjects(step: Step, nodes: dict[Key, Node], part: Part) -> Iterator[tuple[Subject, Key, bool]]:
+    """Each tensor to compare, under the module that computes it. The last item says whether it is a gradient."""
+    buffers = dict(step.model.named_buffers())
+    for key in part.judged:
+        node = nodes[key]
+        if isinstance(key, Place) or key in buffers:
+            yield Subject("layer", _described(step, key), _name(step, node.writer), "forward"), key, False
+        if not node.has_gradient:
+            continue
+        # A weight that several modules read, such as a tied one, stays its owner's.
+        reader = node.writer if isinstance(key, str) and len({path for path, _ in node.readers}) > 1 else node.reader
+        for each, path in [(key, reader), *((branch, branch.path) for branch in node.branches)]:
+            yield (
+                Subject("layer", f"the gradient of {_described(step, each)}", _name(step, path), "backward"),
+                each,
+                True,
+            )
+
+
+def _described(step: Step, key: Key) -> str:
+    if isinstance(key, str):
+        return key
+    side = f"{key.side} {key.position + 1}" if key.position else f"the {key.side}"
+    call = f" in call {key.call + 1}" if key.call else ""
+    name = _name(step, key.path)
+    return f"{side} of {'the step' if name == OUTSIDE else name or 'the model'}{call}"
+
+
+def _name(step: Step, path: str) -> str:
+    """As `named_modules` of the user's model gives it."""
+    if not step.root:
+        return path
+    return path[len(step.root) + 1 :] if f"{path}.".startswith(f"{step.root}.") else OUTSIDE

@@ -1,0 +1,79 @@
+"""Hooks that see, and can replace, each floating-point tensor that enters or leaves a module."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from runner.step import Tensors
+
+
+class Place(NamedTuple):
+    """The same in every pass through a model, on any device."""
+
+    path: str  # of the module, in the step's
+    call: int  # how often that module was called before
+    side: str  # "input" or "output"
+    position: int  # among the floating-point tensors on that side
+
+
+class BoundaryHooks:
+    """A compiler traces these methods along with the model, so they keep to plain Python."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.running: list[tuple[str, int]] = []  # the calls in progress. Empty while a checkpoint recomputes
+        self._calls: dict[str, int] = {}
+        self._last_hooks: list[tuple[nn.Module, int]] = []
+        for path, module in root.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks, and counts as its caller's code
+                module.register_forward_pre_hook(functools.partial(self._enter, path), with_kwargs=True, prepend=True)
+                handle = module.register_forward_hook(functools.partial(self._leave, path))
+                self._last_hooks.append((module, handle.id))
+
+    def cross(self, place: Place, x: Tensor) -> Tensor:
+        """Returns the tensor with which the model goes on."""
+        raise NotImplementedError
+
+    def begin(self, batch: Tensors) -> None:
+        """Called at the start of a forward pass."""
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        return outputs
+
+    def _enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> Any:
+        if not path:
+            self._keep_hooks_last()
+            self.running, self._calls = [("", 0)], {}
+            self.begin(keywords)
+            return None
+        call = self._calls.get(path, 0)
+        replaced = self._map(Place(path, call, "input", 0), (arguments, keywords))
+        if self.running:
+            self._calls[path] = call + 1
+            self.running.append((path, call))
+        return replaced
+
+    def _leave(self, path: str, module: nn.Module, arguments: Any, result: Any) -> Any:
+        result = self._map(Place(path, self.running[-1][1] if self.running else 0, "output", 0), result)
+        if self.running:
+            self.running.pop()
+        return result if path else self.finish(result)
+
+    def _map(self, first: Place, structure: Any) -> Any:
+        leaves, layout = tree_flatten(structure)
+        position, changed = 0, False
+        for number, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor) and leaf.is_floating_point():
+                leaves[number] = self.cross(Place(first.path, first.call, first.side, position), leaf)
+                position, changed = position + 1, changed or leaves[number] is not leaf
+        return tree_unflatten(leaves, layout) if changed else structure
+
+    def _keep_hooks_last(self) -> None:
+        """A device may add hooks of its own as it compiles. What they do to a module's output is that module's work."""
+        for module, key in self._last_hooks:
+            if list(module._forward_hooks)[-1] != key:
+                module._forward_hooks[key] = module._forward_hooks.pop(key)

@@ -1,0 +1,76 @@
+"""The step with its taps, for the device.
+
+A tap's value becomes an output. For its gradient a parameter of zeros is added to it, whose update then shows it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from runner.checks.gradients import Reading
+from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.checks.layers.survey import Part
+from runner.errors import JobError
+from runner.step import Step, Tensors
+
+
+@dataclass(frozen=True)
+class Tapped:
+    """What one side computed. Weights are by name, and taps by place."""
+
+    values: dict[Place | str, Tensor]
+    gradients: dict[Place | str, Tensor]
+
+
+class TappedProgram(BoundaryHooks):
+    """Adds the part's taps to `step`, in place. The model's own modules and weights keep their names."""
+
+    def __init__(self, step: Step, part: Part, *, loss_alone: bool) -> None:
+        """`loss_alone`: the device returns no other output, so values too must be read as gradients."""
+        super().__init__(step.module)
+        self._model, self._loss_alone = step.model, loss_alone
+        self._outputs: Tensors = {}
+        self._values = {place: f"runner_value_{number}" for number, place in enumerate(part.taps)}
+        self._gradients: dict[Place, str] = {}
+        for place, node in part.taps.items():
+            names = [self._values[place]] * loss_alone
+            for each in [place, *node.branches] * node.has_gradient:
+                names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
+            for name in names:
+                step.model.register_parameter(name, nn.Parameter(torch.zeros(node.shape, dtype=node.dtype)))
+
+    def begin(self, batch: Tensors) -> None:
+        self._outputs = {}
+
+    def cross(self, place: Place, x: Tensor) -> Tensor:
+        if not self.running:
+            return x
+        if place in self._values:
+            self._outputs[self._values[place]] = x.detach().clone()  # the model may overwrite it later
+        if place in self._gradients:
+            return x + getattr(self._model, self._gradients[place]).to(x.dtype)
+        return x.clone() if place in self._values else x  # as in the replay, a write to it does not reach `x`
+
+    def finish(self, outputs: Tensors) -> Tensors:
+        values, self._outputs = self._outputs, {}
+        if not self._loss_alone:
+            return {**outputs, **values}
+        terms = [(getattr(self._model, name) * x.clamp(-1e30, 1e30)).sum() for name, x in values.items()]  # all zero
+        return {"loss": sum(terms, outputs["loss"])}
+
+    def decode(self, reading: Reading) -> Tapped:
+        values = reading.gradients if self._loss_alone else reading.outputs
+        if missing := [name for name in self._values.values() if name not in values]:
+            raise JobError(f"the device does not return {len(missing)} of the {len(self._values)} tapped tensors")
+        if not reading.gradients.keys() >= set(self._gradients.values()):
+            raise JobError("the device cannot read back the parameters that show the gradients")
+        tapped = Tapped(
+            {place: values[name] for place, name in self._values.items()},
+            {place: reading.gradients[name] for place, name in self._gradients.items()},
+        )
+        tapped.values.update(reading.buffers.items())
+        tapped.gradients.update(reading.gradients.items())
+        return tapped

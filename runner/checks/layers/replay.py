@@ -1,0 +1,77 @@
+"""The step again on the host, where each tap takes on the device's value and gradient.
+
+So each tensor that is recorded here has gone through one module's own code since it was the device's. Errors do not
+add up from layer to layer, and a ReLU cannot flip.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ContextManager
+
+import torch
+from torch import Tensor
+
+from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.checks.layers.program import Tapped
+from runner.checks.measuring import measure
+from runner.checks.reference import on_the_host
+from runner.step import Step, assign, snapshot
+
+
+class Replay(BoundaryHooks):
+    def __init__(self, step: Step, device: Tapped) -> None:
+        """`step` has no taps, and is the replay's to keep."""
+        super().__init__(step.module)
+        self._step, self._device = step, device
+        self._buffers = snapshot(dict(step.model.named_buffers()))
+        self._found = Tapped({}, {})
+
+    def run(self, arithmetic: ContextManager[Any]) -> Tapped:
+        step, found = self._step, self._found
+        assign(step.weights(), self._buffers)
+        with torch.set_grad_enabled(step.training), on_the_host(step.module, arithmetic):
+            outputs = step.module(**snapshot(step.sample))
+            if step.training:
+                outputs["loss"].backward()
+        found.values.update(snapshot(dict(step.model.named_buffers())))
+        found.gradients.update({name: p.grad for name, p in step.trainable().items() if p.grad is not None})
+        step.module.zero_grad(set_to_none=True)
+        self._found = Tapped({}, {})
+        return found
+
+    def cross(self, place: Place, x: Tensor) -> Tensor:
+        if not self.running:
+            return self._recomputed(place, x)
+        value, gradient = self._device.values.get(place), self._device.gradients.get(place)
+        if value is not None:
+            self._found.values[place] = x.detach().clone()
+
+        def replace_gradient(computed: Tensor) -> Tensor:
+            self._found.gradients[place] = computed
+            return computed if gradient is None else gradient.to(computed.dtype)
+
+        if value is None and gradient is None:
+            return x
+        return _Replaced.apply(x, x.detach() if value is None else value, replace_gradient)
+
+    def _recomputed(self, place: Place, x: Tensor) -> Tensor:
+        """A checkpoint calls modules again in the backward pass. The value tells which of a module's calls this is."""
+        values = [
+            value
+            for key, value in self._device.values.items()
+            if isinstance(key, Place) and key._replace(call=place.call) == place and value.shape == x.shape
+        ]
+        if not values:
+            return x
+        return _Replaced.apply(x, min(values, key=lambda value: measure(value, x).distance), lambda gradient: gradient)
+
+
+class _Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, replace_gradient: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.replace_gradient = replace_gradient
+        return torch.empty_like(x).copy_(value)  # with the strides that the model's views expect
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.replace_gradient(gradients[0]), None, None
