@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench test test-long test-cerebras test-oldest test-locate test-slurm lint format
+.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-locate test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -30,6 +30,10 @@ test-slurm: $(INSTALLED)
 # Needs a quiet machine. ROWS names some of them, as in `make bench ROWS=inference`.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers $(ROWS)
+
+# Takes about half an hour on two cores.
+bench-faults: $(INSTALLED)
+	$(BIN)/python -m benchmarks.faults
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -49,10 +49,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def python(*arguments: str) -> str:
+def python(*arguments: str, root: Path = ROOT) -> str:
     """In a new process, in the working directory, with a store and a cache of that folder's own."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_TRACKING")}
-    env |= {"PYTHONPATH": str(ROOT), "RUNNER_CACHE_DIR": "cache"}
+    env |= {"PYTHONPATH": str(root), "RUNNER_CACHE_DIR": "cache"}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")

@@ -42,7 +42,8 @@ def test_a_hit_does_no_tracing_and_takes_new_weights_and_rates(monkeypatch):
     monkeypatch.setattr("runner.export.fx2onnx.export", None)
     warm, other = matches(*JOB), matches(*JOB, *others, "device.threads=2")
     assert [each.cache_hit for each in (cold, uncached, warm, other)] == [False, False, True, True]
-    assert (warm.losses, len(entries())) == (cold.losses, 1)
+    assert (warm.losses, len(entries())) == (cold.losses, 3)
+    assert [other.checks[name].passed for name in ("layers", "update")] == [True, True]
     assert other.losses == pytest.approx(uncached.losses, rel=1e-5)
 
 
@@ -79,15 +80,17 @@ def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
 @pytest.mark.parametrize("damage", [lambda content: content[:500], lambda content: content.replace(b"Relu", b"Tanh")])
 def test_a_damaged_entry_is_rebuilt(damage):
     matches(*JOB)
-    [entry] = entries()
-    entry.write_bytes(damage(entry.read_bytes()))
+    for entry in entries():
+        entry.write_bytes(damage(entry.read_bytes()))
     rebuilt = matches(*JOB)
     assert (rebuilt.cache_hit, "compiled anew" in rebuilt.warnings[0], matches(*JOB).cache_hit) == (False, True, True)
 
 
 def test_it_keeps_what_was_used_last_and_clears_what_a_kill_left():
     def hits(batch_size):
-        return run_job("model=linear", f"batch_size={batch_size}", f"cache_limit_gb={limit}").cache_hit
+        return run_job(
+            "model=linear", f"batch_size={batch_size}", f"cache_limit_gb={limit}", "mode.layers=false"
+        ).cache_hit
 
     limit = 1
     hits(1)

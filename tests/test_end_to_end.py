@@ -43,6 +43,9 @@ def test_the_main_job_is_recorded_and_served():
     assert [point.value for point in client.get_metric_history(run.info.run_id, "loss")] == result["losses"]
     artifacts = {artifact.path for artifact in client.list_artifacts(run.info.run_id)}
     assert artifacts >= {"config.yaml", "worker.log", "result.json", "top5.json", "top5_0.png", "loss.png"}
+    assert artifacts >= {"tensors.csv", "tensors.json", "layers.png"}
+    assert run.data.metrics["check.layers.largest_error"] < run.data.metrics["check.layers.widest_limit"]
+    assert "Sensitivity: an error of 0.01% in one layer" in done.stdout
     top5 = client.load_table(run.info.experiment_id, "top5.json", [run.info.run_id])
     assert top5["device"][0].startswith(result["predictions"][0]["top5"][0]["label"])
     assert not [path for path in Path("mlruns").rglob("*.*") if b"hunter2" in path.read_bytes()]

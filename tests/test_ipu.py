@@ -49,6 +49,7 @@ def test_training_on_one_ipu_gives_eagers_losses(install, options):
     result = matches(*TRAIN, *options.split(), "device=ipu", "device.index=0")
     on_cpu = passes(*TRAIN, *options.split(), "device=cpu", "mode.device_iterations=1")
     assert result.losses == pytest.approx(on_cpu.losses, rel=1e-4)
+    assert [result.checks[name].passed for name in ("layers", "update")] == [True, True]
     assert "second program" in result.checks["parity"].notes[-1]
     assert {options["useIpuId"] for options in compiled_with()} == {0}
 
@@ -62,7 +63,8 @@ def test_replicas_accumulate_with_batchnorm_and_the_trained_weights_are_evaluate
 
 @pytest.mark.parametrize("factory", ["with_dropout", "regression"])
 def test_dropout_and_a_batch_with_a_number_in_it(factory):
-    matches(*custom(factory), "device=ipu_model", "mode=train")
+    checks = matches(*custom(factory), "device=ipu_model", "mode=train").checks
+    assert (checks["layers"].passed, checks["randomness"].passed) == (True, factory == "with_dropout" or None)
 
 
 @pytest.mark.parametrize("weights", [True, False])

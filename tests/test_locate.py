@@ -80,7 +80,7 @@ def test_a_fault_of_the_optimizer_blames_no_module():
 def test_drift_fails_the_loss_curve_alone_and_no_module_is_guessed():
     job = (*custom("with_dropout"), *TRAIN, "mode.compare_steps=12")
     result = run_job(*job, "device=faulty", "device.fault=drift", "device.factor=1.3")
-    assert (result.checks["parity"].passed, result.checks["loss_curve"].passed) == (True, False)
+    assert [result.checks[name].passed for name in ("parity", "update", "loss_curve")] == [True, True, False]
     assert (result.located.module, result.located.phase, result.located.alone) == ("", None, False)
     assert not (result.folder / "repro").exists()
     right = matches(*job, "mode.steps=4")

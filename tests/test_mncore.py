@@ -48,6 +48,7 @@ def test_each_generation_and_exporter_infers_and_trains_like_eager(install, vers
     assert compiled_with(matches(*CONVNET, *device))["legacy"] == (exporter == "legacy")
     train = (*CONVNET, "mode=train", "mode.steps=4", "optimizer.lr=0.02", "optimizer.weight_decay=0.1")
     result = matches(*train, *device)
+    assert [result.checks[name].passed for name in ("layers", "update")] == [True, True]
     assert result.losses == pytest.approx(passes(*train, "device=cpu").losses, rel=1e-4)
     assert (result.device.executed_on, result.device.stand_in, result.versions["mlsdk"]) == ("mncore2", False, version)
 

@@ -18,8 +18,9 @@ from runner.step import State, Step, Tensors
 # A power of two, so that the product is exact, and so large that the weight's old value hardly disturbs it.
 RATE, HALF_RATE = 2.0**20, 2.0**6
 
-# Compiles a further step for the job's device, under a name, and frees it after the block.
-Compile = Callable[[Step, str], ContextManager[Executable]]
+# Compiles a step that is derived from the job's, and frees it after the block. It takes a name for the program, and
+# a text that tells it from any other of that name.
+Compile = Callable[[Step, str, str], ContextManager[Executable]]
 
 
 @dataclass(frozen=True)

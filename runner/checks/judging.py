@@ -230,7 +230,7 @@ def _limited(
         return Comparison(subject, measured, allowed, judged=False, when=when)
     scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
     element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
-    element += (resolution.element + underflow) / measured.typical
+    element += ratio(resolution.element + underflow, measured.typical)
     return Comparison(subject, measured, allowed, scale, element, when=when)
 
 

@@ -35,9 +35,11 @@ def take_step(executable: Executable, step: Step, before: State, *, randomness: 
     return Taken(outcome.outputs, after)
 
 
-def repeatable(executable: Executable, step: Step) -> Finding:
+def repeatable(executable: Executable, step: Step) -> tuple[Finding, Tensors]:
+    """Also returns the step's outputs."""
     before = executable.read_state()
-    return agreement(step, before, take_step(executable, step, before), take_step(executable, step, before))
+    first, second = (take_step(executable, step, before) for _ in range(2))
+    return agreement(step, before, first, second), first.outputs
 
 
 def agreement(step: Step, before: State, first: Taken, second: Taken) -> Finding:

@@ -111,6 +111,9 @@ class Float64(TorchDispatchMode):
         has_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
         if not narrow or has_dtype or not _sums(func):
             return func(*args, **kwargs)
+        if func is torch.ops.aten.convolution.default and len(args[0]) > 1:
+            # In float64 torch unfolds the whole batch at once, into many times its size.
+            return torch.cat([self.__torch_dispatch__(func, types, (x, *args[1:])) for x in args[0].split(1)])
         wide = [x.double() if _is_float(x) else x for x in args]
         result = func(*wide, **{key: x.double() if _is_float(x) else x for key, x in kwargs.items()})
         for position in _written_positions(func):

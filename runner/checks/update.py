@@ -55,15 +55,17 @@ def check_update(job_step: Step, compile_step: Compile, rules: Rules, *, resumes
         root=f"module.{job_step.root}".rstrip("."),
         sample=_seeded_factors(job_step, rules),
     )
+    stages = _stages(step, resumes)
+    step = dataclasses.replace(step, schedule=stages[0].schedule)
     gradients = {name: _outer(p, **step.sample) for name, p in step.trainable().items()}
-    with compile_step(step, "update") as executable:
-        finding = conclude(_compare_stages(executable, step, gradients, rules, resumes), rules)
+    with compile_step(step, "update", "") as executable:
+        finding = conclude(_compare_stages(executable, step, stages, gradients, rules), rules)
     if finding.check.passed is False and resumes and step.optimizer and step.optimizer.slots:
         # The optimizer is right if its state agrees with the gradients that the device really computes.
-        with compile_step(plain := with_plain_sgd(step, rules.format), "update") as executable:
+        with compile_step(plain := with_plain_sgd(step, rules.format), "update", "") as executable:
             own = {**gradients, **next(read_steps(executable, plain)).gradients}
-        with compile_step(step, "update") as executable:
-            again = conclude(_compare_stages(executable, step, own, rules, resumes), rules)
+        with compile_step(step, "update", "") as executable:
+            again = conclude(_compare_stages(executable, step, stages, own, rules), rules)
         if again.check.passed:
             return again.noting(["the device computes other gradients than it is given; these are its own"])
     return finding.noting(
@@ -84,17 +86,19 @@ def _stages(step: Step, resumes: bool) -> list[Stage]:
     norms = (4 * limit, limit / 8, limit / 2)
     # At the job's own rate, the decay may be too small to change a float32 weight.
     decay = Stage(" by weight decay", 0, Schedule(DECAYED_SHARE / (optimizer.weight_decay or 1)), 0.0)
+    if not resumes and schedule.warmup is None:
+        schedule = decay.schedule  # another rate may take another program, which the hidden state would not follow
     return [decay, *(Stage(f" in step {number + 1}", number, schedule, norm) for number, norm in zip(numbers, norms))]
 
 
 def _compare_stages(
-    executable: Executable, step: Step, gradients: Tensors, rules: Rules, resumes: bool
+    executable: Executable, step: Step, stages: list[Stage], gradients: Tensors, rules: Rules
 ) -> list[Comparison]:
     host = _HostOptimizer(step)
     full_norm = math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients.values()))
     zeros = {name: torch.zeros(()).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
     comparisons: list[Comparison] = []
-    for taken, stage in enumerate(_stages(step, resumes)):
+    for taken, stage in enumerate(stages):
         factor = (-1) ** taken * 2.0 ** round(math.log2(stage.norm / full_norm)) if stage.norm else 0.0
         # From zero, a weight's change is exact however small the rate.
         before = zeros if stage.norm else {name: x + DECAYED_WEIGHT for name, x in zeros.items()}

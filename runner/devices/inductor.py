@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from pathlib import Path
+from typing import Callable
 
 import torch
 import torch._dynamo
@@ -13,7 +14,7 @@ from runner.data import BatchSource
 from runner.devices.base import Span
 from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
 from runner.job import DeviceSettings
-from runner.step import Step
+from runner.step import Step, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,15 @@ class Inductor(Eager):
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
         executable = InductorExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
-        executable.forward = torch.compile(step.module, dynamic=False, options=self.settings.options or None)
+        executable.forward = torch.compile(
+            _own_frame(step.module), dynamic=False, options=self.settings.options or None
+        )
         counters = torch._dynamo.utils.counters
         counters.clear()
         # torch.compile does its work in the first call.
         initial = executable.read_state()
-        executable.call(step.sample, rate=0.0, randomness=True)
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):  # for the frames after a graph break
+            executable.call(step.sample, rate=0.0, randomness=True)
         executable.write_state(initial)
         breaks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in counters["graph_break"]]
         executable.fallbacks = breaks or ([] if counters["stats"]["unique_graphs"] else ["nothing was compiled"])
@@ -38,6 +42,16 @@ class Inductor(Eager):
 
     def details(self) -> dict[str, str]:
         return {**super().details(), "backend": self.place.type}
+
+
+def _own_frame(module: torch.nn.Module) -> Callable[..., Tensors]:
+    """Dynamo keeps its graphs by code object. It would reuse another step's, and run the ninth step eagerly."""
+
+    def call(**batch: torch.Tensor) -> Tensors:
+        return module(**batch)
+
+    call.__code__ = call.__code__.replace()
+    return call
 
 
 class InductorExecutable(EagerExecutable):

@@ -31,14 +31,14 @@ from runner.weights import fingerprint
 _HOME = Path(runner.__file__).parent
 
 
-def cache_key(step: Step, device: Device, facts: DeviceFacts) -> str:
-    """The step is used up: its module runs once."""
+def cache_key(step: Step, device: Device, facts: DeviceFacts, derivation: str | None = None) -> str:
+    """A step that is derived from another needs no pass: `derivation` holds that one's key, and what was done to it."""
     compiled_in = device.compiled_in(step)
     rate_is_input = "warmup" in device.features
     optimizer = step.optimizer and dataclasses.replace(step.optimizer, lr=0.0, warmup=None)
     kinds = [(name, type(module)) for name, module in step.module.named_modules()]
     parts = {
-        "operators": _operators(step),
+        "operators": derivation or _operators(step.copy()),
         "modules": [(name, kind.__qualname__, source_file(kind.__module__)) for name, kind in kinds],
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],

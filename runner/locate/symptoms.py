@@ -95,7 +95,7 @@ class Examiner:
         """A fault that is too small for parity, with the sharper check that found it in the job."""
         step, device = reference.step, self._device
 
-        def compiled(program: Step, _name: str) -> ContextManager[Executable]:
+        def compiled(program: Step, *_names: str) -> ContextManager[Executable]:
             return self.compiled(program)
 
         for name in reversed(self._failed):  # `update` first, since a wrong update disturbs `layers` too

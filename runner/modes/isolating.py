@@ -78,9 +78,9 @@ def _attempt(
     fallbacks: set[str] = set()
 
     @contextmanager
-    def compiled(step: Step, program: str) -> Iterator[Executable]:
+    def compiled(step: Step, program: str, recipe: str) -> Iterator[Executable]:
         try:
-            with closing(trial.compile(step, program)) as own:
+            with closing(trial.compile(step, program, recipe)) as own:
                 fallbacks.update(set(own.fallbacks) - set(executable.fallbacks))
                 trial.report.stage("check", activity)
                 yield own

@@ -74,9 +74,9 @@ def _check_before_training(trial: Trial, executable: Executable, source: BatchSo
     isolating.layers(trial, executable)
     isolating.update(trial, executable)
     isolating.randomness(trial, executable)
-    trial.check_repeatable(probe, notes)
+    outputs = trial.check_repeatable(probe, notes)
     if work.classes and not work.evaluation:
-        _predict_first_batch(trial, probe, work.classes)
+        _predict_first_batch(trial, outputs or _first_outputs(trial, probe), work.classes)
     if mode.compare_steps and judge:
         # An optimizer's state that cannot be reset has moved by now.
         fresh = probe if "resume" in trial.device.features else trial.program_for_checks(executable, "curve")[0]
@@ -130,15 +130,19 @@ def _legs(done: int, total: int, every: int | None) -> Iterator[int]:
         done += steps
 
 
-def _predict_first_batch(trial: Trial, executable: Executable, classes: Classes) -> None:
-    """The top-5 that the training step itself computes before any update, which needs no further program."""
-    work, source = trial.work, BatchSource.repeating(trial.work.step.sample)
+def _first_outputs(trial: Trial, executable: Executable) -> Tensors:
+    source = BatchSource.repeating(trial.work.step.sample)
     with executable.restoring_state():
         outcome, *_ = executable.run(source, trial.steps_in_a_check, schedule=Schedule(0.0), randomness=False)
-    if "logits" in outcome.outputs:
+    return outcome.outputs
+
+
+def _predict_first_batch(trial: Trial, outputs: Tensors, classes: Classes) -> None:
+    """The top-5 that the training step itself computes before any update, which needs no further program."""
+    if "logits" in outputs:
+        feed, expected = trial.work.feed, trial.reference.sample_outputs["logits"] if trial.reference else None
         with recording(trial, classes) as predictions:
-            expected = trial.reference.sample_outputs["logits"] if trial.reference else None
-            predictions.add(questions_about(work.feed, next(work.feed.indices())), outcome.outputs["logits"], expected)
+            predictions.add(questions_about(feed, next(feed.indices())), outputs["logits"], expected)
 
 
 def _save(trial: Trial, trained: Tensors) -> None:

@@ -74,6 +74,7 @@ class Trial:
     failed_batch: Tensors | None = None  # the first on which inference differed from the reference
     compile_error: Exception | None = None  # of the job's own step
     comparisons: dict[str, Sequence[Comparison]] = field(default_factory=dict)  # by check
+    _step_key: str | None = None  # of the job's own step, in the cache
 
     @property
     def folder(self) -> Path:
@@ -129,8 +130,10 @@ class Trial:
         self._report_fallbacks(executable.fallbacks)
         return executable
 
-    def compile(self, step: Step, name: str) -> Executable:
-        return self._obtain(step, name)[0]
+    def compile(self, step: Step, name: str, recipe: str | None = None) -> Executable:
+        """`recipe` says all that sets this program's operators apart from those of the job's own step."""
+        derivation = None if recipe is None or not self._step_key else f"{self._step_key} {name} {recipe}"
+        return self._obtain(step, name, derivation)[0]
 
     def program_for_checks(self, executable: Executable, name: str = "probe") -> tuple[Executable, list[str]]:
         """The executable itself if it can take one step without randomness and be put back, else a twin and a note."""
@@ -159,13 +162,14 @@ class Trial:
             self.comparisons[name] = finding.comparisons
             write_table(self.folder / TENSORS, self.comparisons)
 
-    def check_repeatable(self, executable: Executable, notes: Sequence[str]) -> None:
+    def check_repeatable(self, executable: Executable, notes: Sequence[str]) -> Tensors | None:
+        """Returns the outputs of the first step on the sample, if it comes by them."""
         self.report.progress("Taking the same step twice")
-        step, why_not = (
-            dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check),
-            self._why_not_repeatable,
-        )
-        self.record("repeatable", (Finding.not_run(why_not) if why_not else repeatable(executable, step)).noting(notes))
+        step = dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check)
+        why_not = self._why_not_repeatable
+        finding, outputs = (Finding.not_run(why_not), None) if why_not else repeatable(executable, step)
+        self.record("repeatable", finding.noting(notes))
+        return outputs if step.device_iterations == 1 else None
 
     @property
     def steps_in_a_check(self) -> int:
@@ -182,7 +186,7 @@ class Trial:
     def _needs_calm_twin(self) -> bool:
         return self.randomness[0] and "randomness_switch" not in self.device.features
 
-    def _obtain(self, step: Step, name: str) -> tuple[Executable, bool]:
+    def _obtain(self, step: Step, name: str, derivation: str | None = None) -> tuple[Executable, bool]:
         """From the job's file, the cache or the compiler. Also says whether it was the cache."""
         folder, shipped = self.folder / "compile" / name, self.work.shipped
         folder.mkdir(parents=True)
@@ -193,7 +197,8 @@ class Trial:
         if shipped or not self.job.cache_dir or "executables" not in self.device.features:
             return self.device.compile(step.copy(), folder), False
         cache = Cache(Path(self.job.cache_dir), self.job.cache_limit_gb)
-        key = cache_key(step.copy(), self.device, device_facts(self.plugin, self.device))
+        key = cache_key(step, self.device, device_facts(self.plugin, self.device), derivation)
+        self._step_key = key if step is self.work.step else self._step_key
         if executable := cache.load(key, self.device, step, folder):
             return executable, True
         executable = self.device.compile(step.copy(), folder)

@@ -1,5 +1,6 @@
 """One job's MLflow run."""
 
+import importlib
 import json
 import logging
 import math
@@ -55,6 +56,7 @@ class Tracker:
         self._earlier_losses = list(result.losses)
         if enabled:
             self._thread.submit(self._attempt, self._start)
+            self._thread.submit(importlib.import_module, "matplotlib.figure")  # while the worker is still starting
 
     def follow(self, event: Event) -> None:
         if event["kind"] == "placement":

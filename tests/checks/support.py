@@ -6,7 +6,7 @@ TRAIN = ("mode=train", "mode.steps=3")
 
 
 def simulated(arithmetic):
-    return "device=simulated", f"device.precision={arithmetic}"
+    return "device=simulated", f"device.arithmetic={arithmetic}"
 
 
 def planted(kind, module, operator, arithmetic="fp32"):

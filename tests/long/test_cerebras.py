@@ -38,6 +38,8 @@ def test_one_sweep_crosses_two_environments():
     results = [read_result(file.parent) for file in Path("out").glob("*/result.json")]
     under_2_4 = [each["device"]["executed_on"] for each in results if each["versions"]["torch"].startswith("2.4.")]
     assert under_2_4 == ["cerebras_cpu"] * 2
+    for each in results:
+        assert passing_checks(each) >= {"layers", "update", *["randomness"] * ("bert" in each["model"])}, each["checks"]
     with Path("out/report.csv").open() as report:
         assert [row["evidence"] for row in csv.DictReader(report)] == ["matched"] * 4
 

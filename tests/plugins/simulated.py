@@ -14,9 +14,9 @@ ARITHMETICS = {"fp32": nullcontext, "bf16": Bfloat16, "mncore_half": BlockFloati
 class Simulated(Device):
     features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute"}
 
-    def __init__(self, settings):
+    def __init__(self, settings, arithmetic="fp32"):
         super().__init__(settings)
-        self.arithmetic = self.choose_precision(*ARITHMETICS)
+        self.arithmetic = arithmetic
 
     def compile(self, step, folder):
         return SimulatedExecutable(step, ARITHMETICS[self.arithmetic])

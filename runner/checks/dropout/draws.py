@@ -67,7 +67,7 @@ def compare_draws(job_step: Step, draws: list[Draw], compile_step: Compile, rule
         root=f"module.{step.root}".rstrip("."),
         sample={"incoming": signs},
     )
-    with compile_step(step, "randomness") as executable:
+    with compile_step(step, "randomness", repr(draws)) as executable:
         steps = read_steps(executable, step, randomness=True)
         first, second = next(steps), next(steps)
     comparisons: list[Comparison] = []

@@ -14,7 +14,7 @@ from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rul
 from runner.checks.layers.hooks import Place
 from runner.checks.layers.program import Tapped, TappedProgram
 from runner.checks.layers.replay import Replay
-from runner.checks.layers.survey import Key, Node, Part, split, survey
+from runner.checks.layers.survey import Key, Node, Part, elements, split, survey
 from runner.checks.randomness import without_randomness
 from runner.checks.rounding import HALF_TYPES, Float64, roundings
 from runner.checks.waking import woken_parameters
@@ -32,8 +32,9 @@ def check_layers(step: Step, compile_step: Compile, rules: Rules, *, is_random: 
     if step.training:
         assign(step.weights(), woken_parameters(step))
     nodes = survey(step.copy())
+    budget = min(memory() // BYTES_PER_ELEMENT, elements(node for key, node in nodes.items() if isinstance(key, Place)))
     for divisor in SMALLER_PARTS:
-        parts = split(nodes, memory() // BYTES_PER_ELEMENT // divisor)
+        parts = split(nodes, budget // divisor)
         try:
             found = [
                 _check_part(step, nodes, part, compile_step, rules, loss_alone and step.training) for part in parts
@@ -91,7 +92,9 @@ def _check_part(
 
 def _run_on_device(step: Step, part: Part, compile_step: Compile, loss_alone: bool) -> Tapped:
     program = TappedProgram(step, part, loss_alone=loss_alone)
-    with compile_step(step, "layers") as executable:
+    with compile_step(
+        step, "layers", repr([(place, node.branches) for place, node in part.taps.items()])
+    ) as executable:
         return program.decode(next(read_steps(executable, step)))
 
 

@@ -40,7 +40,8 @@ class TappedProgram(BoundaryHooks):
             for each in [place, *node.branches] * node.has_gradient:
                 names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
             for name in names:
-                step.model.register_parameter(name, nn.Parameter(torch.zeros(node.shape, dtype=node.dtype)))
+                zeros = torch.zeros((), dtype=node.dtype).expand(node.shape)  # the device's copy alone takes memory
+                step.model.register_parameter(name, nn.Parameter(zeros))
 
     def begin(self, batch: Tensors) -> None:
         self._outputs = {}
@@ -49,7 +50,8 @@ class TappedProgram(BoundaryHooks):
         if not self.running:
             return x
         if place in self._values:
-            self._outputs[self._values[place]] = x.detach().clone()  # the model may overwrite it later
+            with torch.no_grad():
+                self._outputs[self._values[place]] = x.clone()  # the model may overwrite it later
         if place in self._gradients:
             return x + getattr(self._model, self._gradients[place]).to(x.dtype)
         return x.clone() if place in self._values else x  # as in the replay, a write to it does not reach `x`

@@ -73,10 +73,10 @@ def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
     parts, size = [Part()], 0
     for key in sorted(nodes, key=lambda each: uses.get(each, order[each])):  # type: ignore[arg-type]
         needed = {each: nodes[each] for each in _neighbours(nodes, key) if isinstance(each, Place)}
-        added = _elements(node for each, node in needed.items() if each not in parts[-1].taps)
+        added = elements(node for each, node in needed.items() if each not in parts[-1].taps)
         if added and parts[-1].taps and size + added > budget:
             parts.append(Part())
-            size, added = 0, _elements(needed.values())
+            size, added = 0, elements(needed.values())
         parts[-1].judged.append(key)
         parts[-1].taps.update(needed)
         size += added
@@ -98,7 +98,7 @@ def _neighbours(nodes: dict[Key, Node], key: Key) -> set[Key]:
     return found
 
 
-def _elements(nodes: Iterable[Node]) -> int:
+def elements(nodes: Iterable[Node]) -> int:
     return sum(node.shape.numel() * (1 + node.has_gradient + len(node.branches)) for node in nodes)
 
 

@@ -21,6 +21,7 @@ from runner.export.program import BATCH, NEXT, OUTPUT, STATE
 from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
 
 PROGRAM = "step.onnx"
+LARGEST_COPY = 64 << 20  # bytes of outputs. Beyond that their buffers are handed over, and new ones bound
 
 
 class OnnxExecutable(HostDriven):
@@ -73,7 +74,11 @@ class OnnxExecutable(HostDriven):
         self._session.run_with_iobinding(self._bindings[0], options)
         self._bindings.reverse()
         self._state, self._following = self._following, self._state
-        return {key: torch.from_numpy(array.copy()) for key, array in self._outputs.items()}
+        if sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY:
+            return {key: torch.from_numpy(array.copy()) for key, array in self._outputs.items()}
+        filled, self._outputs = self._outputs, {key: np.empty_like(array) for key, array in self._outputs.items()}
+        self._bind_both()
+        return {key: torch.from_numpy(array) for key, array in filled.items()}
 
     def read_state(self) -> State:
         tensors = {name: torch.tensor(array) for name, array in self._state.items() if name not in self._sums}
@@ -114,6 +119,9 @@ class OnnxExecutable(HostDriven):
     def _open(self, profile_in: Path | None = None) -> None:
         self._session = self._runtime.open(self._path, profile_in)
         self.fallbacks = self._runtime.left_to_cpu(self._session)
+        self._bind_both()
+
+    def _bind_both(self) -> None:
         self._bindings = [self._bind(self._state, self._following), self._bind(self._following, self._state)]
 
     def _bind(self, now: dict[str, Array], following: dict[str, Array]) -> onnxruntime.IOBinding:

@@ -1,1 +1,2 @@
 _target_: tests.plugins.simulated.Simulated
+arithmetic: fp32

@@ -1,0 +1,81 @@
+"""Measuring and judging, on tensors alone."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.checks.judging import Rules, Subject, compare, conclude
+from runner.checks.measuring import CHUNK, measure
+from runner.checks.rounding import FORMATS
+
+RULES = Rules(FORMATS["fp32"])
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def judged(actual, expected, reruns=()):
+    def observed(tensors):
+        return {Subject("output", name): x.clone for name, x in tensors.items()}
+
+    return conclude(compare(observed(actual), observed(expected), map(observed, reruns), RULES), RULES).check
+
+
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_the_measures_are_those_of_float64(size):
+    expected = noise(3, CHUNK - 7) * size
+    actual = expected * 1.01 + noise(3, CHUNK - 7, seed=1) * (size / 100)
+    actual[2, 5] = 40 * size
+    found, (ours, theirs) = measure(actual, expected), (x.double().flatten() for x in (actual, expected))
+    assert found.error == pytest.approx(float((ours - theirs).norm() / theirs.norm()), rel=1e-3)
+    assert found.scale_error == pytest.approx(float(ours @ theirs / (theirs @ theirs) - 1), rel=1e-3)
+    assert found.worst.index == (2, 5)
+
+
+def test_one_wrong_element_shows_in_a_large_tensor():
+    expected = noise(1000, 1000)
+    actual = expected.clone()
+    actual[3, 4] += 0.02
+    assert measure(actual, expected).error < 1e-4
+    assert "at [3, 4]" in judged({"y": actual}, {"y": expected}).reason
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min, -math.inf])
+def test_a_mask_hides_nothing_and_is_itself_compared(mask):
+    def masked(x, value=mask):
+        return {"y": x.masked_fill(torch.arange(8) == 7, value)}
+
+    x = noise(8, 8)
+    assert judged(masked(x), masked(x)).passed
+    assert judged(masked(x * 1.001), masked(x)).passed is False
+    assert judged(masked(x, 0.0), masked(x)).passed is False
+
+
+def test_a_tensor_that_cannot_be_judged_is_listed_and_the_others_count():
+    expected = {"clear": noise(50), "noisy": noise(50, seed=1)}
+    reruns = [{"clear": expected["clear"], "noisy": noise(50, seed=2)}]
+    actual = {**expected, "noisy": noise(50, seed=3)}
+    check = judged(actual, expected, reruns)
+    assert (check.passed, "output noisy" in check.notes[0]) == (True, True)
+    assert judged({**actual, "clear": expected["clear"] * 1.01}, expected, reruns).passed is False
+
+
+@settings(max_examples=60)
+@given(st.floats(-6, 1), st.floats(-6, 1), st.integers(0, 9))
+def test_a_larger_fault_never_turns_a_failure_into_a_pass(rounding, fault, seed):
+    expected = {"y": noise(64), "z": noise(64)}
+    reruns = [{"y": expected["y"] + noise(64, seed=20 + n) * 10**rounding, "z": expected["z"]} for n in range(3)]
+    faults = [noise(64, seed=seed + 1) * 10**fault * growth for growth in (1, 2, 10, 1e3, 1e9, math.inf)]
+    verdicts = [judged({**expected, "y": expected["y"] + each}, expected, reruns).passed for each in faults]
+    assert verdicts == sorted(verdicts, reverse=True)
+    assert verdicts[-1] is False
+
+
+def test_integers_must_be_equal():
+    ids = torch.arange(100_000)
+    assert judged({"ids": ids}, {"ids": ids}).passed
+    assert judged({"ids": ids.where(ids != 5, 6)}, {"ids": ids}).passed is False

@@ -1,0 +1,121 @@
+"""`layers` names each wrong layer and its phase, and no other."""
+
+import pytest
+
+from runner.checks.layers import check
+from runner.reports.tensors import read_tensors
+from tests.checks.support import FORMATS, TRAIN, awkward, blamed, planted, simulated
+from tests.plugins.simulated import Simulated
+from tests.support import TINY_RESNET, custom, matches, run_job
+
+
+@pytest.mark.parametrize("arithmetic", FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "module", "operator", "phase"),
+    [
+        ("scale of an output", "twice", "addmm", "forward"),
+        ("scale of a gradient", "twice", "mm", "backward"),
+        ("scale of a gradient", "attention.key", "mm", "backward"),
+        ("scale of a sum", "attention", "_softmax", "forward"),
+        ("scale of their gradients", "attention", "_softmax_backward_data", "backward"),
+        ("scale of a sum", "block", "add_", "forward"),
+        ("scale of a gradient", "block.relu", "threshold_backward", "backward"),
+        ("scale of their gradients", "", "_log_softmax_backward_data", "backward"),
+        ("tail: last term", "attention", "bmm", "forward"),
+        ("coarser format, forward", "first", "addmm", "forward"),
+    ],
+)
+def test_a_small_fault_is_found_in_its_layer_alone(kind, module, operator, phase, arithmetic):
+    result = run_job(*TRAIN, *awkward("model"), *planted(kind, module, operator, arithmetic))
+    assert (result.exit_code, result.evidence) == (1, "ran")
+    assert (module, phase) in blamed(result)
+    assert {name for name, _ in blamed(result)} == {module}
+    assert f"layers: {module or 'the model'} (" in result.message
+
+
+@pytest.mark.parametrize("arithmetic", FORMATS)
+@pytest.mark.parametrize("model", [awkward("model"), awkward("recomputing"), TINY_RESNET], ids=lambda each: each[1])
+@pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+def test_a_correct_device_passes(arithmetic, model, mode):
+    layers = matches(*mode, *model, *simulated(arithmetic)).checks["layers"]
+    assert layers.passed
+    assert layers.largest_error < layers.widest_limit
+
+
+def test_a_fault_in_a_recomputed_block_is_found():
+    result = run_job(*TRAIN, *awkward("recomputing"), *planted("scale of a gradient", "block.linear", "mm"))
+    assert blamed(result) == {("block.linear", "backward")}
+
+
+def test_inference_is_checked_too():
+    result = run_job(*TINY_RESNET, *planted("scale of an output", "layer1.0.conv1", "convolution", "bf16"))
+    assert blamed(result) == {("layer1.0.conv1", "forward")}
+
+
+def test_one_run_names_every_wrong_layer(monkeypatch):
+    def compile_wrongly(device, step, folder, right=Simulated.compile):
+        step.model.twice.register_forward_hook(lambda module, inputs, y: y * 1.001)
+        step.model.head.weight.register_hook(lambda gradient: gradient * 1.001)
+        return right(device, step, folder)
+
+    monkeypatch.setattr(Simulated, "compile", compile_wrongly)
+    layers = run_job(*TRAIN, *awkward("model"), *simulated("fp32")).checks["layers"]
+    lines = [layers.reason, *layers.notes]
+    assert {line.split(":")[0] for line in lines if "(Linear)" in line} == {
+        *("twice (Linear) forward", "twice (Linear) backward", "head (Linear) backward")
+    }
+
+
+def test_in_parts_the_same_tensors_get_the_same_verdicts(monkeypatch):
+    def verdicts(result):
+        return sorted((row["tensor"], row["result"]) for row in read_tensors(result.folder) if row["check"] == "layers")
+
+    job = (*TRAIN, *awkward("model"), *planted("scale of a gradient", "attention.key", "mm"))
+    whole = run_job(*job)
+    monkeypatch.setattr(check, "memory", lambda: 8000 * check.BYTES_PER_ELEMENT)
+    parts = run_job(*job)
+    assert "parts, to fit in memory" in parts.checks["layers"].notes[-1]
+    assert verdicts(parts) == verdicts(whole)
+
+
+def refusing_taps(monkeypatch, error, beyond):
+    def refuse(device, step, folder, right=Simulated.compile):
+        if folder.name == "layers" and sum(p.numel() for p in step.model.parameters(recurse=False)) >= beyond:
+            raise error
+        return right(device, step, folder)
+
+    monkeypatch.setattr(Simulated, "compile", refuse)
+
+
+def test_a_device_that_runs_out_of_memory_gets_smaller_parts(monkeypatch):
+    refusing_taps(monkeypatch, RuntimeError("Out of memory on tile 3"), beyond=14_000)
+    layers = matches(*TRAIN, *awkward("model"), *simulated("fp32")).checks["layers"]
+    assert (layers.passed, "parts" in layers.notes[-1]) == (True, True)
+
+
+def test_a_tapped_program_that_does_not_compile_is_not_run_and_the_job_goes_on(monkeypatch):
+    refusing_taps(monkeypatch, RuntimeError("too many outputs"), beyond=0)
+    result = matches(*TRAIN, *awkward("model"), *simulated("fp32"))
+    assert (result.checks["layers"].passed, len(result.losses)) == (None, 3)
+    assert "too many outputs" in result.checks["layers"].reason
+    assert any("layers was not run" in warning for warning in result.warnings)
+
+
+def test_it_can_be_skipped():
+    fault = planted("scale of a weight", "block.0", "convolution_backward")
+    layers = matches(*TRAIN, *custom("convnet"), *fault, "mode.layers=false").checks["layers"]
+    assert (layers.passed, layers.reason) == (None, "mode.layers=false")
+
+
+@pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
+def test_a_real_compiler_passes_within_float32s_floor(exporter):
+    layers = matches(*TRAIN, *awkward("model"), f"mode.exporter={exporter}").checks["layers"]
+    assert (layers.passed, layers.largest_error < 1e-5, layers.median_limit < 3e-4) == (True, True, True)
+
+
+def test_locate_follows_a_fault_that_parity_cannot_see():
+    fault = planted("scale of a weight", "block.0", "convolution_backward")
+    result = run_job(*TRAIN, *custom("convnet"), *fault, "locate=true")
+    assert result.checks["parity"].passed
+    assert (result.located.module, result.located.phase, result.located.alone) == ("block.0", "backward", True)
+    assert (result.folder / "repro" / "repro.py").exists()
