@@ -22,7 +22,7 @@ KEYS = {
     "device=cerebras": "device.mgmt_address device.mgmt_namespace device.validate_only",
     "device=ipu": "device.ipu_version",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
-    "mode.nodes mode.node_rank mode.rendezvous",
+    "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab",
     "model=mnist_fp8": "model.fp8 model.scale_metric model.scale data.path",

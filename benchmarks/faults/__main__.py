@@ -34,13 +34,12 @@ def main() -> None:
         for seed in range(count)
     ]
     os.environ.update(STEADY_MALLOC | TELEMETRY_OFF, OMP_NUM_THREADS="1")
-    outcomes = []
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-            for number, outcome in enumerate(pool.imap(run_trial, trials), start=1):
-                if outcome:
-                    outcomes.append(outcome)
-                    print(f"{number} of {len(trials)}: {_described(outcome)}", file=sys.stderr, flush=True)
+    outcomes, processes = [], multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), processes.Pool(options.processes) as pool:
+        for number, outcome in enumerate(pool.imap(run_trial, trials), start=1):
+            if outcome:
+                outcomes.append(outcome)
+                print(f"{number} of {len(trials)}: {_described(outcome)}", file=sys.stderr, flush=True)
     _report(outcomes, options.formats)
 
 

@@ -47,7 +47,7 @@ class FaultyExecutable(SimulatedExecutable):
             for name, p in step.trainable().items():
                 owned = [p, *self._optimizer.state[p].values()]
                 self.planter.owners |= dict.fromkeys(map(id, owned), name.rpartition(".")[0])
-            self._update, self._optimizer.step = self._optimizer.step, self._faulty_update  # type: ignore
+            self._update, self._optimizer.step = self._optimizer.step, self._faulty_update
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -77,6 +77,8 @@ class _Planter(TorchDispatchMode):
         else:
             self.updated = next((self.owners[id(x)] for x in args if id(x) in self.owners), self.updated)
             site = Site(self.updated, "update", func.overloadpacket.__name__)
+        if args and isinstance(args[0], torch.Tensor) and not args[0].is_floating_point():
+            return func(*args, **kwargs or {})
         self.sites[site] = None
         if self._fault and site == self._fault.site:
             generator = torch.Generator().manual_seed(0)

@@ -170,8 +170,8 @@ def last_element_not_updated(call: Call) -> Any:
 
 
 def keep_rate(call: Call) -> Any:
-    x, rate = (*call.args, 0.5)[:2]  # the dispatcher leaves a default out
-    return x.bernoulli_(rate - 0.02)
+    rate = call.args[1] if call.args[1:] else 0.5  # the dispatcher leaves a default out
+    return call.args[0].bernoulli_(rate - 0.02)
 
 
 def same_mask(call: Call) -> Any:

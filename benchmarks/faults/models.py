@@ -13,11 +13,11 @@ def resnet18() -> nn.Module:
 
 
 def mobilenet() -> nn.Module:
-    return _created("mobilenetv2_100")
+    return _created("mobilenetv2_050")
 
 
 def vit() -> nn.Module:
-    return _created("vit_tiny_patch16_224", img_size=SIDE, proj_drop_rate=0.1)
+    return _created("vit_tiny_patch16_224", img_size=SIDE, depth=4, proj_drop_rate=0.1)
 
 
 def _created(name: str, **options: Any) -> nn.Module:
@@ -31,7 +31,7 @@ def _custom(factory: str) -> tuple[str, ...]:
 # The overrides of each, and its optimizer.
 MODELS = {
     "resnet18": (_custom("resnet18"), "sgd"),
-    "mobilenetv2_100": (_custom("mobilenet"), "sgd"),
+    "mobilenetv2_050": (_custom("mobilenet"), "sgd"),
     "vit_tiny": (_custom("vit"), "adamw"),
     "bert_tiny": (("model=bert_tiny", "model.sequence_length=32", "model.mask_tokens=4"), "adamw"),
 }

@@ -58,7 +58,7 @@ def run_trial(trial: Trial) -> Outcome | None:
     job += (f"seed={0 if kind else trial.seed}", "mode.steps=1", "mode.checkpoint_every=0", "cache_dir=null")
     step, references = _prepared(job, trial.arithmetic)
     device = ["device=simulated", f"device.arithmetic={trial.arithmetic}"]
-    fault = kind and _choose_fault(job, kind, trial)
+    fault = _choose_fault(job, kind, trial) if kind else None
     if kind and not fault:
         return None
     if fault:

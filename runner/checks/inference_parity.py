@@ -53,6 +53,7 @@ class InferenceParity:
             observe(expected),
             map(rerun, roundings(self._rules.format)),
             self._rules,
+            always_rerun=self._rules.format.is_narrow and self._batches == 1,
             when=f" in batch {self._batches}",
         )
         reference.write_state(after)

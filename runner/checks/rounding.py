@@ -26,6 +26,11 @@ class Format:
     smallest: float = 0.0  # the least number above zero, where values of a model may fall below it
     block: int = 1  # so many operands of a product share one exponent, and then have no hidden bit
 
+    @property
+    def is_narrow(self) -> bool:
+        """About 16 bits wide, so that rounding sets most limits."""
+        return self.floor > 0
+
 
 FORMATS: dict[Arithmetic, Format] = {
     "fp32": Format("fp32", 20),  # float32 devices differ in the order of their sums, which costs about three bits

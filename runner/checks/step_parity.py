@@ -79,6 +79,7 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
         (view.observe(*run_reference(rounding)) for rounding in roundings(rules.format)),
         rules,
         resolutions=view.resolutions,
+        always_rerun=rules.format.is_narrow,
         when=f" in step {before.step + 1}",
     )
     reference.write_state(carried)  # the reruns have changed it

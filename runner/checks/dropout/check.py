@@ -26,7 +26,7 @@ def check_randomness(
         notes.append(f"keep rates and scales were not measured: {why}")
     if trains:
         comparisons += masks_change(trains, step)
-    slope = slope_fits_gradient(trains, step) if trains and right_so_far and not rules.format.floor else []
+    slope = slope_fits_gradient(trains, step) if trains and right_so_far and not rules.format.is_narrow else []
     if not (comparisons or slope):
         return Finding.not_run(notes[0])
     notes += [] if slope else ["the slope of the loss could not be measured on the program that trains"]

@@ -69,7 +69,7 @@ def _check_part(
 
     replay = Replay(step.copy(), device)
     # Beside 16 bits, float32 is already the higher precision.
-    in_float32 = rules.format.bits < FINEST_BITS and not any(node.dtype in HALF_TYPES for node in nodes.values())
+    in_float32 = rules.format.is_narrow and not any(node.dtype in HALF_TYPES for node in nodes.values())
     expected = observe(replay.run(nullcontext() if in_float32 else Float64()))
     imitated = dataclasses.replace(rules.format, bits=min(rules.format.bits, FINEST_BITS))
     resolutions: dict[Subject, Resolution] = {
