@@ -32,6 +32,10 @@ def test_correct_randomness_passes(model, device):
     assert matches(*TRAIN, *custom(model), *device).checks["randomness"].passed
 
 
+def test_masks_that_change_less_than_the_format_holds_are_no_fault():
+    assert matches(*TRAIN, *custom("faint_dropout"), *simulated("bf16")).checks["randomness"].passed
+
+
 def test_the_legacy_exporters_dropout_passes():
     assert matches(*JOB, "mode.exporter=legacy").checks["randomness"].passed
 

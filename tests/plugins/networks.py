@@ -53,6 +53,10 @@ def every_dropout():
     return ConvNet(10, nn.Sequential(nn.Unflatten(1, (8, 3, 3)), nn.Dropout2d(0.1), Lambda(attend), drop_path))
 
 
+def faint_dropout():
+    return ConvNet(10, Lambda(lambda x: x + F.dropout(x) * 1e-6))
+
+
 def always_noisy():
     return ConvNet(10, Lambda(lambda x: x + torch.randn_like(x) / 10))
 

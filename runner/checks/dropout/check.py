@@ -25,7 +25,7 @@ def check_randomness(
         )
         notes.append(f"keep rates and scales were not measured: {why}")
     if trains:
-        comparisons += masks_change(trains, step)
+        comparisons += masks_change(trains, step, rules.format)
     slope = slope_fits_gradient(trains, step) if trains and right_so_far and not rules.format.is_narrow else []
     if not (comparisons or slope):
         return Finding.not_run(notes[0])

@@ -10,6 +10,7 @@ import torch
 
 from runner.checks.judging import Comparison, Subject
 from runner.checks.measuring import measure
+from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.eager import EagerExecutable
@@ -17,18 +18,27 @@ from runner.optimizer import Schedule
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
 STEPS = 8
+VISIBLE = 2  # units in the last place: a larger change survives rounding
 RATE = 2.0**10  # for reading a gradient from the weights, where the optimizer keeps none
 RISES = (1e-3, 3e-4)  # of the loss: far above its rounding in float32, and too small for its curvature to count
 LIMIT, SETTLED = 0.03, 0.01
 
 
-def masks_change(executable: Executable, step: Step) -> list[Comparison]:
-    """Nothing if it cannot be told: with few draws, as of a whole sample's branch, steps are often alike by chance."""
+def masks_change(executable: Executable, step: Step, number_format: Format) -> list[Comparison]:
+    """Nothing if it cannot be told: new masks may change the outputs by less than the format holds, or not at all."""
     with executable.restoring_state():
-        changes = len(_losses(executable, step, 2)) > 1 or len(_losses(executable, step, STEPS)) > 1
-    if not changes and len(_losses(EagerExecutable(step.copy()), step, STEPS)) < STEPS:
-        return []
-    subject = Subject("layer", "whether the loss differs between steps on the same batch", phase="forward")
+        first, *others = _outputs(executable, step, 2)
+        if not _change(first, others[0]):
+            others = _outputs(executable, step, STEPS - 2)
+    changes = any(_change(first, other) for other in others)
+    if not changes:
+        eager = [
+            {key: each[key] for key in first.keys() & each}
+            for each in _outputs(EagerExecutable(step.copy()), step, STEPS)
+        ]
+        if min(map(_change, eager, eager[1:])) < VISIBLE * 2.0**-number_format.bits:
+            return []
+    subject = Subject("layer", "whether the outputs differ between steps on the same batch", phase="forward")
     return [Comparison(subject, measure(torch.tensor(float(changes)), torch.tensor(1.0)), 0.0)]
 
 
@@ -43,9 +53,13 @@ def slope_fits_gradient(executable: Executable, step: Step) -> list[Comparison]:
     return [Comparison(subject, measure(torch.tensor(ratio), torch.tensor(1.0)), LIMIT)]
 
 
-def _losses(executable: Executable, step: Step, steps: int) -> set[float]:
+def _outputs(executable: Executable, step: Step, steps: int) -> list[Tensors]:
     outcomes = executable.run(BatchSource.repeating(step.sample), steps, schedule=Schedule(0.0))
-    return {float(outcome.outputs["loss"]) for outcome in outcomes}
+    return [outcome.outputs for outcome in outcomes]
+
+
+def _change(one: Tensors, other: Tensors) -> float:
+    return max(measure(other[key], x).error for key, x in one.items())
 
 
 def _settled_ratio(executable: Executable, step: Step) -> float | None:
@@ -56,7 +70,7 @@ def _settled_ratio(executable: Executable, step: Step) -> float | None:
 
         def loss_at(weights: Tensors) -> float:
             executable.write_state(State({**start.weights, **weights}, start.slots, start.step))
-            return _losses(executable, step, 1).pop()
+            return float(_outputs(executable, step, 1)[0]["loss"])
 
         loss, squares = float(outcome.outputs["loss"]), _dot(gradients, gradients)
         if not (squares and loss) or not abs(loss_at({}) / loss - 1) < RISES[-1] * SETTLED:
