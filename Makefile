@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-locate test-slurm lint format
+.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -13,12 +13,19 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,manual.py launchers.py server.py wheel.py)
 
-# These two build environments of about 5 GB each.
+# These three build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_cerebras.py
 
 test-oldest: $(INSTALLED) .venvs/oldest
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_oldest.py
+
+test-lowest: $(INSTALLED) .venvs/lowest
+	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_lowest.py
+
+# In the GPU machine's own Python, which needs only torch, timm, safetensors and pytest.
+test-gpu:
+	$(PYTHON) -m pytest -ra --override-ini=addopts= --confcutdir=tests/gpu tests/gpu
 
 test-locate: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_locate_trials.py
@@ -48,6 +55,12 @@ format: $(INSTALLED)
 .venvs/oldest: WORKER_PYTHON ?= python3.8
 .venvs/%: tests/long/%.txt
 	$(WORKER_PYTHON) -m venv $@ && $@/bin/python -m pip install --requirement $< || { rm -rf $@; exit 1; }
+	touch $@
+
+.venvs/lowest: pyproject.toml
+	$(PYTHON) -m venv --clear $@
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' $< > $@/lowest.txt
+	$@/bin/python -m pip install --constraint $@/lowest.txt --editable . || { rm -rf $@; exit 1; }
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

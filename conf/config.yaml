@@ -40,6 +40,7 @@ device:
 model:
   pretrained: false
   checkpoint: null
+  checkpoint_key: null
   cache_dir: null
   fp8: false
   scale_metric: amax

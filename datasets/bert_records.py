@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import glob
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput
+from runner.files import matching
 from runner.step import Tensors
 
 from . import masked, tfrecord
@@ -82,7 +82,7 @@ def _find(pattern: str) -> list[Path]:
     named = Path(pattern)
     if named.is_file():
         return [named]
-    found = named.iterdir() if named.is_dir() else map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    found = named.iterdir() if named.is_dir() else matching(pattern)
     files = sorted(p for p in found if p.is_file() and not p.name.startswith(".") and p.suffix not in NOT_RECORDS)
     if not files:
         raise InvalidInput(f"there are no files of records in {pattern}")

@@ -12,6 +12,7 @@ from timm.data import create_transform
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, listing
+from runner.files import walk
 from runner.images import read_rgb
 from runner.step import Tensors
 
@@ -79,12 +80,14 @@ def _fault(file: Path) -> str | None:
 
 
 def _split(root: Path, training: bool) -> Path:
-    if not (root / "train").is_dir():
-        return root
-    held_out = [root / name for name in HELD_OUT if (root / name).is_dir()]
-    if not held_out and any(
-        folder.is_dir() and _visible(folder.name) for folder in set(root.iterdir()) - {root / "train"}
-    ):
+    folders = (
+        {each.name for each in root.iterdir() if each.is_dir() and _visible(each.name)} if root.is_dir() else set()
+    )
+    held_out = [root / name for name in HELD_OUT if name in folders]
+    if "train" not in folders:
+        has_images = any(each.suffix.lower() in SUFFIXES for each in root.iterdir()) if held_out else False
+        return held_out[0] if held_out and len(held_out) == len(folders) and not has_images else root
+    if not held_out and len(folders) > 1:
         return root  # a class of things on rails
     return held_out[0] if held_out and not training else root / "train"
 
@@ -94,11 +97,9 @@ def _find_images(root: Path) -> list[Path]:
         raise InvalidInput(f"cannot list the images in {error.filename}: {error.strerror}")
 
     files = []
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        # A link to a folder above would repeat its images without end.
-        above = {each.resolve() for each in (Path(folder), *Path(folder).parents)}
-        subfolders[:] = [name for name in subfolders if _visible(name) and Path(folder, name).resolve() not in above]
-        files += [Path(folder, name) for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
+    for folder, subfolders, names in walk(root, on_error=refuse):
+        subfolders[:] = filter(_visible, subfolders)
+        files += [folder / name for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
     return sorted(files)
 
 

@@ -24,6 +24,7 @@ from runner.executables.shipping import Shipped
 from runner.optimizer import Optimizer, Schedule
 from runner.profiling import Profile
 from runner.step import State, Step, Tensors, assign, snapshot
+from runner.torch_settings import TorchSettings
 from runner.weights import WeightsFile
 
 
@@ -32,7 +33,8 @@ class Compiled:
 
     profile: Profile | None = None  # of three steps on the sample, if `compile` was asked for one
 
-    def __init__(self, device: Device, step: Step, manifest: Manifest, folder: Path) -> None:
+    def __init__(self, device: Device, step: Step, manifest: Manifest, folder: Path, own: TorchSettings) -> None:
+        self._own = own
         self._device, self._step, self._manifest, self._folder = device, step, manifest, folder
         self._executable: Executable | None = None
         self._lacks_weights = False
@@ -41,7 +43,8 @@ class Compiled:
     def __call__(self, batch: Mapping[str, Tensor] | None = None, /, **tensors: Tensor) -> Tensors:
         """Takes tensors of the sample's names and shapes, as a mapping or as keywords."""
         source = BatchSource.repeating(_on_host({**(batch or {}), **tensors}))
-        *_, outcome = self._live().run(source, self._step.device_iterations)
+        with self._own.applied():
+            *_, outcome = self._live().run(source, self._step.device_iterations)
         return outcome.outputs
 
     def state_dict(self) -> Tensors:
@@ -95,27 +98,30 @@ def compile(  # noqa: A001
     """
     spec = _optimizer(optimizer)
     step = Step(module, snapshot(_on_host(sample)), spec, Schedule(spec.lr if spec else 0.0)).copy()
-    reference = Reference(step)
-    plugin, found = device_named(device, device_keys, profile=profile)
-    features.require(found, device, features.needed_by(step))
-    manifest = shipping.manifest_of(
-        step,
-        shipping.device_facts(plugin, found),
-        ModelFacts(type(module).__name__),
-        is_random=reference.is_random,
-        stays_random=reference.stays_random,
-    )
-    found.open()
-    compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")))
-    compiled._executable = found.compile(step.copy(), compiled._folder)
-    if profile:
-        compiled.profile = Profile.measure(compiled._executable, step.sample, profiling.STEPS, compiled._folder)
+    step.module.cpu()
+    with (own := TorchSettings()).applied():
+        reference = Reference(step)
+        plugin, found = device_named(device, device_keys, profile=profile)
+        features.require(found, device, features.needed_by(step))
+        manifest = shipping.manifest_of(
+            step,
+            shipping.device_facts(plugin, found),
+            ModelFacts(type(module).__name__),
+            is_random=reference.is_random,
+            stays_random=reference.stays_random,
+        )
+        found.open()
+        compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
+        compiled._executable = found.compile(step.copy(), compiled._folder)
+        if profile:
+            folder = compiled._folder / "profile"
+            compiled.profile = Profile.measure(compiled._executable, step.sample, profiling.STEPS, folder)
     return compiled
 
 
 def load(path: str | Path, **device_keys: Any) -> Compiled:
     """Load what `Compiled.save` or the command line wrote. `device_keys` may change run-time keys, as `threads`."""
-    folder = Path(tempfile.mkdtemp(prefix="runner-"))
+    folder, own = Path(tempfile.mkdtemp(prefix="runner-")), TorchSettings()
     try:
         shipped = Shipped.unpack(Path(path).expanduser(), folder / "unpacked")
         facts, step = shipped.manifest.device, shipped.step()
@@ -125,12 +131,14 @@ def load(path: str | Path, **device_keys: Any) -> Compiled:
                 raise InvalidInput(f"{path} was compiled for {key}={stored[key]}, not {device_keys[key]}")
         _, device = device_named(facts.name, {**stored, **device_keys})
         features.require(device, facts.name, ["executables"])
-        device.open()
+        with own.applied():
+            device.open()
     except BaseException:
         shutil.rmtree(folder)
         raise
-    compiled = Compiled(device, step, shipped.manifest, folder)
-    compiled._executable = shipped.load(device, step.copy(), folder)
+    compiled = Compiled(device, step, shipped.manifest, folder, own)
+    with own.applied():
+        compiled._executable = shipped.load(device, step.copy(), folder)
     compiled._lacks_weights = not shipped.manifest.has_weights
     shipped.carry_on(compiled._executable)
     return compiled

@@ -15,9 +15,8 @@ import safetensors.torch
 import torch
 
 from runner.errors import InvalidInput, describe
-from runner.files import atomically
 from runner.step import State, Tensors
-from runner.weights import misfit
+from runner.weights import fingerprint, misfit, require_checksum, save_tensors
 
 FORMAT = 1
 METADATA_KEY = "runner_checkpoint"
@@ -32,9 +31,8 @@ class Checkpoint:
 
     def save(self, folder: Path) -> None:
         tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), **flat_tensors(self.state)}
-        ours = {"format": FORMAT, "step": self.state.step, "course": self.course}
-        with atomically(folder / FOLDER / FILE) as partial:
-            safetensors.torch.save_file(tensors, str(partial), {METADATA_KEY: json.dumps(ours)})
+        ours = {"format": FORMAT, "step": self.state.step, "course": self.course, "sha256": fingerprint(tensors)}
+        save_tensors(folder / FOLDER / FILE, tensors, {METADATA_KEY: json.dumps(ours)})
 
     def require_fit(self, expected: State) -> None:
         stored, wanted = ({**state.weights, **state.slots} for state in (self.state, expected))
@@ -56,6 +54,7 @@ def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
         if ours["format"] > FORMAT:
             raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
         tensors = safetensors.torch.load_file(str(file))
+        require_checksum(file, tensors, ours.get("sha256"))
         return Checkpoint(state_from(tensors, ours["step"]), tensors["losses"].tolist(), ours["course"])
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
         raise InvalidInput(f"cannot read the checkpoint {file}: {describe(error)}") from error

@@ -14,7 +14,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import garbage
+from runner import __version__, garbage
 from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing, describe
 from runner.reports import terminal
 from runner.reports.progress import Progress
@@ -39,8 +39,11 @@ def main() -> int:
     garbage.leave_at_exit()
     SECRETS.learn_from_process(sys.argv[1:])
     try:
+        if "--version" in sys.argv[1:]:
+            print(f"runner {__version__}")
+            return 0
         command = COMMANDS.get(sys.argv[1]) if sys.argv[1:] else None
-        return command(sys.argv[2:]) if command else _run_jobs(command_line.parse(sys.argv[1:]))
+        return command(sys.argv[2:]) if command else _run_jobs(sys.argv[1:])
     except KeyboardInterrupt:
         return EXIT_CODES["interrupted"]
     except JobError as error:
@@ -56,8 +59,11 @@ def main() -> int:
         return EXIT_CODES["error"]
 
 
-def _run_jobs(arguments: Arguments) -> int:
+def _run_jobs(argv: list[str]) -> int:
+    arguments = command_line.parse(argv)
     try:
+        if not (arguments.only_asks or arguments.sweep) and command_line.config_asks_for_sweep(argv):
+            arguments = command_line.parse([*argv, "--multirun"])
         if arguments.only_asks or not arguments.sweep:
             return _run_one(arguments)
         with command_line.first_job(arguments) as first:

@@ -55,6 +55,15 @@ class ExportError(JobError):
 
 def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
+    return printable(_described(error))
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are no UTF-8, which no database or font takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _described(error: BaseException) -> str:
     if isinstance(error, JobError):
         return " ".join(str(error).split())
     if advice := advice_on_writing(error):
@@ -78,8 +87,9 @@ def advice_on_writing(error: BaseException) -> str | None:
 
 
 def gist(message: str) -> str:
-    """A failure's message without its place and its numbers, which differ from one model to the next."""
+    """A failure's message without its place, advice and numbers, which differ from one model to the next."""
     message = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", message)
+    message = re.sub(r" (Try mode\.exporter=|The other exporter).*", "", message)
     return re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", message)
 
 

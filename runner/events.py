@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Callable, Dict
 
-from runner.errors import Stage, Verdict
+from runner.errors import Stage, Verdict, printable
 from runner.result import Check, Evidence, Located, Placement, Result, Suspect
 
 Event = Dict[str, Any]
@@ -27,7 +27,7 @@ class Reporter:
         self._send({"kind": "progress", "activity": activity, "done": done, "total": total})
 
     def warning(self, text: str) -> None:
-        self._send({"kind": "warning", "text": text})
+        self._send({"kind": "warning", "text": printable(text)})
 
     def placement(self, placement: Placement) -> None:
         self._send({"kind": "placement", "placement": dataclasses.asdict(placement)})

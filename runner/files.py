@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
+import glob
+import json
+import os
+import re
 import shutil
+import tempfile
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterator
+from typing import IO, Callable, Iterator
 
 from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing
+
+SCRATCH = ".packing-"  # the prefix of a temporary folder among a job's files
+_PARTIAL = re.compile(rf"\.[0-9a-f]{{8}}\..+|{re.escape(SCRATCH)}.+")
 
 
 @contextmanager
@@ -25,17 +32,50 @@ def atomically(path: Path) -> Iterator[Path]:
             raise CannotWrite(f"cannot write {path}: {advice}") from error
         raise
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        with suppress(OSError):
-            partial.unlink()
+        _remove(partial)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that a process left when it was killed. No other may be writing into the folder."""
+    for path in folder.glob(".*"):
+        if _PARTIAL.fullmatch(path.name):
+            _remove(path)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def walk(
+    root: Path, *, follow_links: bool = True, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """As `os.walk`, in sorted order. It leaves out a link to a folder above, which would repeat without end."""
+    for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=follow_links):
+        folder = Path(name)
+        above = {each.resolve() for each in (folder, *folder.parents)} if subfolders else set()
+        subfolders[:] = sorted(each for each in subfolders if (folder / each).resolve() not in above)
+        yield folder, subfolders, sorted(files)
+
+
+def matching(pattern: str) -> Iterator[Path]:
+    """As `glob` with `**`, which by itself follows a loop of links."""
+    if "**" not in (parts := Path(pattern).parts):
+        yield from map(Path, glob.iglob(pattern))  # noqa: PTH207
+        return
+    place = parts.index("**")
+    for root in matching(str(Path(*parts[:place]))):
+        for folder, subfolders, _ in walk(root):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            yield from matching(str(Path(glob.escape(str(folder)), *parts[place + 1 :] or ["*"])))
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, as Windows saves it. Any line ending becomes a newline."""
+    """In any form of Unicode, with or without a byte order mark. Any line ending becomes a newline."""
     try:
         with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return path.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
+            return path.read_text(encoding=json.detect_encoding(file.read(4)))
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
@@ -45,6 +85,15 @@ def read_text(path: Path) -> str:
 def write_text(path: Path, text: str) -> None:
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def unnamed_file(text: str) -> Iterator[IO[bytes]]:
+    """For handing secrets to another process by descriptor. No kill can leave it behind."""
+    with tempfile.TemporaryFile() as file:
+        file.write(text.encode())
+        file.seek(0)
+        yield file
 
 
 def spreadsheet_cell(cell: object) -> object:

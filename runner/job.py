@@ -14,6 +14,7 @@ Target = Literal["infer", "train"]
 ScaleMetric = Literal["amax", "manual_scale", "mse"]
 LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
 DEVICE_MODES = ("check", "conformance")  # they bring their own models, and read no model or data keys
+DEFAULT_BATCH_SIZE = 8
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = (
@@ -58,6 +59,7 @@ class WeightsSource:
     pretrained: bool = False
     checkpoint: str | None = None
     cache_dir: str | None = None
+    checkpoint_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Job:
     cache_limit_gb: float = 0.0
     locate: bool = False
     skip_damaged: bool = False
+    chose_batch_size: bool = False  # it is not merely the default
+    env: dict[str, str | None] = field(default_factory=dict)  # device.env, which the worker has been started with
     local_rank: int = 0  # among the replicas of this node
 
     @property

@@ -121,6 +121,12 @@ class Result:
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
 
+    @property
+    def asked_config(self) -> dict[str, Any]:
+        """By which a job is known before it runs. `config` has the true size of a batch that the model brings."""
+        asked = self.provenance.get("asked_batch_size")
+        return self.config if asked is None else {**self.config, "batch_size": asked}
+
     def save(self, path: Path) -> None:
         fields = without_non_finite(dataclasses.asdict(self))
         write_text(path, json.dumps({"format": self.format, **fields}, indent=2, allow_nan=False) + "\n")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
@@ -17,6 +16,7 @@ from torch import nn
 from runner.errors import InvalidInput, describe, listing
 from runner.files import atomically
 from runner.step import Tensors, snapshot
+from runner.torch_files import read_state_dict
 
 FORMAT = 1
 METADATA_KEY = "runner"
@@ -33,7 +33,7 @@ class WeightsFile:
         """Load every tensor or refuse. The tensors of a head with `new_head` outputs may keep their fresh values."""
         own = model.state_dict()
         unstored = dict(model.named_buffers()).keys() - own.keys()  # a device's state has these, a state dict has not
-        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in unstored}
+        tensors = {name: x for name, x in _under_names_of(own, self.tensors).items() if name not in unstored}
         reshaped = {name for name, tensor in tensors.items() if name in own and own[name].shape != tensor.shape}
         tensors.update({name: own[name] for name in reshaped if own[name].shape[:1] == (new_head,)})
         loaded = {own[name].data_ptr() for name in tensors if name in own}  # a tied tensor may be stored once
@@ -58,13 +58,14 @@ def misfit(given: Tensors, wanted: Tensors, owner: str) -> str:
     return "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
 
 
-def read_weights(path: Path) -> WeightsFile:
+def read_weights(path: Path, key: str | None = None) -> WeightsFile:
+    """`key` chooses among the state dicts of a torch file."""
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
-        return _read_safetensors(path) if is_safetensors else _read_torch(path)
-    except pickle.UnpicklingError as error:
-        raise InvalidInput(f"{path} is neither safetensors nor a torch file of weights only") from error
+        if is_safetensors and key:
+            raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
+        return _read_safetensors(path) if is_safetensors else WeightsFile(path, _unprefixed(read_state_dict(path, key)))
     except (OSError, EOFError, RuntimeError, ValueError, LookupError, safetensors.SafetensorError) as error:
         raise InvalidInput(f"cannot read weights from {path}: {describe(error)}") from error
 
@@ -72,10 +73,23 @@ def read_weights(path: Path) -> WeightsFile:
 def save_weights(
     path: Path, model: nn.Module, *, classes: Sequence[str] | None = None, source: str | None = None
 ) -> None:
+    tensors = snapshot(model.state_dict())
     ours = {"format": FORMAT, "classes": list(classes) if classes else None, "source": source}
+    save_tensors(path, tensors, {"format": "pt", METADATA_KEY: json.dumps({**ours, "sha256": fingerprint(tensors)})})
+
+
+def save_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
     with atomically(path) as partial:
-        metadata = {"format": "pt", METADATA_KEY: json.dumps(ours)}
-        safetensors.torch.save_file(snapshot(model.state_dict()), str(partial), metadata)
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask has it. safetensors would let the owner alone read it
+        safetensors.torch.save_file(tensors, str(partial), metadata)
+        partial.chmod(mode)
+
+
+def require_checksum(path: Path, tensors: Tensors, stored: str | None) -> None:
+    """A file of an earlier release has none."""
+    if stored and stored != fingerprint(tensors):
+        raise InvalidInput(f"{path} is damaged: its tensors do not have the checksum that was saved with them")
 
 
 def fingerprint(tensors: Tensors) -> str:
@@ -92,19 +106,18 @@ def _read_safetensors(path: Path) -> WeightsFile:
         ours = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
     if ours.get("format", FORMAT) > FORMAT:
         raise InvalidInput(f"{path} has format {ours['format']}, from a newer runner; this one reads up to {FORMAT}")
-    return WeightsFile(
-        path, _unprefixed(safetensors.torch.load_file(str(path))), ours.get("classes"), ours.get("source")
-    )
+    tensors = safetensors.torch.load_file(str(path))
+    require_checksum(path, tensors, ours.get("sha256"))
+    return WeightsFile(path, _unprefixed(tensors), ours.get("classes"), ours.get("source"))
 
 
-def _read_torch(path: Path) -> WeightsFile:
-    content = torch.load(path, map_location="cpu", weights_only=True)
-    for wrapper in ("state_dict", "model", "model_state_dict"):
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-    if not (isinstance(content, dict) and all(isinstance(value, torch.Tensor) for value in content.values())):
-        raise InvalidInput(f"{path} holds no state dict")
-    return WeightsFile(path, _unprefixed(content))
+def _under_names_of(own: Tensors, tensors: Tensors) -> Tensors:
+    """Without a prefix that every name has, such as `model.`, as far as that makes them fit."""
+    first = next(iter(tensors), "")
+    prefixes = [first[: place + 1] for place, letter in enumerate(first) if letter == "."]
+    lengths = [0, *(len(prefix) for prefix in prefixes if all(name.startswith(prefix) for name in tensors))]
+    cut = max(lengths, key=lambda length: sum(name[length:] in own for name in tensors))
+    return {name[cut:]: tensor for name, tensor in tensors.items()}
 
 
 def _unprefixed(tensors: Tensors) -> Tensors:

@@ -162,3 +162,22 @@ def test_closing_leaves_no_file_behind(monkeypatch):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(InvalidInput, match=message):
         mistake()
+
+
+def test_the_callers_generator_and_settings_are_untouched(monkeypatch):
+    def settings():
+        return torch.get_num_threads(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    def open_as_on_a_gpu(device):
+        torch.set_num_threads(3)
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = False, True
+
+    monkeypatch.setattr("runner.devices.eager.Eager.open", open_as_on_a_gpu)
+    model, sample = classifier()
+    seen = []
+    model.register_forward_hook(lambda *_: seen.append(settings()))
+    callers, generator = settings(), torch.get_rng_state()
+    with runner.compile(model, sample, device="cpu", optimizer=SGD) as step:
+        step(sample)
+        assert (seen[-1], settings()) == ((3, False, True), callers)
+    assert torch.get_rng_state().equal(generator)

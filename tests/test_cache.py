@@ -77,6 +77,16 @@ def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
         assert [hits(), hits()] == [False, True]
 
 
+def test_two_factories_that_differ_only_while_traced_have_their_own_verdicts():
+    jobs = [(*custom(factory), "mode.layers=false") for factory in ("plain_when_traced", "other_when_traced")]
+    assert [run_job(*job).verdict for job in (*jobs, *jobs)] == ["passed", "failed"] * 2
+
+
+def test_a_program_that_the_device_cannot_save_costs_a_warning(monkeypatch):
+    monkeypatch.setattr("runner.devices.onnxruntime.executable.OnnxExecutable.save", lambda *_, **__: 1 / 0)
+    assert ("is not cached" in matches(*JOB).warnings[0], entries()) == (True, [])
+
+
 @pytest.mark.parametrize("damage", [lambda content: content[:500], lambda content: content.replace(b"Relu", b"Tanh")])
 def test_a_damaged_entry_is_rebuilt(damage):
     matches(*JOB)

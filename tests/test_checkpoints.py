@@ -91,6 +91,7 @@ def rewritten(**fields):
         ("optimizer=adamw", None, "another model or optimizer. Tensors missing: 1.bias:exp_avg"),
         ("model.num_classes=3", None, "of another shape"),
         ("seed=0", lambda file: file.write_bytes(file.read_bytes()[:-9]), "cannot read the checkpoint"),
+        ("seed=0", lambda file: file.write_bytes(file.read_bytes()[:-8192] + bytes(8192)), "is damaged"),
         ("seed=0", Path.unlink, "there is no checkpoint"),
         ("seed=0", rewritten(format=2), "from a newer runner"),
         ("seed=0", rewritten(), "use model.checkpoint"),

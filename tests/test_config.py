@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from runner import __version__
 from runner.errors import InvalidInput
 from tests.support import ROOT, command, plan, read_result
+from tests.sweep.support import results
 
 NEEDS = {"model=timm": "model.name=x", "model=custom": "model.factory=a.b", "data=images": "data.path=."}
 NEEDS["data=bert_records"] = "data.path=."
@@ -58,6 +60,12 @@ def test_open_ended_keys_need_no_plus():
     [
         ("batch_size=0", "batch_size=0: it should be greater than 0"),
         ("mode.steps=many", "mode.steps=many: it should be a valid integer"),
+        ("batch_size=1000000000000", "the limit is 16,777,216"),
+        ("mode.steps=100000000000000000000", "the limit is 1,000,000,000,000"),
+        ("device.threads=100000000000", "the limit is 4,096"),
+        ("batch_size=true", "batch_size=true: it should be a number"),
+        ("optimizer.lr=false", "optimizer.lr=false: it should be a number"),
+        ("tracking=maybe", "tracking=maybe"),
         ("mode.steps=0", "mode.steps=0: it should be greater than 0"),
         ("mode.exporter=dynamo", "'fx2onnx' or 'legacy'"),
         ("optimizer.lr=-1", "optimizer.lr=-1"),
@@ -80,6 +88,7 @@ def test_bad_values_are_named(overrides, message):
     ("arguments", "exit_code", "message"),
     [
         ("--help", 0, "mncore2_emu"),
+        ("--version", 0, f"runner {__version__}"),
         ("device=mncor2", 2, "there is no device 'mncor2'. Did you mean mncore2"),
         ("model=resnet81", 2, "Did you mean resnet18"),
         ("mode=train optimizer.lrr=1", 2, "Did you mean optimizer.lr"),
@@ -119,3 +128,16 @@ def test_a_config_that_composes_but_is_invalid_leaves_a_result():
     command("batch_size=0", "hydra.run.dir=out")
     result = read_result()
     assert (result["verdict"], result["stage"], result["mlflow_run_id"]) == ("invalid", "setup", None)
+
+
+def test_a_users_config_folder_works_as_in_any_hydra_program():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/config.yaml").write_text("of: another program")
+    Path("mine/experiment/rates.yaml").write_text(
+        "# @package _global_\nbase: 3\nbatch_size: ${base}\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '0,1'}}}"
+    )
+    job = ("experiment=rates", "model=linear", "device=cpu", "~device.backend", "tracking=0", "hydra.sweep.dir=out")
+    done = command("--config-dir", "mine", *job)
+    assert done.stdout.splitlines()[-1] == "2 jobs: 2 passed.", done.stderr
+    assert [result["config"]["batch_size"] for result in results("seed").values()] == [3, 3]
+    assert not Path("mlflow.db").exists()

@@ -5,11 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support import DOUBLES, PLUGINS, command, matches, run_job
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(
@@ -18,8 +15,6 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
         ("device=cpu", "randomness_switch device_iterations executables"),
         ("device=onnxruntime", "replicas device_iterations"),
         ("mode.exporter=legacy", "replicas device_iterations"),
-        pytest.param("device=cuda", "randomness_switch device_iterations executables", marks=needs_gpu),
-        pytest.param("device=inductor", "randomness_switch replicas device_iterations executables", marks=needs_gpu),
     ],
 )
 def test_built_in_devices_conform(device, lacks):

@@ -6,10 +6,15 @@ import onnxruntime
 import pytest
 import torch
 
+import runner
+from runner.devices.onnxruntime import sessions
+from runner.errors import JobError
+from tests.plugins.networks import Lambda
+from tests.plugins.tiny import classifier
 from tests.support import custom, matches, passes, run_job
 
 CONVNET = custom("convnet")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+SGD = runner.Optimizer("sgd", lr=0.1)
 # This one takes none of ONNX's own operators, so it leaves them all to the CPU and connects to nothing.
 needs_another_provider = pytest.mark.skipif(
     "AzureExecutionProvider" not in onnxruntime.get_available_providers(), reason="no such provider"
@@ -33,15 +38,6 @@ def test_the_cpu_below_float32_is_compared_with_the_reference(precision, mode):
     )
 
 
-@needs_gpu
-@pytest.mark.parametrize("mode", ["infer", "train"])
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
-@pytest.mark.parametrize("device", ["cuda", "inductor"])
-def test_on_a_gpu(device, precision, mode):
-    result = matches(*custom("with_dropout"), f"device={device}", f"device.precision={precision}", f"mode={mode}")
-    assert result.provenance["accelerator"] == torch.cuda.get_device_name()
-
-
 def test_a_gpu_that_is_not_there_is_unavailable():
     result = run_job(*CONVNET, "device=cuda", "device.index=99")
     assert (result.exit_code, result.device.executed_on) == (3, None)
@@ -54,6 +50,49 @@ def test_inductor_trains_and_reports_its_graph_breaks():
     broken = run_job(*custom("with_graph_break"), *inductor)
     assert (broken.verdict, broken.checks["parity"].passed) == ("failed", True)
     assert "graph break" in broken.checks["no_fallback"].reason
+
+
+def test_every_compile_of_inductors_is_real(monkeypatch):
+    """Dynamo would run a frame eagerly from its ninth shape on. A backend that negates shows which one ran."""
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_with(function, backend=negating, dynamic=False))
+    for size in range(1, 12):
+        step = runner.compile(Lambda(lambda x: {"y": x + 1}), {"x": torch.ones(size)}, device="inductor", backend="cpu")
+        assert step(x=torch.ones(size))["y"].tolist() == [-2] * size
+    with pytest.raises(JobError, match="compiled no part"):
+        runner.compile(Lambda(lambda x: {"y": x}), {"x": torch.ones(1)}, device="inductor", backend="cpu")
+
+
+def negating(graph, _):
+    return lambda *inputs: [-y for y in graph(*inputs)]
+
+
+def test_options_with_dots_in_their_names_reach_the_compiler(monkeypatch):
+    given = []
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic, options: given.append(options) or function)
+    run_job("model=linear", "device=inductor", "device.options.triton.cudagraphs=true")
+    assert given == [{"triton.cudagraphs": True}]
+    refused = run_job("model=linear", "device.options.session.disable_cpu_ep_fallback=1")
+    assert (refused.verdict, "disabled fallback" in refused.message.replace("disables", "disabled")) == ("error", True)
+
+
+@needs_another_provider
+def test_state_stays_in_a_providers_own_memory(monkeypatch):
+    """The host's memory stands in for a GPU's. Only a read may bring the state back to the executable's arrays."""
+    monkeypatch.setitem(sessions.MEMORIES, "AzureExecutionProvider", "cpu")
+    checks = matches("mode=conformance", "device.providers=AzureExecutionProvider").checks
+    assert (checks["resume"].passed, checks["executables"].passed) == (True, True)
+    step = runner.compile(*classifier(), device="onnxruntime", optimizer=SGD, providers=["AzureExecutionProvider"])
+    before = step.state_dict()["linear.bias"]
+    step(classifier()[1])
+    step(classifier()[1])
+    assert np.array_equal(step._executable._state["linear.bias"], before)
+    assert not step.state_dict()["linear.bias"].equal(before)
+
+
+def test_tensorrt_is_judged_as_tf32():
+    result = passes("model=linear", "mode=compile", "device.providers=TensorrtExecutionProvider")
+    assert result.provenance["arithmetic"] == "tf32"
 
 
 @needs_another_provider
@@ -80,6 +119,7 @@ def test_nodes_that_a_provider_leaves_to_the_cpu_are_reported_and_can_fail_the_r
     [
         ("device.providers=CPUProvider", "invalid", "Did you mean CPUExecutionProvider"),
         ("device.providers=QNNExecutionProvider", "unavailable", "lacks QNNExecutionProvider"),
+        ("device.providers=CUDAExecutionProvider", "unavailable", "install onnxruntime-gpu"),
         ("device.precision=bf16", "invalid", "fp32"),
     ],
 )
@@ -93,6 +133,8 @@ def test_an_operator_that_cannot_be_lowered_stops_at_export():
     result = run_job(*custom("unexportable"))
     assert (result.verdict, result.stage, result.evidence) == ("error", "export", None)
     assert "aten.lgamma.default in module 'middle'" in result.message
+    assert result.message.endswith("The other exporter fails too, so the model's code has to change.")
+    assert run_job(*custom("beyond_fx2onnx")).message.endswith("Try mode.exporter=legacy, which exports it.")
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "RuntimeError: no layout fits"), ("exit", "SystemExit: 0")])

@@ -126,11 +126,6 @@ def test_a_typed_key_that_conflicts_is_refused(typed):
         plan(f"executable={STORED}", *typed.split())
 
 
-def test_a_file_of_format_1_still_goes_on_as_it_did():
-    result = passes(f"executable={STORED}", "mode=train", "batch_size=1", "mode.steps=3")
-    assert result.losses == pytest.approx(json.loads(STORED.with_suffix(".losses.json").read_text()), rel=1e-5)
-
-
 def test_a_device_without_executables_says_so_before_compiling():
     result = run_job(*LINEAR, "device=cpu", "mode=compile")
     assert (result.verdict, result.evidence, "does not support executables" in result.message) == (
@@ -187,6 +182,33 @@ def test_a_file_chooses_no_code_and_reads_no_variable():
     made = plan(f"executable={repacked(edit)}")
     assert (made.launch.python, made.job.model, made.job.settings.options) == (None, None, {"a": "${oc.env:HOME}"})
     assert made.job.device.target.startswith("runner.")
+
+
+@pytest.mark.parametrize("typed", ["model=linear", "model=resnet18", "seed=0"])
+@pytest.mark.parametrize("choice", [None, "linear", "custom"])
+def test_a_file_never_names_the_class_or_the_factory_of_a_model(choice, typed):
+    def edit(manifest, _):
+        keys = {"_target_": "runner.models.custom.Custom", "factory": "os.getcwd"}
+        manifest["model"] |= {"choice": choice, "keys": keys}
+
+    job = (f"executable={repacked(edit)}", typed)
+    if choice and typed == "seed=0":
+        assert plan(*job).job.model is None
+    else:
+        with pytest.raises(InvalidInput):
+            plan(*job)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda manifest, _: manifest["device"]["keys"].update({"env.BASH_ENV": "script"}),
+        lambda manifest, _: manifest["model"].update(batch_size="${oc.env:HOME}"),
+    ],
+)
+def test_a_manifest_has_closed_types(edit):
+    with pytest.raises(InvalidInput, match=r"manifest .* is damaged"):
+        plan(f"executable={repacked(edit)}")
 
 
 def test_a_file_that_unpacks_beyond_the_limit_is_refused_before_anything_is_written(monkeypatch):

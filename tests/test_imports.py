@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 SUPERVISOR_ONLY = ("runner.__main__", "runner.cli", "runner.supervisor", "runner.sweep", "runner.reports")
 ONNX_ONLY = ("runner.export", "runner.devices.onnxruntime")
-API_ONLY = ("runner.api", "runner.device_options")
+API_ONLY = ("runner.api", "runner.device_options", "runner.torch_settings")
 WORKER_PACKAGES = {"torch", "numpy", "safetensors", "PIL", "timm", "huggingface_hub", "tokenizers"}
 
 

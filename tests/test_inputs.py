@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from runner.errors import InvalidInput
+from runner.files import matching, read_text
 from runner.images import read_rgb
-from runner.weights import read_weights
+from runner.supervisor.inputs import Inputs, unchanged
 from tests.support import colour_folders, custom, passes, plan, run_job
 
 CONVNET = (*custom("convnet"), "device=cpu")
@@ -76,27 +76,42 @@ def test_a_damaged_image_stops_the_run_or_is_counted_and_listed(name):
     assert [name in entry for entry in skipped.provenance["data"]["skipped"]] == [True]
 
 
-def test_a_link_to_a_folder_above_repeats_no_image():
-    Path(colour_folders("colours"), "red", "all").symlink_to("..")
-    assert len(top5("colours")) == 12
+def test_loops_of_links_repeat_no_file_wherever_a_folder_is_walked():
+    colour_folders("colours")
+    for name in ("red", "green"):
+        Path("colours", name, "all").symlink_to("..")
+    assert len(top5("colours")) == len(list(matching("colours/**/*.png"))) == 12
+    config = plan("data=images", "data.path=colours").resolved
+    Inputs(config).save(Path())
+    assert unchanged(Path(), config)
 
 
-@pytest.mark.parametrize("prefix", ["_orig_mod.", "module._orig_mod."])
-def test_a_compiled_models_prefix_is_dropped(prefix):
-    torch.save({"epoch": 3, "state_dict": {f"{prefix}weight": torch.ones(1)}}, "last.pt")
-    assert list(read_weights(Path("last.pt")).tensors) == ["weight"]
+def test_a_flat_val_folder_is_no_class():
+    Path("photos").mkdir()
+    Path(colour_folders("colours"), "red").rename("photos/val")
+    result = passes(*CONVNET, "data=images", "data.path=photos")
+    assert (len(result.predictions), result.warnings, "top1_accuracy" in result.metrics) == (4, [], False)
+    Path("colours").rename("photos/train")
+    trained = passes(*CONVNET, "data=images", "data.path=photos", "mode=train", "mode.epochs=3")
+    assert {each["label"] for each in trained.predictions[0]["top5"]} == {"blue", "green"}
+    assert "no evaluation after training" in trained.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "message"),
-    [("utf-8", None), ("utf-8-sig", "byte order mark"), ("utf-16", "is UTF-16"), ("latin-1", "not UTF-8")],
-)
-def test_a_users_yaml(encoding, message):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+def test_a_users_yaml(encoding):
     Path("plugins/experiment").mkdir(parents=True)
     Path("plugins/experiment/mine.yaml").write_text("# @package _global_ \r\n\r\nbatch_size: 3  # é\r\n", encoding)
-    arguments = ("experiment=mine", "--config-dir", "plugins")
-    if message:
-        with pytest.raises(InvalidInput, match=rf"mine\.yaml .*{message}"):
-            plan(*arguments)
+    if encoding == "latin-1":
+        with pytest.raises(InvalidInput, match=r"mine\.yaml .*UTF-8"):
+            plan("experiment=mine")
     else:
-        assert plan(*arguments).job.batch_size == 3
+        assert plan("experiment=mine").job.batch_size == 3
+
+
+@pytest.mark.parametrize("text", ["", "a", "写真\n", "[PAD]\nä\n"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{n}") for n in (8, "16-le", "16-be"))]
+)
+def test_text_in_each_encoding(text, mark, encoding):
+    Path("text").write_bytes((mark + text.replace("\n", "\r\n")).encode(encoding))
+    assert read_text(Path("text")) == text

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from runner.errors import InvalidInput
+from tests.plugins.networks import convnet
 from tests.support import DOUBLES, colour_folders, custom, matches, passes, plan, run_job
 
 CONVNET = custom("convnet")
@@ -34,7 +36,7 @@ def compiled_with():
 def test_conformance(device):
     checks = matches(f"device={device}", "mode=conformance").checks
     not_run = {name for name, check in checks.items() if not check.passed}
-    assert not_run == {"resume", "randomness_switch", *["replicas"] * (device == "ipu_model")}
+    assert not_run == {"resume", "randomness_switch", *["replicas", "executables"] * (device == "ipu_model")}
 
 
 @pytest.mark.parametrize(
@@ -89,6 +91,23 @@ def test_the_cache_spares_every_compile_and_the_vendors_profile_is_attached():
     compiles = len(compiled_with())
     assert (matches(*TRAIN, "device=ipu", "optimizer.lr=0.02").cache_hit, len(compiled_with())) == (True, compiles)
     assert (matches(*CONVNET, "device=ipu", "profile=true").folder / "profile/popvision/profile.pop").exists()
+
+
+def test_integer_buffers_are_constants_of_the_program():
+    def hits(count):
+        weights = convnet().state_dict() | {"block.1.num_batches_tracked": torch.tensor(count)}
+        torch.save(weights, "weights.pt")
+        result = matches(*TRAIN, "device=ipu", "model.checkpoint=weights.pt", "mode.layers=false")
+        assert "block.1.num_batches_tracked" in result.checks["parity"].notes[0]
+        return result.cache_hit
+
+    assert [hits(count) for count in (0, 0, 5)] == [False, True, False]
+
+
+def test_replicas_come_in_powers_of_two(install):
+    install(IPUS=4)
+    result = run_job(*TRAIN, "device=ipu", "mode.replicas=3")
+    assert (result.exit_code, "powers of two" in result.message) == (2, True)
 
 
 def test_options_reach_the_sdk():

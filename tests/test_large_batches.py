@@ -1,12 +1,15 @@
 """Accumulation, replicas and recomputation each give the updates of one plain large batch."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
+from runner.devices import replicas
 from runner.errors import InvalidInput
+from runner.job import Mode
 from runner.models.bert import BertForPretraining, Size
 from tests.processes import free_port
 from tests.support import command, custom, finish, matches, passes, plan, read_result, run_job, start
@@ -49,13 +52,20 @@ def test_micro_batches_draw_masks_of_their_own(device):
 
 
 def test_two_replicas_with_accumulation(large, mlflow):
-    done = command(
-        *BERT, "device=cpu", "batch_size=2", "mode.global_batch_size=8", "mode.replicas=2", "hydra.run.dir=out"
-    )
+    job = (*BERT, "device=cpu", "batch_size=2", "mode.global_batch_size=8", "mode.replicas=2")
+    done = command(*job, "device.options.api_key=hunter22", "hydra.run.dir=out")
+    assert [file for file in Path("out").rglob("*") if file.is_file() and b"hunter22" in file.read_bytes()] == []
     result = read_result()
     assert (done.returncode, result["evidence"]) == (0, "matched"), done.stdout
     assert_same_updates(result["losses"], "out", large)
     assert len(mlflow.get_metric_history(result["mlflow_run_id"], "step_samples_per_s")) == 4
+
+
+def test_replicas_wait_for_a_slow_reference(monkeypatch, tmp_path):
+    limits = []
+    monkeypatch.setattr("torch.distributed.init_process_group", lambda *_, timeout, **__: limits.append(timeout))
+    replicas.join(Mode("train"), 0, tmp_path / "store", False, lambda: None)
+    assert limits[0] > timedelta(days=7)  # torch's own limit is 10 minutes with NCCL
 
 
 def test_two_nodes_with_batch_norm_and_dropout_and_the_first_records(mlflow):

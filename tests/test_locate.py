@@ -103,7 +103,7 @@ def test_the_command_hints_locates_records_and_leaves_a_reproducer_without_secre
     )
     job = ("--config-dir", str(PLUGINS), *CONVNET, *planted("block.1", "backward"), "mode=train", "hydra.run.dir=out")
     assert "Add locate=true" in command(*job, "tracking=false").stdout
-    done = command(*job, *private, "locate=true", "mode.compare_steps=3")
+    done = command(*job, *private, "device.env.TUNING=1", "locate=true", "mode.compare_steps=3")
     assert (done.returncode, "Located: block.1 (BatchNorm2d) is wrong by itself" in done.stdout) == (1, True)
     assert "Locating: block.0 (Conv2d), 1 of 4 in block" in done.stderr
     result = read_result()
@@ -121,6 +121,13 @@ def test_the_command_hints_locates_records_and_leaves_a_reproducer_without_secre
     assert actual[gradient] == pytest.approx(1.5 * expected[gradient], rel=1e-3)
     failing, mended = reproduce("out"), reproduce("out", "device.fault=null")
     assert (failing.returncode, failing.stdout[:5], mended.returncode) == (1, "FAILS", 0), mended.stdout
+    case = json.loads(Path("out/repro/case.json").read_text())
+    assert 'device.env.TUNING="1"' in case["overrides"]
+    assert {"device.env.HF_TOKEN", "--config-dir"} <= set(case["left_out"])
+    assert "also had device.options.some_folder, device.options.api_key, device.env.HF_TOKEN. Give" in mended.stdout
+    assert reproduce("out", "device.fault=export").returncode == 4  # another fault than its own
+    Path("out/repro/case.json").write_text("{")
+    assert reproduce("out").returncode == 4
 
 
 @pytest.mark.parametrize("member", ["Odd()", "Apply(lambda x: (x + 9).lgamma())"])

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import runner
 from runner.devices.mncore import sdk
 from runner.job import LEGACY_EXPORTER_VARIABLE
+from tests.plugins.tiny import classifier
 from tests.support import DOUBLES, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
 
 CONVNET = custom("convnet")
@@ -40,7 +42,7 @@ def compiled_with(result):
     return json.loads(next(result.folder.glob("compile/*/**/report.json")).read_text())
 
 
-@pytest.mark.parametrize("version", ["early", "0.4", "0.9"])
+@pytest.mark.parametrize("version", ["early", "0.4", "0.6", "0.9"])
 @pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
 def test_each_generation_and_exporter_infers_and_trains_like_eager(install, version, exporter):
     install(version, exporter)
@@ -97,6 +99,45 @@ def test_conformance(install, device, version, exporter):
     install(version, exporter)
     checks = matches(f"device={device}", "mode=conformance").checks
     assert checks["executables"].passed == (True if version == "0.9" else None)
+
+
+@pytest.mark.parametrize(
+    ("lacks", "warned"),
+    [
+        ("late_scheduler", None),
+        ("integer_buffers", None),
+        ("invalidating_others", None),
+        ("sending_slots", "does not take the optimizer's state"),
+        ("returning", "does not return to an earlier context"),
+    ],
+)
+def test_what_no_example_of_pfns_does_may_fail_without_the_board_being_blamed(install, monkeypatch, lacks, warned):
+    install()
+    monkeypatch.setenv("MLSDK_DOUBLE_LACKS", lacks)
+    train = (*CONVNET, "mode=train", "mode.steps=4", "optimizer.warmup=0.5")
+    result = matches(*train, "device=pfvm")
+    assert [result.checks[name].passed for name in ("layers", "update")] == [True, True]
+    assert result.losses == pytest.approx(passes(*train, "device=cpu").losses, rel=1e-4)
+    assert {warned in warning for warning in result.warnings} == ({True} if warned else set())
+
+
+def test_a_constant_rate_needs_no_scheduler(install, monkeypatch):
+    install()
+    import mlsdk
+
+    monkeypatch.setattr(mlsdk.MNCoreLRScheduler, "step", None)
+    model, batch = classifier()
+    steps = [
+        runner.compile(model, batch, device=name, optimizer={"name": "sgd", "lr": 0.3}) for name in ("pfvm", "cpu")
+    ]
+    ours, eager = ([float(step(batch)["loss"]) for _ in range(3)] for step in steps)
+    assert ours == pytest.approx(eager, rel=1e-4)
+
+
+def test_further_keywords_reach_compile(install):
+    install()
+    result = matches(*CONVNET, "device=pfvm", "device.compile_keywords.export_kwargs.use_fx2onnx=true")
+    assert compiled_with(result)["export_kwargs"] == {"use_fx2onnx": True}
 
 
 def test_the_cache_is_keyed_on_the_weights_and_a_file_goes_on_with_adamw_and_a_trace(install):

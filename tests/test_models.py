@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -8,11 +9,13 @@ import timm
 import torch
 from PIL import Image
 
+from runner.models.timm_zoo import Timm
 from runner.weights import fingerprint
 from tests.plugins import networks
 from tests.support import TINY_RESNET, colour_folders, custom, matches, passes, run_job
 
 CONVNET = (*custom("convnet"), "device=cpu")
+QUICK = ("device=cpu", "batch_size=1", "mode.steps=1")
 
 
 def weights_of(*overrides):
@@ -89,7 +92,7 @@ class Payload:
         (lambda path: path.write_text("hello"), "weights.bin"),
         (lambda path: path.write_bytes(b""), "cannot read weights"),
         (lambda path: path.write_bytes(safetensors.torch.save({"x": torch.ones(99)})[:-9]), "cannot read weights"),
-        (lambda path: torch.save(Payload(), path), "weights only"),
+        (lambda path: torch.save(Payload(), path), "pickle names posix.mkdir"),
         (lambda path: torch.save([1], path), "no state dict"),
         (lambda path: torch.save(networks.convnet().block.state_dict(), path), "missing: block.0.weight"),
         (lambda path: torch.save(networks.convnet(4).state_dict(), path), "head.bias [4] (the model's is [10])"),
@@ -102,6 +105,30 @@ def test_a_checkpoint_that_does_not_fit_is_refused(write, message):
     assert result.verdict == "invalid"
     assert message in result.message
     assert not Path("executed").exists()
+
+
+def test_timms_other_ways_to_name_a_model(monkeypatch):
+    network = timm.create_model("test_vit", num_classes=7)
+    timm.models.save_for_hf(network, "saved", safe_serialization=True)
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", lambda _, filename, **__: f"saved/{filename}")
+    for name in ("local-dir:saved", "hf-hub:timm/mine"):
+        assert weights_of("model=timm", f"model.name={name}", *QUICK)["sha256"] == fingerprint(network.state_dict())
+    old, new = (Timm(name) for name in ("tf_efficientnet_b0_ns", "tf_efficientnet_b0.ns_jft_in1k"))
+    assert (old.pretrained_source, old.inputs) == (new.pretrained_source, new.inputs)
+
+
+def test_a_model_without_a_head_gets_no_top5(monkeypatch):
+    config = dataclasses.replace(timm.get_pretrained_cfg("test_vit"), num_classes=0)
+    monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, "test_vit", config)
+    result = matches("model=timm", "model.name=test_vit", "model.pretrained=false", "batch_size=2")
+    assert (result.predictions, "top5" in result.checks) == ([], False)
+
+
+def test_a_model_that_brings_its_batch_has_its_true_size_recorded():
+    asked, unasked = (passes(*custom("regression"), "device=cpu", *size) for size in (["batch_size=64"], []))
+    assert [(each.config["batch_size"], len(each.warnings)) for each in (asked, unasked)] == [(3, 1), (3, 0)]
+    assert asked.warnings[0].startswith("batch_size=64 is not used")
+    assert asked.asked_config["batch_size"] == 64
 
 
 def test_weights_follow_the_seed():
@@ -135,6 +162,9 @@ def test_the_cache_gives_the_first_weights_again_where_they_could_not_be_had(mon
         (custom("not_a_model"), "must return an nn.Module"),
         (custom("convnet", "[3,9,99]"), "fails in eager PyTorch on a batch of input [8, 3, 9, 99]"),
         ([*custom("without_loss"), "mode=train"], "named loss"),
+        (custom("with_a_caption"), "its 'caption' is a str"),
+        (["model=timm", "model.name=local-dir:absent"], "timm cannot read local-dir:absent"),
+        (["model=linear", "model.input_shape=[10000000]", "batch_size=10000000"], "beyond the memory"),
     ],
 )
 def test_a_model_that_cannot_be_built_is_the_users_to_fix(overrides, message):

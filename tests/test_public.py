@@ -25,8 +25,9 @@ KEYS = {
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab",
-    "model=mnist_fp8": "model.fp8 model.scale_metric model.scale data.path",
-    "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1",
+    "model=mnist_fp8": "model.checkpoint_key model.fp8 model.scale_metric model.scale data.path",
+    "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1 "
+    "device.compile_keywords",
     "model=custom model.factory=a.b data=images data.path=.": "model.factory model.input_shape data.path",
 }
 FIELDS = (

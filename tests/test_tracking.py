@@ -10,8 +10,9 @@ from runner import cli
 from runner.errors import InvalidInput
 from runner.supervisor.store import tracking_uri
 from runner.supervisor.tracking import Tracker
-from tests.support import plan
-from tests.sweep.support import made_up
+from runner.sweep import sync
+from tests.support import colour_folders, command, custom, plan, read_result
+from tests.sweep.support import made_up, store_sweep
 
 
 def test_many_keys_long_values_and_odd_names_are_all_recorded(mlflow, tmp_path):
@@ -48,3 +49,32 @@ def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["runner", "report", "absent"])
     assert cli.main() == 2
     assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")
+
+
+def test_a_file_name_that_is_no_utf8_is_recorded(mlflow):
+    colours = Path(colour_folders("colours"))
+    Path(colours, "blue/0.png").rename(os.fsdecode(b"colours/blue/0 caf\xe9.png"))
+    Path(colours, "red").rename(os.fsdecode(b"colours/caf\xe9"))
+    job = (*custom("convnet"), "device=cpu", "data=images", "data.path=colours", "mode=train", "mode.epochs=3")
+    done = command(*job, "hydra.run.dir=out")
+    result = read_result()
+    assert (done.returncode, mlflow.get_run(result["mlflow_run_id"]).info.status) == (0, "FINISHED"), done.stderr
+    assert "0 caf\\udce9.png" in Path("out/predictions.csv").read_text()
+    assert "sync" not in done.stderr
+
+
+def test_a_deleted_experiment_is_named_with_the_way_out(mlflow, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "deleted")
+    mlflow.delete_experiment(number := mlflow.create_experiment("deleted"))
+    store_sweep("out", [made_up()])
+    with pytest.raises(InvalidInput, match=f"mlflow experiments restore --experiment-id {number}"):
+        sync.main(["out"])
+
+
+@pytest.mark.parametrize("name", ["my%20runs", "what? #1"])
+def test_the_store_stays_in_a_working_directory_whose_name_reads_like_a_uri(name, monkeypatch, tmp_path):
+    (folder := tmp_path / name).mkdir()
+    monkeypatch.chdir(folder)
+    assert Tracker(made_up(), folder).finish() is None
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert ((folder / "mlflow.db").exists(), len(list(folder.glob("mlruns/**/config.yaml")))) == (True, 1)

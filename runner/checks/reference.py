@@ -129,8 +129,12 @@ def _checked_outputs(step: Step, batch: Tensors) -> Tensors:
     except Exception as error:
         shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
         raise InvalidInput(f"the model fails in eager PyTorch on a batch of {shapes}: {describe(error)}") from error
-    if not (isinstance(outputs, dict) and outputs and all(isinstance(value, Tensor) for value in outputs.values())):
-        raise InvalidInput("the model must return a dict of tensors")
+    if not (isinstance(outputs, dict) and outputs):
+        found = "an empty one" if isinstance(outputs, dict) else f"a {type(outputs).__name__}"
+        raise InvalidInput(f"the model must return a dict of tensors, but returns {found}")
+    for key, value in outputs.items():
+        if not isinstance(value, Tensor):
+            raise InvalidInput(f"the model must return a dict of tensors, but its {key!r} is a {type(value).__name__}")
     if step.training and not ("loss" in outputs and outputs["loss"].numel() == 1):
         raise InvalidInput(f"to be trained, the model must return one number named loss; it returns {list(outputs)}")
     if step.training and not outputs["loss"].requires_grad:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Iterator
 
 import torch
 
-from runner.checks.judging import Finding, Rules, compare, conclude
+from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
 from runner.checks.observing import StepView
-from runner.checks.rounding import FORMATS
+from runner.checks.reference import Reference
+from runner.checks.rounding import Format, Rounding, roundings
 from runner.checks.step_parity import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
@@ -25,9 +27,7 @@ class Taken:
 
 def take_step(executable: Executable, step: Step, before: State, *, randomness: bool = False) -> Taken:
     """On the sample, from `before`, which is the executable's state and is again afterwards."""
-    # An optimizer's state that cannot be put back would tell the second step from the first.
-    resettable = step.optimizer is not None and bool(before.slots or not step.optimizer.slots)
-    schedule = Schedule(RATES[step.optimizer.name] if step.optimizer and resettable else 0.0)
+    schedule = Schedule(_rate(step, before))
     source = BatchSource.repeating(step.sample)
     *_, outcome = executable.run(source, step.device_iterations, schedule=schedule, randomness=randomness)
     after = executable.read_state() if step.training else State({})
@@ -35,24 +35,53 @@ def take_step(executable: Executable, step: Step, before: State, *, randomness: 
     return Taken(outcome.outputs, after)
 
 
-def repeatable(executable: Executable, step: Step) -> tuple[Finding, Tensors]:
+def repeatable(
+    executable: Executable, step: Step, reference: Reference | None, rules: Rules
+) -> tuple[Finding, Tensors]:
     """Also returns the step's outputs."""
     before = executable.read_state()
     first, second = (take_step(executable, step, before) for _ in range(2))
-    return agreement(step, before, first, second), first.outputs
+    return agreement(step, before, first, second, rules.format, reference), first.outputs
 
 
-def agreement(step: Step, before: State, first: Taken, second: Taken) -> Finding:
-    """Within parity's floors, since sums on a parallel device may come in another order each time."""
+def agreement(
+    step: Step, before: State, first: Taken, second: Taken, number_format: Format, reference: Reference | None = None
+) -> Finding:
+    """Within parity's limits, since sums on a parallel device may come in another order each time."""
     ones, others = ({**taken.outputs, **taken.after.weights, **taken.after.slots} for taken in (first, second))
     if ones.keys() != others.keys():
         return Finding(Check(False, reason=f"only one of the two has {min(ones.keys() ^ others.keys())}"))
     if all(_same_bits(tensor, others[name]) for name, tensor in ones.items()):
         return Finding(Check(True, 0.0, reason="the same, bit for bit", largest_error=0.0))
-    view = StepView(step, before, first.after)
-    seen = [view.observe(taken.outputs, taken.after) for taken in (second, first)]
-    rules = Rules(FORMATS["fp32"])
-    return conclude(compare(seen[0], seen[1], None, rules, resolutions=view.resolutions), rules)
+    view, rules, notes = StepView(step, before, first.after), Rules(number_format), []
+    actual, expected = (view.observe(taken.outputs, taken.after) for taken in (second, first))
+    if not reference and number_format.is_narrow and step.training:
+        expected = {subject: x for subject, x in expected.items() if subject.kind in ("output", "buffer")}
+        notes = [f"gradients are left out: their noise in {number_format.name} is not known without the model's code"]
+    reruns = _with_noise(expected, view, before, reference, number_format) if reference else None
+    return conclude(compare(actual, expected, reruns, rules, resolutions=view.resolutions), rules).noting(notes)
+
+
+def _with_noise(
+    device: Observed, view: StepView, before: State, reference: Reference, number_format: Format
+) -> Iterator[Observed]:
+    """The device's tensors, each moved as far as rounding moves the reference's. So no fault counts as noise."""
+
+    def run(rounding: Rounding | None) -> dict[Subject, torch.Tensor]:
+        reference.write_state(reference.step.initial_state())
+        reference.write_state(before)
+        outputs = reference.run(reference.step.sample, _rate(reference.step, before), rounding)
+        seen = view.observe(outputs, reference.live_state())
+        return {subject: seen[subject]() for subject in seen.keys() & device.keys()}
+
+    exact = {subject: x for subject, x in run(None).items() if x.is_floating_point()}
+    for rounded in map(run, roundings(number_format)):
+        yield {subject: (device[subject]() + (rounded[subject] - x)).detach for subject, x in exact.items()}
+
+
+def _rate(step: Step, before: State) -> float:
+    """Zero if the optimizer's state cannot be put back, since that would tell the second step from the first."""
+    return RATES[step.optimizer.name] if step.optimizer and (before.slots or not step.optimizer.slots) else 0.0
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

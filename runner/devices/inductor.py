@@ -5,18 +5,27 @@ from __future__ import annotations
 import logging
 from collections import deque
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable, Iterator
 
 import torch
 import torch._dynamo
+import torch._inductor
 
 from runner.data import BatchSource
 from runner.devices.base import Span
 from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
+from runner.errors import JobError
 from runner.job import DeviceSettings
 from runner.step import Step, Tensors
 
 log = logging.getLogger(__name__)
+
+# The frames after a graph break are the model's own code, which all its steps share.
+FOR_SHARED_FRAMES = {
+    "skip_nnmodule_hook_guards": False,
+    "recompile_limit": 1 << 16,
+    "accumulated_recompile_limit": 1 << 16,
+}
 
 
 class Inductor(Eager):
@@ -26,22 +35,31 @@ class Inductor(Eager):
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
         executable = InductorExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
-        executable.forward = torch.compile(
-            _own_frame(step.module), dynamic=False, options=self.settings.options or None
-        )
+        options = dict(_dotted(self.settings.options, torch._inductor.list_options()))
+        executable.forward = torch.compile(_own_frame(step.module), dynamic=False, options=options or None)
         counters = torch._dynamo.utils.counters
         counters.clear()
         # torch.compile does its work in the first call.
         initial = executable.read_state()
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):  # for the frames after a graph break
+        with torch._dynamo.config.patch(FOR_SHARED_FRAMES):
             executable.call(step.sample, rate=0.0, randomness=True)
         executable.write_state(initial)
-        breaks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in counters["graph_break"]]
-        executable.fallbacks = breaks or ([] if counters["stats"]["unique_graphs"] else ["nothing was compiled"])
+        if not counters["stats"]["unique_graphs"]:
+            raise JobError("torch.compile compiled no part of the step, so eager PyTorch would run in its place")
+        executable.fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in counters["graph_break"]]
         return executable
 
     def details(self) -> dict[str, str]:
         return {**super().details(), "backend": self.place.type}
+
+
+def _dotted(options: dict[str, Any], known: list[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Hydra nests `triton.cudagraphs`, but some options take a dict."""
+    for name, value in options.items():
+        if isinstance(value, dict) and prefix + name not in known:
+            yield from _dotted(value, known, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _own_frame(module: torch.nn.Module) -> Callable[..., Tensors]:

@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Callable
 
@@ -21,6 +22,7 @@ from runner.step import State, Step, Tensors, merged, snapshot
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 JOIN_S = 900.0  # other nodes may have weights to download first
+PATIENCE = timedelta(days=20)  # the others wait while the first runs the reference. `timeout` bounds the job
 
 
 def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: Callable[[], None]) -> None:
@@ -34,7 +36,8 @@ def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: C
                 raise DeviceUnavailable(f"only {present} of {mode.replicas} replicas came within {JOIN_S:g} s")
             while_waiting()
             time.sleep(0.1)
-        dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=mode.replicas)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=mode.replicas, timeout=PATIENCE)
     except (OSError, RuntimeError) as error:
         raise DeviceUnavailable(
             f"the replicas cannot meet at {mode.rendezvous or store_file}: {describe(error)}"

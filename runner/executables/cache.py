@@ -59,6 +59,8 @@ class Cache:
         except (OSError, CannotWrite) as error:
             cause = getattr(error.__cause__ or error, "strerror", error)
             log.warning(f"The compile cache in {self._folder} cannot be written: {cause}. Set cache_dir.")
+        except Exception as error:
+            log.warning(f"The program is not cached, since the device cannot save it: {describe(error)}")
 
     def _prune(self) -> None:
         """Remove the entries that were used longest ago, until the rest fit."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakIdKeyDictionary
@@ -25,21 +25,25 @@ from runner.devices.base import Device
 from runner.dispatch import is_installed, source_file
 from runner.executables.manifest import DeviceFacts
 from runner.executables.shell import specs_of, weight_specs
+from runner.job import Plugin
 from runner.step import Step, snapshot
 from runner.weights import fingerprint
 
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 _HOME = Path(runner.__file__).parent
 
 
-def cache_key(step: Step, device: Device, facts: DeviceFacts, derivation: str | None = None) -> str:
+def cache_key(
+    step: Step, device: Device, facts: DeviceFacts, model: Plugin | None, derivation: str | None = None
+) -> str:
     """A step that is derived from another needs no pass: `derivation` holds that one's key, and what was done to it."""
     compiled_in = device.compiled_in(step)
     rate_is_input = "warmup" in device.features
     optimizer = step.optimizer and dataclasses.replace(step.optimizer, lr=0.0, warmup=None)
-    kinds = [(name, type(module)) for name, module in step.module.named_modules()]
     parts = {
         "operators": derivation or _operators(step.copy()),
-        "modules": [(name, kind.__qualname__, source_file(kind.__module__)) for name, kind in kinds],
+        "modules": [(name, *_described(module)) for name, module in step.module.named_modules()],
+        "model": model,
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],
         "optimizer": optimizer if rate_is_input else step.optimizer,
@@ -48,6 +52,20 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts, derivation: str | 
         "code": [_own_code(), _users_code()],  # after the pass, which may import more
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def _described(module: nn.Module) -> tuple[Any, ...]:
+    """With its attributes, since code that runs only while it is traced may read them."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, (tuple, list, dict)):
+            return [plain(each) for each in (value.items() if isinstance(value, dict) else value)]
+        if code := getattr(value, "__code__", None):
+            return code.co_filename, code.co_firstlineno, code.co_code.hex(), plain(code.co_consts)
+        return value if isinstance(value, (bool, int, float, str)) else type(value).__qualname__
+
+    own = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+    return type(module).__qualname__, source_file(type(module).__module__), plain(own)
 
 
 def _operators(step: Step) -> str:

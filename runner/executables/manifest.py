@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,9 @@ class DeviceFacts:
     exporter: str
     versions: dict[str, str]
 
+    def __post_init__(self) -> None:
+        _require_plain_names(self.keys)
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -50,6 +54,11 @@ class ModelFacts:
     class_ids: list[str] | None = None
     labels: list[str] | None = None
     weights_source: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_plain_names(self.keys)
+        if self.keys and not self.choice:
+            raise ValueError("it has keys of a model, but names none")
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,13 @@ class Manifest:
             for part in ("inputs", "weights"):
                 fields[part] = {name: Spec(**spec) for name, spec in stored[part].items()}
             return cls(**fields)
+
+
+def _require_plain_names(keys: dict[str, Any]) -> None:
+    """With a dot or a bracket, one key could stand for another."""
+    for name in keys:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise ValueError(f"{name!r} is no name of a key")
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from runner.devices.base import Device, Executable
 from runner.errors import InvalidInput, JobError, describe
 from runner.executables import archive, shell
 from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, blaming_manifest
+from runner.files import SCRATCH
 from runner.job import Plugin
 from runner.optimizer import Schedule
 from runner.secrecy import SECRETS
@@ -65,12 +66,13 @@ def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, 
     """With `weights`, the executable's live state goes along."""
     constants = {name: x for name, x in step.weights().items() if manifest.weights[name].role == "constant"}
     state = executable.read_state() if weights else State({})
+    unread = {name: x for name, x in step.weights().items() if name not in state.weights} if weights else constants
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=path.parent) as temporary:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as temporary:
         folder = Path(temporary)
         (folder / PROGRAM).mkdir()
         executable.save(folder / PROGRAM, alone=weights)
-        tensors = flat_tensors(State({**snapshot(constants), **state.weights}, state.slots))
+        tensors = flat_tensors(State({**snapshot(unread), **state.weights}, state.slots))
         safetensors.torch.save_file(tensors, str(folder / STATE))
         if weights and manifest.model.input_shape is None:  # no dataset could make such a batch
             safetensors.torch.save_file(snapshot(step.sample), str(folder / SAMPLE))

@@ -98,12 +98,9 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def cannot_export(exporter: str, operator: str, origin: Origin, cause: str) -> ExportError:
-    other = "legacy" if exporter == "fx2onnx" else "fx2onnx"
     place = f"module {origin.module!r}" if origin.module else "the top module"
     details = ", ".join(filter(None, [origin.phase, origin.source]))
-    return ExportError(
-        f"{exporter} cannot export {operator} in {place} ({details}): {cause.rstrip('.')}. Try mode.exporter={other}."
-    )
+    return ExportError(f"{exporter} cannot export {operator} in {place} ({details}): {cause.rstrip('.')}.")
 
 
 def save(model: onnx.ModelProto, path: Path, frozen: Mapping[str, Array]) -> None:

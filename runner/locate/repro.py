@@ -1,4 +1,5 @@
 """Runs one module on the device, beside eager PyTorch. Exits with 1 while the fault in case.json is there.
+If it cannot tell, it exits with 2 or more.
 
     python repro.py [--config-dir DIR] [KEY=VALUE ...]
 
@@ -12,10 +13,12 @@ import json
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+CANNOT_TELL = 4
 
 
 def make() -> tuple[Any, Any]:
@@ -36,20 +39,28 @@ def main() -> int:
             "model.factory=repro.make",
             f"hydra.searchpath=[{json.dumps(f'file://{HERE}', ensure_ascii=False)}]",
         ]
-        quiet = ["tracking=false", "cache_dir=null", f"hydra.run.dir={out}"]
+        quiet = ["tracking=false", "cache_dir=null", "device.stand_in=null", f"hydra.run.dir={out}"]
         command = [sys.executable, "-m", "runner", *case["overrides"], *job, *quiet, *sys.argv[1:]]
         done = subprocess.run(command, stdout=subprocess.DEVNULL)
-        if done.returncode not in (0, 1, 4):  # it never got to the device
-            result_file = Path(out, "result.json")
-            print(json.loads(result_file.read_text())["message"] if result_file.exists() else "The job did not start.")
-            return done.returncode
-        result = json.loads(Path(out, "result.json").read_text())
-    checks = [result["checks"].get(name, {}) for name in ("parity", "layers", "update")]
-    parity, reasons = checks[0], [check["reason"] for check in checks if check.get("passed") is False]
-    fault = result["message"] if done.returncode == 4 else next(iter(reasons), None)
-    print(f"FAILS: {fault}" if fault else f"No fault: {parity.get('reason', result['evidence'])}")
-    return int(bool(fault))
+        result_file = Path(out, "result.json")
+        result: Any = json.loads(result_file.read_text()) if result_file.exists() else {"message": "It did not start."}
+    checks = [result.get("checks", {}).get(name, {}) for name in ("parity", "layers", "update")]
+    faults = [check["reason"] for check in checks if check.get("passed") is False]
+    if case["symptom"] == "error" and result.get("verdict") == "error":
+        faults.append(result["message"])
+    if faults:
+        print(f"FAILS: {faults[0]}")
+        return 1
+    shown = checks[0].get("passed")
+    print(f"No fault: {checks[0]['reason']}" if shown else f"Cannot tell: {result['message'] or checks[0]['reason']}")
+    if missing := [key for key in case["left_out"] if not any(each.startswith(key) for each in sys.argv[1:])]:
+        print(f"The job that failed also had {', '.join(missing)}. Give those as arguments.")
+    return 0 if shown else done.returncode if done.returncode > 1 else CANNOT_TELL
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except Exception:  # Python's own exit code would read as the fault
+        traceback.print_exc()
+        sys.exit(CANNOT_TELL)

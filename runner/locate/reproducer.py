@@ -1,4 +1,4 @@
-"""Writing `repro/`, which is meant to leave the machine: nothing of the environment goes into it."""
+"""Writing `repro/`, which is meant to leave the machine: no path, address or secret goes into it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import types
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.fx
 from torch import nn
@@ -28,25 +27,26 @@ from runner.devices.eager import EagerExecutable
 from runner.dispatch import is_installed, source_file
 from runner.executables.manifest import DeviceFacts
 from runner.files import atomically
+from runner.job import Job
 from runner.locate.parts import Part
 from runner.locate.symptoms import Examiner
 from runner.optimizer import Schedule
 from runner.result import Located, flattened, without_non_finite
-from runner.secrecy import is_secret
+from runner.secrecy import SECRETS, is_secret
 from runner.step import Step, Tensors, snapshot
+from runner.weights import save_tensors
 
 FORMAT = 1
-OF_THIS_SITE = re.compile("address|namespace|host|url|uri")
+OF_THIS_SITE = re.compile("address|namespace|host|url|uri|proxy")
 ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.])(/[^/:\n]+)+/")
 
 
-def write(
-    folder: Path, part: Part, located: Located, examiner: Examiner, device: DeviceFacts, tolerance: float | None
-) -> None:
+def write(folder: Path, part: Part, located: Located, examiner: Examiner, device: DeviceFacts, job: Job) -> None:
     step = part.step
-    overrides, left_out = _overrides(step, device, tolerance)
+    overrides, left_out = _overrides(step, device, job)
     case = {"format": FORMAT, **dataclasses.asdict(located), "versions": device.versions}
     case.update(message=ABSOLUTE_FOLDERS.sub("", located.message), overrides=overrides, left_out=left_out)
+    case["symptom"] = "error" if examiner.compile_error else "check"
     del case["tried"]
     with atomically(folder) as partial:
         partial.mkdir()
@@ -59,16 +59,18 @@ def write(
             with examiner.compiled(step, calm=Reference(step).is_random) as executable:
                 values["actual"] = _trajectory(executable, step)
         for name, tensors in values.items():
-            safetensors.torch.save_file(tensors, str(partial / f"{name}.safetensors"))
+            save_tensors(partial / f"{name}.safetensors", tensors)
 
 
-def _overrides(step: Step, device: DeviceFacts, tolerance: float | None) -> tuple[list[str], list[str]]:
+def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], list[str]]:
     """Also the keys that were left out."""
     settings = {key: value for key, value in flattened(device.keys, "device.") if value is not None}
-    left_out = [
-        key for key, value in settings.items() if is_secret(key) or OF_THIS_SITE.search(key) or "/" in json.dumps(value)
-    ]
-    settings.update({"mode.exporter": device.exporter, "mode.tolerance": tolerance, "mode.steps": 1, "seed": step.seed})
+    settings.update({f"device.env.{name}": value for name, value in job.env.items()})
+    left_out = [key for key, value in settings.items() if _stays_here(key, value)]
+    left_out += ["--config-dir"] * (len(job.import_paths) > 1)
+    settings.update(
+        {"mode.exporter": device.exporter, "mode.tolerance": job.mode.tolerance, "mode.steps": 1, "seed": step.seed}
+    )
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
     if optimizer := step.optimizer:
         groups.append(f"optimizer={optimizer.name}")
@@ -76,8 +78,15 @@ def _overrides(step: Step, device: DeviceFacts, tolerance: float | None) -> tupl
         settings.update(
             {f"optimizer.{key}": getattr(optimizer, key) for key in (*own, "weight_decay", "max_grad_norm")}
         )
-    kept = {key: value for key, value in settings.items() if key not in left_out and value is not None}
+    kept = {
+        key: value for key, value in settings.items() if key not in left_out and (value is not None or ".env." in key)
+    }
     return [*groups, *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in kept.items())], left_out
+
+
+def _stays_here(key: str, value: Any) -> bool:
+    text = json.dumps(value)
+    return bool(is_secret(key) or OF_THIS_SITE.search(key.lower()) or "/" in text or SECRETS.scrub(text) != text)
 
 
 def _trajectory(executable: Executable, step: Step) -> Tensors:

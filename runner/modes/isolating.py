@@ -37,13 +37,13 @@ def layers(trial: Trial, executable: Executable) -> None:
 
 
 def update(trial: Trial, executable: Executable) -> None:
-    check = functools.partial(check_update, trial.work.step, rules=trial.rules, resumes=_resumes(trial, executable))
+    check = functools.partial(check_update, trial.work.step, rules=trial.rules, resumes=trial.can_reset(executable))
     _attempt(trial, executable, "update", "Checking the optimizer", check)
 
 
 def randomness(trial: Trial, executable: Executable) -> None:
     step, is_random = trial.work.step, trial.randomness[0]
-    can_be_put_back = is_random and step.device_iterations == 1 and _resumes(trial, executable)
+    can_be_put_back = is_random and step.device_iterations == 1 and trial.can_reset(executable)
     check = functools.partial(
         check_randomness,
         step,
@@ -54,13 +54,6 @@ def randomness(trial: Trial, executable: Executable) -> None:
     )
     why_not = None if is_random else "the model draws no random numbers"
     _attempt(trial, executable, "randomness", "Checking dropout", check, why_not)
-
-
-def _resumes(trial: Trial, executable: Executable) -> bool:
-    """A device may declare `resume` and yet leave the optimizer's state out."""
-    optimizer = trial.work.step.optimizer
-    assert optimizer
-    return "resume" in trial.device.features and bool(not optimizer.slots or executable.read_state().slots)
 
 
 def _attempt(

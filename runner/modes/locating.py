@@ -37,7 +37,7 @@ def locate_if_failed(trial: Trial, versions: dict[str, str]) -> None:
             trial.report.progress("Writing a reproducer")
             facts = device_facts(trial.plugin, trial.device)
             facts = dataclasses.replace(facts, versions={**versions, **facts.versions})
-            reproducer.write(trial.folder / "repro", smallest, located, examiner, facts, tolerance)
+            reproducer.write(trial.folder / "repro", smallest, located, examiner, facts, trial.job)
     except Exception as error:
         log.info(outcome, exc_info=True)
         log.warning(f"{outcome}: {describe(error)}")

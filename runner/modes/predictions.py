@@ -12,6 +12,7 @@ from torch.nn import functional
 from runner.checks import learning
 from runner.checks.inference_parity import TOP
 from runner.data import Feed
+from runner.errors import printable
 from runner.files import atomically, spreadsheet_cell
 from runner.modes.trial import Classes, Trial
 
@@ -31,7 +32,7 @@ class Question(NamedTuple):
 
 def questions_about(feed: Feed, indices: Sequence[int]) -> list[Question]:
     return [
-        Question(row, feed.dataset.name(index), None if feed.labels is None else feed.labels[index])
+        Question(row, printable(feed.dataset.name(index)), None if feed.labels is None else feed.labels[index])
         for row, index in enumerate(indices)
     ]
 
@@ -65,7 +66,7 @@ class Predictions:
         indices = logits.topk(min(TOP, len(logits))).indices
         probabilities = logits.float().softmax(0)[indices]
         return [
-            {"index": index, "label": self._classes.labels[index], "probability": probability}
+            {"index": index, "label": printable(self._classes.labels[index]), "probability": probability}
             for index, probability in zip(indices.tolist(), probabilities.tolist())
         ]
 

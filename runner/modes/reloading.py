@@ -8,6 +8,7 @@ import safetensors.torch
 
 from runner.checkpoint import flat_tensors, state_from, under_prefix
 from runner.checks.repetition import Taken, agreement, take_step
+from runner.checks.rounding import format_of
 from runner.devices.base import Device, Executable
 from runner.executables.manifest import FILE
 from runner.executables.shipping import Shipped
@@ -38,4 +39,5 @@ def check_reloaded(device: Device, job_folder: Path) -> Check:
     executable = shipped.load(device, step.copy(), folder)
     shipped.carry_on(executable)
     before, live = executable.read_state(), Taken(under_prefix(left, "output/"), state_from(left, 0))
-    return agreement(step, before, live, take_step(executable, step, before, randomness=True)).check
+    loaded = take_step(executable, step, before, randomness=True)
+    return agreement(step, before, live, loaded, format_of(step, device.arithmetic)).check

@@ -13,6 +13,7 @@ from runner.checkpoint import Checkpoint, read_checkpoint
 from runner.devices.base import Executable
 from runner.errors import CannotWrite, InvalidInput
 from runner.modes.trial import Trial
+from runner.step import snapshot
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
         if checkpoint.course.get(key, value) != value:
             log.warning(f"This is no exact continuation: {key} was {checkpoint.course[key]}, and is now {value}.")
     trial.report.record(provenance={"resumed": {"from": trial.job.mode.resume, "step": checkpoint.state.step}})
+    trial.report.record(provenance={"resumable": Path(trial.job.mode.resume) == trial.folder})
     return checkpoint
 
 
@@ -45,6 +47,8 @@ def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -
     state = executable.read_state()
     if any(tensor.isnan().any() for tensor in state.weights.values()):  # it would replace the last that is of use
         return False
+    unread = {name: x for name, x in trial.work.step.weights().items() if name not in state.weights}
+    state = dataclasses.replace(state, weights={**state.weights, **snapshot(unread)})
     checkpoint = Checkpoint(state, losses, _course(trial))
     try:
         checkpoint.save(trial.folder)

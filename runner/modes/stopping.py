@@ -1,4 +1,4 @@
-"""Putting off SIGINT and SIGTERM until a training step is over, so that its state can be saved."""
+"""Putting off a signal to stop until a training step is over, so that its state can be saved."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from runner.events import Reporter
 def deferred_interruption(report: Reporter) -> Iterator[threading.Event]:
     """A scheduler may signal the worker itself, beside its supervisor. The block must stop once the event is set."""
     asked = threading.Event()
-    previous = {number: signal.signal(number, lambda *_: asked.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+    previous = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
     report.training(True)
     try:
         yield asked

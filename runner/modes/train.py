@@ -79,7 +79,7 @@ def _check_before_training(trial: Trial, executable: Executable, source: BatchSo
         _predict_first_batch(trial, outputs or _first_outputs(trial, probe), work.classes)
     if mode.compare_steps and judge:
         # An optimizer's state that cannot be reset has moved by now.
-        fresh = probe if "resume" in trial.device.features else trial.program_for_checks(executable, "curve")[0]
+        fresh = probe if trial.can_reset(probe) else trial.program_for_checks(executable, "curve")[0]
         rules = dataclasses.replace(trial.rules, tolerance=None)
         finding, curves = compare_curves(fresh, judge, rules, source, mode.compare_steps, trial.report.progress)
         trial.report.record(loss_curves=curves)
@@ -106,7 +106,8 @@ def _run_steps(
                 log.send()
             if not math.isfinite(log.losses[-1]):  # it never recovers
                 break
-            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses)
+            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses) and len(log.losses) < work.steps
+            report.record(provenance={"resumable": can_resume})
             if interrupted.is_set():
                 advice = f"to go on after step {len(log.losses)}, add mode.resume={trial.folder}"
                 raise KeyboardInterrupt(advice if can_resume else "")

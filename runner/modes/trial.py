@@ -150,6 +150,12 @@ class Trial:
             return executable, []
         return self.compile(step, name), [f"checked on a second program, {' and '.join(reasons)}"]
 
+    def can_reset(self, executable: Executable) -> bool:
+        """Whether its optimizer's state can be set. A device may declare `resume` and yet leave that out."""
+        optimizer = self.work.step.optimizer
+        assert optimizer
+        return "resume" in self.device.features and bool(not optimizer.slots or executable.read_state().slots)
+
     def check(self, name: str, check: Check) -> None:
         self.record(name, Finding(check))
 
@@ -167,7 +173,9 @@ class Trial:
         self.report.progress("Taking the same step twice")
         step = dataclasses.replace(self.work.step, device_iterations=self.steps_in_a_check)
         why_not = self._why_not_repeatable
-        finding, outputs = (Finding.not_run(why_not), None) if why_not else repeatable(executable, step)
+        finding, outputs = (
+            (Finding.not_run(why_not), None) if why_not else repeatable(executable, step, self.reference, self.rules)
+        )
         self.record("repeatable", finding.noting(notes))
         return outputs if step.device_iterations == 1 else None
 
@@ -197,7 +205,7 @@ class Trial:
         if shipped or not self.job.cache_dir or "executables" not in self.device.features:
             return self.device.compile(step.copy(), folder), False
         cache = Cache(Path(self.job.cache_dir), self.job.cache_limit_gb)
-        key = cache_key(step, self.device, device_facts(self.plugin, self.device), derivation)
+        key = cache_key(step, self.device, device_facts(self.plugin, self.device), self.job.model, derivation)
         self._step_key = key if step is self.work.step else self._step_key
         if executable := cache.load(key, self.device, step, folder):
             return executable, True

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from runner.errors import printable
 from runner.files import atomically
 from runner.images import read_rgb
 from runner.reports import wording
@@ -94,7 +95,7 @@ def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
     pen = ImageDraw.Draw(picture)
 
     def write(x: float, y: float, text: str, anchor: str = "lm") -> None:
-        pen.text((x, y), " ".join(text.split()), "black", _font(), anchor)
+        pen.text((x, y), printable(" ".join(text.split())), "black", _font(), anchor)
 
     write(MARGIN, top / 2, f"{Path(prediction['input']).name}: {wording.title(result)}")
     reference = {entry["index"]: entry["probability"] for entry in prediction["reference_top5"] or []}

@@ -3,14 +3,14 @@
 import functools
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from runner.errors import InvalidInput, describe
+from runner.files import walk
 from runner.result import FORMAT, Result, decisive_settings
 
 # Each has a result's fields. The first of them that a folder holds speaks for the job.
@@ -32,7 +32,32 @@ class Entry:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return decisive_settings(self.result.config)
+        return decisive_settings(self.result.asked_config)
+
+
+class _Guess(BaseModel):
+    index: int
+    label: Any
+    probability: float | None
+
+
+class _Prediction(BaseModel):
+    input: Any
+    top5: list[_Guess] = Field(min_length=1)
+    reference_top5: list[_Guess] | None = None
+
+
+class _Operator(BaseModel):
+    source: Any
+    ms: float | None
+    share: float | None
+
+
+class _Rows(BaseModel):
+    """What the reports need of the fields that a Result holds as plain dicts."""
+
+    predictions: list[_Prediction] = []
+    profile: list[_Operator] = []
 
 
 def read_result(path: Path) -> Result:
@@ -44,6 +69,7 @@ def read_result(path: Path) -> Result:
         for curve in (fields["losses"], *fields.get("loss_curves", {}).values()):
             curve[:] = [math.nan if x is None else x for x in curve]
         fields["metrics"] = {name: math.nan if x is None else x for name, x in fields["metrics"].items()}
+        _Rows.model_validate(fields)
         return _results().validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
@@ -60,13 +86,13 @@ def read_entry(folder: Path) -> Entry:
 def read_sweep(root: Path) -> tuple[list[Entry], list[str]]:
     """Every job under `root`, and what is wrong with each result that cannot be read."""
     entries, unreadable = [], []
-    for folder, subfolders, names in os.walk(root):
+    for folder, subfolders, names in walk(root, follow_links=False):
         # MLflow's artifacts are copies.
-        subfolders[:] = sorted(name for name in subfolders if name != "mlruns" and not name.startswith("."))
+        subfolders[:] = [name for name in subfolders if name != "mlruns" and not name.startswith(".")]
         if set(names) & set(JOB_FILES):
             subfolders.clear()
             try:
-                entries.append(read_entry(Path(folder)))
+                entries.append(read_entry(folder))
             except InvalidInput as error:
                 unreadable.append(describe(error))
     return entries, unreadable

@@ -1,24 +1,28 @@
 """Overrides as people type them, and what to tell them when Hydra refuses one."""
 
 import argparse
-import codecs
 import dataclasses
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner import job
-from runner.errors import InvalidInput, suggest
+from runner.errors import suggest
+from runner.supervisor import config_files
+
+config_files.register()
 
 GROUPS = (*job.GROUPS, "experiment")
 LAUNCHERS = {
@@ -26,7 +30,8 @@ LAUNCHERS = {
     "submitit_local": "hydra-submitit-launcher",
     "submitit_slurm": "hydra-submitit-launcher",
 }
-OPEN_ENDED = ("device.env", "device.options")
+OPEN_ENDED = ("device.env", "device.options", "device.compile_keywords")
+MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
 # Keys that hold a path or text, in which a comma is no sweep unless the command is one.
 TEXT_KEY = re.compile(
     r"known_failures|executable|cache_dir|device\.env\..+|.+\.(path|text|vocab|checkpoint|resume|cache_dir|python|activate|option_json|dir|mgmt_address)"
@@ -47,7 +52,7 @@ class Arguments:
 
 
 def parse(argv: list[str]) -> Arguments:
-    overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/]+=", argument)]
+    overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/]+=|~\w[\w.@/]*$", argument)]
     flags = [argument for argument in argv if argument not in overrides]
     parser = argparse.ArgumentParser(prog="runner", add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
@@ -56,8 +61,6 @@ def parse(argv: list[str]) -> Arguments:
     parser.add_argument("--cfg", "-c", "--info", "-i", "--help", "-h", "--hydra-help", "-sc", nargs="*", dest="asks")
     known, _ = parser.parse_known_args(flags)
     sweep = known.multirun or "hydra.mode=MULTIRUN" in overrides
-    if known.config_dir:
-        _require_plain_utf8(Path(known.config_dir), " ".join([known.config_name, *overrides]))
     spelled = [_spell(override, sweep) for override in overrides]
     return Arguments(spelled, flags, known.config_dir, known.config_name, sweep, known.asks is not None)
 
@@ -73,7 +76,8 @@ def first_job(arguments: Arguments) -> Iterator[DictConfig]:
     with hydra.initialize_config_module("runner.conf", version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
         if arguments.config_dir:
-            loader.get_search_path().prepend("command-line", f"file://{Path(arguments.config_dir).absolute()}")
+            folder = f"file://{Path(arguments.config_dir).absolute()}"
+            loader.get_search_path().prepend("command-line", folder, SearchPathQuery("schema"))  # where Hydra puts it
             loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
         firsts = []
         for override in arguments.overrides:
@@ -83,6 +87,16 @@ def first_job(arguments: Arguments) -> Iterator[DictConfig]:
                 values = parsed.sweep_string_iterator() if parsed.is_discrete_sweep() else None
                 firsts += [override] if values is None else [f"{key}={value}" for value in values][:1]
         yield hydra.compose(arguments.config_name, firsts, return_hydra_config=True)
+
+
+def config_asks_for_sweep(argv: list[str]) -> bool:
+    """By `hydra.mode` in a YAML file."""
+    arguments = parse([*argv, "--multirun"])
+    if not (arguments.config_dir or any(each.startswith("hydra.searchpath") for each in arguments.overrides)):
+        return False
+    with suppress(HydraException), first_job(arguments) as first:  # running it will say what is wrong
+        return bool(first.hydra.mode == RunMode.MULTIRUN)
+    return False
 
 
 def explain(error: Exception, arguments: Arguments) -> str:
@@ -98,22 +112,10 @@ def explain(error: Exception, arguments: Arguments) -> str:
     return " ".join(str(error).partition("Config search path")[0].split())
 
 
-def _require_plain_utf8(folder: Path, named: str) -> None:
-    """Hydra reads UTF-8 alone without naming the file, and takes a header behind a byte order mark for a comment."""
-    for file in (file for group in (".", *GROUPS) for file in (folder / group).glob("*.yaml") if file.stem in named):
-        content = file.read_bytes()
-        try:
-            if re.match(r"\ufeff\s*#\s*@package", content.decode("utf-8")):
-                raise InvalidInput(f"{file} has a byte order mark, which hides its header; save it as plain UTF-8")
-        except UnicodeError:
-            kind = "UTF-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "not UTF-8"
-            raise InvalidInput(f"{file} is {kind}; save it as UTF-8, which is all that Hydra reads") from None
-
-
 def _spell(override: str, sweep: bool) -> str:
     """The override in Hydra's grammar, which rejects `~/x`, brackets and non-ASCII letters unless they are quoted."""
-    key, _, value = override.partition("=")
-    if key == "model.name" and re.search(r"[*?\[@!]", value):  # a wildcard or a list file, expanded before Hydra runs
+    key, equals, value = override.partition("=")
+    if not equals or (key == "model.name" and MANY_NAMES.search(value)):
         return override
     is_text = TEXT_KEY.fullmatch(key.lstrip("+"))
     if key.startswith(OPEN_ENDED):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.errors import CannotWrite
-from runner.files import write_text
+from runner.files import remove_partial_files, write_text
 from runner.reports.stored import RESULT
 from runner.result import TENSORS, Result
 from runner.secrecy import SECRETS
@@ -26,6 +26,13 @@ def clear(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     for name in STALE_FOLDERS:
         shutil.rmtree(folder / name, ignore_errors=True)
+    remove_leftovers(folder)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Of a job that was killed while it wrote."""
+    for each in (folder, folder / "checkpoint", folder / ".hydra"):
+        remove_partial_files(each)
 
 
 @contextlib.contextmanager

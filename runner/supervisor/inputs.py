@@ -1,7 +1,6 @@
 """inputs.json: a digest of each file that a job's result rests on, for a resumed sweep to compare."""
 
 import functools
-import glob
 import hashlib
 import json
 import os
@@ -9,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.files import write_text
+from runner.files import matching, walk, write_text
 from runner.result import flattened
 
 FILE = "inputs.json"
 FORMAT = 1
+TIMM_FOLDER = "local-dir:"
 
 
 class Inputs:
@@ -40,10 +40,11 @@ def unchanged(folder: Path, config: dict[str, Any]) -> bool:
 def _named_by(config: dict[str, Any]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
         if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
-            path = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
+            named = value.removeprefix(TIMM_FOLDER)
+            path = os.path.abspath(os.path.expanduser(named))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
             if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
-                yield from glob.iglob(path, recursive=True)  # noqa: PTH207
-            elif key in ("data.path", "mode.resume", "model.checkpoint") or os.path.isfile(path):  # noqa: PTH113
+                yield from map(str, matching(path))
+            elif key in ("data.path", "mode.resume", "model.checkpoint") or named != value or os.path.isfile(path):  # noqa: PTH113
                 yield path
 
 
@@ -59,7 +60,9 @@ def _digest(path: str) -> str | None:
 def _read_digest(path: Path, *_version: int) -> str:
     """A folder counts by the names and sizes of its files: reading a data set would take longer than the job."""
     if path.is_dir():
-        files = sorted(Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+        files = sorted(folder / name for folder, _, names in walk(path) for name in names)
         return hashlib.sha256(repr([(str(f), f.stat().st_size) for f in files if f.exists()]).encode()).hexdigest()
+    if not path.is_file():  # a pipe or a device has no end
+        return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

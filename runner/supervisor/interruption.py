@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Self
 
 POLL_S = 0.2  # how often whatever waits looks at the flag
+TIME_LIMIT = signal.SIGUSR2  # which submitit has sent shortly before a job's time is up, or it is preempted
 
 
 class Interruption:
@@ -13,14 +14,14 @@ class Interruption:
         """`relayed` tells of a signal that another process got on this one's behalf."""
         self._relayed = relayed
         self._received: str | None = None
-        self.is_repeated = False
+        self.is_repeated = self._is_out_of_time = False
 
     @property
     def signal(self) -> str | None:
         return self._received or self._relayed()
 
     def __enter__(self) -> Self:
-        wanted = [signal.SIGINT, signal.SIGTERM]
+        wanted = [signal.SIGINT, signal.SIGTERM, TIME_LIMIT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
             wanted.append(signal.SIGHUP)
         self._previous = {number: signal.signal(number, self.note) for number in wanted}
@@ -29,7 +30,10 @@ class Interruption:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._is_out_of_time and callable(requeue := self._previous[TIME_LIMIT]):
+            requeue(TIME_LIMIT, None)
 
     def note(self, number: int, frame: FrameType | None) -> None:
         self.is_repeated = self._received is not None
+        self._is_out_of_time |= number == TIME_LIMIT
         self._received = signal.Signals(number).name

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -46,6 +45,7 @@ class Channels(NamedTuple):
     stdout: int
     stderr: int
     events: int
+    job: int
     lifeline: int
 
 
@@ -67,8 +67,8 @@ class Spawned(subprocess.Popen[bytes]):
         return True
 
 
-def spawn(launch: Launch, arguments: Sequence[str], channels: Channels) -> Worker:
-    command = [launch.interpreter, *BOOT, str(channels.events), *arguments]
+def spawn(launch: Launch, task: str, channels: Channels) -> Worker:
+    command = [launch.interpreter, *BOOT, str(channels.events), task, str(channels.job)]
     if launch.activate:
         script = Path(launch.activate).expanduser().absolute()
         if not script.is_file():
@@ -81,7 +81,7 @@ def spawn(launch: Launch, arguments: Sequence[str], channels: Channels) -> Worke
             stdin=subprocess.DEVNULL,
             stdout=channels.stdout,
             stderr=channels.stderr,
-            pass_fds=(channels.events, channels.lifeline),
+            pass_fds=(channels.events, channels.job, channels.lifeline),
             start_new_session=True,
         )
     except OSError as error:

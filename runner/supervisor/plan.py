@@ -18,7 +18,17 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import InvalidInput, describe, suggest
-from runner.job import DEVICE_MODES, GROUPS, LEGACY_EXPORTER_VARIABLE, DeviceSettings, Fp8, Job, Plugin, WeightsSource
+from runner.job import (
+    DEFAULT_BATCH_SIZE,
+    DEVICE_MODES,
+    GROUPS,
+    LEGACY_EXPORTER_VARIABLE,
+    DeviceSettings,
+    Fp8,
+    Job,
+    Plugin,
+    WeightsSource,
+)
 from runner.result import decisive_settings
 from runner.supervisor import schema
 from runner.supervisor.launch import Launch
@@ -45,7 +55,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     if run.job.chdir:
         raise InvalidInput("hydra.job.chdir=true would give each job an MLflow store of its own; leave it false")
     resolved = _resolve(composed)
-    config, choices = schema.validate(resolved), run.runtime.choices
+    config, choices = schema.validate(_without_helpers(resolved, composed, run)), run.runtime.choices
     device, model = config.device, config.model
     # Someone who has set up an environment for the device, or brings its program, or checks it, wants the device.
     wants_device = device.python or device.activate or config.executable or config.mode.name in DEVICE_MODES
@@ -66,7 +76,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,
         model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
-        weights=WeightsSource(model.pretrained, model.checkpoint, model.cache_dir),
+        weights=WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
         fp8=Fp8(model.scale_metric, model.scale) if model.fp8 else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
         data_workers=config.data.workers,
@@ -82,11 +92,21 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         cache_limit_gb=config.cache_limit_gb,
         locate=config.locate,
         skip_damaged=config.data.on_error == "skip",
+        chose_batch_size="batch_size" in typed_keys(run) or config.batch_size != DEFAULT_BATCH_SIZE,
+        env=device.env,
     )
-    env = {**_exporter_switch(config.mode.exporter), **device.env}
+    from_hydra = {name: os.environ.get(name) for name in run.job.env_set}  # a warm parent would keep the first job's
+    env = {**from_hydra, **_exporter_switch(config.mode.exporter), **device.env}
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
     board = f"{device.target}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     return Plan(job, launch, {"choice": _chosen(choices), **resolved}, board)
+
+
+def _without_helpers(resolved: dict[str, Any], composed: DictConfig, run: HydraConf) -> dict[str, Any]:
+    """A key of the user's own is there to be interpolated. One that nothing refers to is likely a mistyped one."""
+    text = "".join(OmegaConf.to_yaml(part) for part in (composed, run))
+    helpers = set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)\s*[.\[,}]", text)) - schema.Config.model_fields.keys()
+    return {key: value for key, value in resolved.items() if key not in helpers}
 
 
 def default_launch(first: DictConfig) -> Launch:

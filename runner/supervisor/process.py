@@ -9,12 +9,14 @@ import selectors
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
 from runner.events import Event
+from runner.files import unnamed_file
+from runner.job import Job
 from runner.secrecy import SECRETS
 from runner.supervisor import warm
 from runner.supervisor.interruption import POLL_S, Interruption
@@ -38,18 +40,20 @@ class Ending:
 
 def run_worker(
     launch: Launch,
-    arguments: Sequence[str],
+    task: str,
+    job: Job | None,
     log_file: Path,
     on_event: Callable[[Event], None],
     interruption: Interruption,
 ) -> Ending:
-    """`arguments` are a task of runner/worker/main.py and its job file."""
+    """`task` is one of runner/worker/main.py."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(log_file.open("ab", buffering=0))
         (stdout, stdout_end), (stderr, stderr_end), (events, events_end) = (_pipe(stack) for _ in range(3))
         lifeline_end, _ = _pipe(stack)
-        channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, lifeline_end)))
-        worker = warm.fork(launch, arguments, channels, interruption) or spawn(launch, arguments, channels)
+        given = stack.enter_context(unnamed_file(job.to_json() if job else ""))
+        channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, given, lifeline_end)))
+        worker = warm.fork(launch, task, channels, interruption) or spawn(launch, task, channels)
         stack.callback(worker.has_ended, EXIT_S)
         stack.callback(_kill_group, worker)
         _tie_to_supervisor(worker, lifeline_end)

@@ -1,10 +1,10 @@
 """The config's types. Devices, models and datasets may have keys beyond these, which go to their classes."""
 
 import dataclasses
-import glob
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,8 +20,20 @@ from pydantic import (
 )
 
 from runner.errors import InvalidInput, suggest
+from runner.files import matching
 from runner.job import Mode, Plugin, ScaleMetric
 from runner.optimizer import Optimizer
+from runner.result import flattened
+
+T = TypeVar("T", bound=BaseModel)
+
+# Beyond these a job would fill the memory or overflow a counter, long after it had started.
+LIMITS = {
+    **dict.fromkeys(("batch_size", "mode.eval_batch_size", "mode.global_batch_size", "model.num_classes"), 2**24),
+    **dict.fromkeys(("mode.steps", "mode.epochs", "mode.compare_steps", "mode.checkpoint_every"), 10**12),
+    **dict.fromkeys(("device.threads", "device.index", "data.workers", "mode.replicas", "model.layers"), 2**12),
+    **dict.fromkeys(("mode.device_iterations", "model.hidden", "model.sequence_length"), 2**20),
+}
 
 
 def _absolute(path: str) -> str:
@@ -31,7 +43,7 @@ def _absolute(path: str) -> str:
 
 
 def _existing(path: str) -> str:
-    if not Path(path).exists() and next(glob.iglob(path, recursive=True), None) is None:  # noqa: PTH207
+    if not Path(path).exists() and next(matching(path), None) is None:
         raise ValueError(f"{path} does not exist")
     return path
 
@@ -70,6 +82,7 @@ class DeviceConfig(SharedDeviceKeys):
     providers: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = []
     option_json: str | None = None
     num_compiler_threads: int | None = None
+    compile_keywords: dict[str, Any] | None = None
     mgmt_address: str | None = None
     mgmt_namespace: str | None = None
     validate_only: bool = False
@@ -79,6 +92,7 @@ class DeviceConfig(SharedDeviceKeys):
 class SharedModelKeys(_PluginConfig):
     pretrained: bool
     checkpoint: ExistingPath | None
+    checkpoint_key: str | None
     cache_dir: AbsolutePath | None
     fp8: bool
     scale_metric: ScaleMetric
@@ -110,7 +124,18 @@ class DataConfig(SharedDataKeys):
     vocab: ExistingPath | None = None
 
 
-class Config(BaseModel):
+class Handling(BaseModel):
+    """How a job is recorded, and what a sweep does with it. These hold for an invalid job too."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    tracking: bool = True
+    fail_fast: bool = False
+    retry_failed: bool = False
+    known_failures: str | None = None
+
+
+class Config(Handling):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     device: DeviceConfig
@@ -126,10 +151,6 @@ class Config(BaseModel):
     cache_limit_gb: PositiveFloat
     profile: bool
     locate: bool
-    tracking: bool
-    fail_fast: bool
-    retry_failed: bool
-    known_failures: str | None
 
     @model_validator(mode="after")
     def _epochs_are_passes_over_the_data(self) -> Self:
@@ -172,8 +193,23 @@ class Config(BaseModel):
 
 
 def validate(values: Any) -> Config:
+    config = _parsed(Config, values)
+    given = dict(flattened(values))
+    for key, value in flattened(config.model_dump()):
+        if isinstance(given.get(key), bool) and not isinstance(value, bool | str):
+            raise InvalidInput(f"{key}={str(given[key]).lower()}: it should be a number")
+        if key in LIMITS and (value or 0) > LIMITS[key]:
+            raise InvalidInput(f"{key}={value}: the limit is {LIMITS[key]:,}")
+    return config
+
+
+def validate_handling(values: Mapping[str, Any]) -> Handling:
+    return _parsed(Handling, {key: values[key] for key in Handling.model_fields if key in values})
+
+
+def _parsed(kind: type[T], values: Any) -> T:
     try:
-        return Config.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as invalid:
         raise InvalidInput("; ".join(map(_complaint, invalid.errors()))) from invalid
 

@@ -10,6 +10,7 @@ import hydra
 from hydra.conf import HydraConf
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
+from pydantic import TypeAdapter
 
 from runner.errors import InvalidInput
 from runner.executables import archive
@@ -31,6 +32,7 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
     path, typed = Path(str(composed.executable)).expanduser(), typed_keys(run)
     manifest = Manifest.of(archive.read_manifest(path), path)
     with blaming_manifest(path):
+        TypeAdapter(Manifest).validate_json(json.dumps(dataclasses.asdict(manifest)), strict=True)
         groups, settings = _groups(manifest), _settings(manifest)
         free = {*ALWAYS_FREE, *(f"device.{key}" for key in manifest.device.run_time_keys)}
     for group in sorted(typed & groups.keys() - {"data"}):
@@ -48,10 +50,13 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
             **own,
         }
         run.runtime.choices["model"] = manifest.model.choice or "custom"
-    elif manifest.model.choice:
+    else:
         # The code that is imported is the user's choice. Another option of the group must come to the same model.
-        same_option = run.runtime.choices["model"] == manifest.model.choice
-        typed |= {key for key in settings if key.startswith("model.") and (key == "model._target_" or not same_option)}
+        chosen = run.runtime.choices["model"]
+        code = {"model._target_", *["model.factory"] * (chosen != "custom")}
+        typed |= {
+            key for key in settings if key in code or (key.startswith("model.") and chosen != manifest.model.choice)
+        }
     for key, stored in settings.items():
         if not any(name == key or name.startswith(f"{key}.") for name in typed):
             OmegaConf.update(config, key, _as_text(stored), merge=False, force_add=True)

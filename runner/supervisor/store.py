@@ -2,12 +2,14 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from runner import garbage
+from runner.errors import InvalidInput
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -16,7 +18,16 @@ SQLITE = "sqlite:///"
 
 
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}{Path('mlflow.db').absolute()}"
+    from sqlalchemy import URL  # only it knows whether its version would decode a `%` in the path
+
+    own = URL.create("sqlite", database=str(Path("mlflow.db").absolute()))
+    return os.environ.get("MLFLOW_TRACKING_URI") or own.render_as_string()
+
+
+def database_file(uri: str) -> Path | None:
+    from sqlalchemy import make_url
+
+    return Path(str(make_url(uri).database)) if uri.startswith(SQLITE) else None
 
 
 def open_experiment() -> tuple["MlflowClient", str]:
@@ -36,11 +47,18 @@ def _open(uri: str, name: str) -> tuple["MlflowClient", str]:
     def connect() -> tuple[MlflowClient, str]:
         client = MlflowClient(uri)
         existing = client.get_experiment_by_name(name)
-        return client, existing.experiment_id if existing else client.create_experiment(name, tags=_KIND)
+        if existing and existing.lifecycle_stage == "deleted":
+            raise InvalidInput(
+                f"the MLflow experiment {name!r} is deleted. Set MLFLOW_EXPERIMENT_NAME to another, or restore it: "
+                f"mlflow experiments restore --experiment-id {existing.experiment_id}"
+            )
+        # MLflow decodes its default, which is a plain path, as if it were a URI.
+        artifacts = Path("mlruns").absolute().as_uri() if file and re.search("[%?#]", str(Path.cwd())) else None
+        return client, existing.experiment_id if existing else client.create_experiment(name, artifacts, _KIND)
 
-    if not uri.startswith(SQLITE):
+    if not (file := database_file(uri)):
         return connect()
-    with FileLock(f"{uri.removeprefix(SQLITE)}.lock"):  # two processes would both create its tables
+    with FileLock(f"{file}.lock"):  # two processes would both create its tables
         return connect()
 
 

@@ -14,11 +14,10 @@ from omegaconf import DictConfig
 
 from runner import events
 from runner.errors import CannotWrite, InvalidInput, JobError, describe
-from runner.files import write_text
 from runner.reports.progress import Progress
 from runner.result import Placement, Result
 from runner.secrecy import SECRETS
-from runner.supervisor import inputs, shipped
+from runner.supervisor import inputs, schema, shipped
 from runner.supervisor.folder import clear, library_logs_to, room_for_the_result, save_result, scrub_hydras_files
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.launch import Launch
@@ -40,6 +39,7 @@ class Assignment:
     folder: Path
     plan: Plan | None  # None if the config is invalid, which the result then says
     result: Result
+    handling: schema.Handling
 
     @classmethod
     def of(cls, composed: DictConfig) -> "Assignment":
@@ -59,13 +59,15 @@ class Assignment:
         if refusal:
             name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=config)
+        handling = schema.Handling()
         try:
+            handling = schema.validate_handling(config)
             if refusal:
                 raise refusal
-            return cls(folder, make_plan(composed, run), result)
+            return cls(folder, make_plan(composed, run), result, handling)
         except JobError as error:
             result.verdict, result.message = error.verdict, SECRETS.scrub(describe(error))
-            return cls(folder, None, result)
+            return cls(folder, None, result, handling)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
         return
     with library_logs_to(folder / "supervisor.log"):
         # Of several nodes, the first records the job.
-        recorded = result.config["tracking"] is not False and not (job.plan and job.plan.job.follows_another_node)
+        recorded = job.handling.tracking and not (job.plan and job.plan.job.follows_another_node)
         tracker = Tracker(result, folder, conditions.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, folder, result, tracker, conditions)
@@ -143,14 +145,12 @@ def see_through(
 ) -> None:
     """Run a worker once the device is free. If it gives `result` no verdict, give one."""
     interruption, ending = conditions.interruption, None
-    job_file, log_file = folder / f"{task}.json", folder / LOGS[task]
     board = [machine_lock(plan.board)] if plan.board else []
     try:
-        write_text(job_file, plan.job.to_json())
         with turn(board, interruption, lambda: conditions.progress.show("Waiting for the device")) as has_turn:
             if has_turn:
                 launch = conditions.adapt(plan.launch)
-                ending = run_worker(launch, [task, str(job_file)], log_file, on_event, interruption)
+                ending = run_worker(launch, task, plan.job, folder / LOGS[task], on_event, interruption)
         if ending is None or ending.cause == "interrupted":
             last_words = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
             result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_words}"
@@ -160,5 +160,3 @@ def see_through(
         logging.getLogger(__name__).exception("The worker could not be run")
         result.verdict = error.verdict if isinstance(error, JobError) else "error"
         result.message = SECRETS.scrub(describe(error))
-    finally:
-        job_file.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from runner.errors import CannotWrite, describe
+from runner.errors import CannotWrite, describe, printable
 from runner.events import Event
 from runner.reports import markdown, wording
 from runner.reports.tensors import read_tensors
@@ -102,8 +102,9 @@ class Tracker:
         if parent := self._parent_run and self._parent_run():
             tags[PARENT_TAG] = parent
         self._run = self._result.mlflow_run_id or self._client.create_run(experiment, self._started, tags).info.run_id
-        self._result.mlflow_run_id, config, self._is_open = self._run, self._result.config, True
-        self._log(params=settings_of(config), tags=tags)
+        self._result.mlflow_run_id, config, self._is_open = self._run, self._result.asked_config, True
+        # A param cannot change, and the batch's size is not known yet.
+        self._log(params={key: value for key, value in settings_of(config).items() if key != "batch_size"}, tags=tags)
         self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml")
         if self._earlier_losses:
             logged = {point.step for point in self._client.get_metric_history(self._run, "loss")}
@@ -123,6 +124,7 @@ class Tracker:
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
             numbers |= {".largest_error": check.largest_error, ".widest_limit": check.widest_limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
+        size = {key: value for key, value in result.config.items() if key == "batch_size"}
         path: list[Point] = []
         if located := result.located:
             tags |= {f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone")}
@@ -133,7 +135,7 @@ class Tracker:
             for side, losses in result.loss_curves.items()
             for step, loss in enumerate(losses)
         ]
-        self._log([*path, *curves], metrics=metrics, tags=tags)
+        self._log([*path, *curves], metrics=metrics, tags=tags, params=size)
 
     def _log_files(self) -> None:
         from runner.reports import pictures  # loading NumPy would slow down --help
@@ -209,8 +211,8 @@ def log_batch(
     client.log_batch(
         run,
         [Metric(_key(name), value, when, step) for name, value, when, step in finite],
-        [Param(_key(key), str(value)[:LONGEST_VALUE]) for key, value in (params or {}).items()],
-        [RunTag(_key(key), str(value)[:LONGEST_VALUE]) for key, value in tags.items() if value is not None],
+        [Param(_key(key), _value(value)) for key, value in (params or {}).items()],
+        [RunTag(_key(key), _value(value)) for key, value in tags.items() if value is not None],
     )
 
 
@@ -246,6 +248,10 @@ def _tags_of_placement(result: Result) -> dict[str, str]:
 
 def _key(name: str) -> str:
     return re.sub(r"[^\w.\- ]", "_", name)[:LONGEST_KEY]
+
+
+def _value(value: object) -> str:
+    return printable(str(value))[:LONGEST_VALUE]
 
 
 def _now() -> int:

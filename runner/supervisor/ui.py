@@ -4,10 +4,9 @@ import argparse
 import os
 import socket
 import sys
-from pathlib import Path
 
 from runner.errors import InvalidInput, describe
-from runner.supervisor.store import SQLITE, open_experiment, tracking_uri
+from runner.supervisor.store import database_file, open_experiment, tracking_uri
 
 LOOPBACK = "127.0.0.1"
 
@@ -34,8 +33,8 @@ def main(argv: list[str]) -> int:
 def _obstacle(uri: str, port: int) -> str | None:
     if uri.startswith(("http://", "https://")):
         return "MLFLOW_TRACKING_URI names a server, which has a UI of its own: open that address in a browser"
-    if uri.startswith(SQLITE) and not Path(uri.removeprefix(SQLITE)).exists():
-        return f"there are no runs in {uri.removeprefix(SQLITE)}; run a job from this folder first"
+    if (file := database_file(uri)) and not file.exists():
+        return f"there are no runs in {file}; run a job from this folder first"
     try:
         socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError):

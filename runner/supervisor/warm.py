@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from runner.supervisor.interruption import POLL_S, Interruption
@@ -21,7 +20,7 @@ ANSWER_S = 30.0
 _parents: dict[str, "_Parent"] = {}
 
 
-def fork(launch: Launch, arguments: Sequence[str], channels: Channels, interruption: Interruption) -> Worker | None:
+def fork(launch: Launch, task: str, channels: Channels, interruption: Interruption) -> Worker | None:
     """None if this worker has to be spawned."""
     if not launch.warm or launch.python or launch.activate or sys.platform != "linux":
         return None
@@ -32,7 +31,7 @@ def fork(launch: Launch, arguments: Sequence[str], channels: Channels, interrupt
             _parents.pop(next(iter(_parents))).stop()
         if not parent.was_ready:  # a spawned worker will show what is wrong, if anything is
             return None
-        if worker := parent.fork(arguments, channels):
+        if worker := parent.fork(task, channels):
             return worker
         _parents.pop(key).stop()
     return None
@@ -65,9 +64,9 @@ class _Parent:
         if not self.was_ready:
             self.stop()
 
-    def fork(self, arguments: Sequence[str], channels: Channels) -> Worker | None:
+    def fork(self, task: str, channels: Channels) -> Worker | None:
         try:
-            socket.send_fds(self._control, [json.dumps(arguments).encode()], channels)
+            socket.send_fds(self._control, [task.encode()], channels)
         except OSError:
             return None
         pid = int(_receive(self._control, ANSWER_S) or 0)

@@ -15,6 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from runner.errors import InvalidInput, describe
+from runner.files import remove_partial_files
 from runner.reports import terminal
 from runner.reports.progress import Progress, SweepProgress
 from runner.reports.stored import PENDING, RESULT, Entry, read_entry, read_result, read_sweep
@@ -78,6 +79,7 @@ def conduct(order: Order, run_hydra: RunHydra) -> int:
     except Timeout:
         raise InvalidInput(f"another sweep is running in {order.folder}") from None
     with lock, library_logs_to(order.folder / "sweep.log"):
+        remove_partial_files(order.folder)
         parent_run = ParentRun(order.folder, order.swept, enabled=order.tracking)
         sharing = Sharing.under(order.launcher, order.jobs)
         sweep = Sweep(Journal.create(order.folder), parent_run, sharing, known)

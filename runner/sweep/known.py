@@ -25,7 +25,7 @@ class Known:
     verdicts: list[str]  # the failures that it excuses; all, if empty
 
     def selects_job(self, result: Result) -> bool:
-        values = {key: [_spelled(value)] for key, value in settings_of(result.config).items()}
+        values = {key: [_spelled(value)] for key, value in settings_of(result.asked_config).items()}
         values["model"].append(result.model)  # as reports name it
         return all(
             any(fnmatch.fnmatchcase(value, pattern) for value in values.get(key, []) for pattern in patterns)

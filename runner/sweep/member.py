@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from runner.reports.progress import Progress
 from runner.reports.stored import NOT_RUN, PENDING, RESULT
 from runner.result import Result
-from runner.supervisor.folder import scrub_hydras_files
+from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.supervise import Assignment, Conditions, supervise
 from runner.supervisor.turns import turn
@@ -58,6 +58,9 @@ def run_member(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
 
 
 def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) -> State:
+    remove_leftovers(job.folder)
+    if (job.folder / RESULT).exists():
+        (job.folder / PENDING).unlink(missing_ok=True)
     if skip := next((known for known in sweep.known if known.skip and known.selects_job(job.result)), None):
         skipped = dataclasses.replace(job.result, verdict="skipped", stage=None, known_failure=skip.reason)
         skipped.save(job.folder / NOT_RUN)
@@ -72,12 +75,16 @@ def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) 
             dataclasses.replace(result, known_failure=sweep.explain(result)).save(job.folder / RESULT)
         return "reused"
 
+    if decision == "continue" and job.plan:
+        mode = dataclasses.replace(job.plan.job.mode, resume=str(job.folder))
+        plan = dataclasses.replace(job.plan, job=dataclasses.replace(job.plan.job, mode=mode))
+        job = dataclasses.replace(job, plan=plan)
     result.provenance["beside_other_jobs"] = sweep.sharing.beside_others
     dataclasses.replace(result, verdict="interrupted", message="it has not finished").save(job.folder / PENDING)
     sweep.journal.write(number, Note(job.folder, "started"))
     supervise(job, conditions)
     (job.folder / PENDING).unlink()
-    if result.exit_code and not result.known_failure and result.config["fail_fast"] is True:
+    if result.exit_code and not result.known_failure and job.handling.fail_fast:
         sweep.journal.stop(conditions.interruption.signal or FAIL_FAST)
     return "ran"
 

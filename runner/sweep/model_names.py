@@ -11,6 +11,7 @@ from pathlib import Path
 from runner.errors import InvalidInput, JobError
 from runner.events import Event
 from runner.files import read_text
+from runner.supervisor.command_line import MANY_NAMES
 from runner.supervisor.interruption import Interruption
 from runner.supervisor.launch import Launch
 from runner.supervisor.process import run_worker
@@ -20,7 +21,7 @@ COMMA_BETWEEN_NAMES = re.compile(r",(?![^\[]*\])")
 
 
 def needs_expanding(value: str) -> bool:
-    return bool(WILDCARD.search(value)) or "@" in value or "!" in value or value.startswith("glob(")
+    return bool(MANY_NAMES.search(value)) or value.startswith("glob(")
 
 
 def expand(value: str, launch: Launch) -> list[str]:
@@ -74,7 +75,7 @@ def _timm_names(launch: Launch) -> list[str]:
     def on_event(event: Event) -> None:
         names.extend(event.get("names", []))
 
-    ending = run_worker(launch, ["timm"], Path(os.devnull), on_event, Interruption())
+    ending = run_worker(launch, "timm", None, Path(os.devnull), on_event, Interruption())
     if ending.cause != "verdict":
         last_words = ending.stderr.strip().rpartition("\n")[2]
         raise JobError(f"cannot list timm's models: {last_words}")

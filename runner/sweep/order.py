@@ -11,7 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from runner.errors import InvalidInput
 from runner.secrecy import SECRETS
 from runner.supervisor.command_line import Arguments, quoted
-from runner.supervisor.plan import default_launch
+from runner.supervisor.plan import default_launch, plain_config
+from runner.supervisor.schema import validate_handling
 from runner.sweep import model_names
 from runner.sweep.conduct import Order
 
@@ -36,9 +37,10 @@ def make_order(arguments: Arguments, first: DictConfig) -> tuple[Order, Argument
         if key.startswith(UNSWEEPABLE):
             raise InvalidInput(f"{key} takes one value for the whole sweep")
     folder = Path(first.hydra.sweep.dir).expanduser().absolute()
-    known = Path(str(first.known_failures)).expanduser() if first.known_failures else None
+    handling = validate_handling(plain_config(first, first.hydra.runtime.choices))
+    known = Path(handling.known_failures).expanduser() if handling.known_failures else None
     pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
-    return Order(folder, jobs, swept, first.hydra.launcher, known, first.tracking is not False), dataclasses.replace(
+    return Order(folder, jobs, swept, first.hydra.launcher, known, handling.tracking), dataclasses.replace(
         arguments, overrides=pinned
     )
 

@@ -15,7 +15,8 @@ from runner.supervisor.plan import Plan
 from runner.supervisor.supervise import Assignment, Conditions, see_through
 
 # `hold`: the job cannot run now, and its earlier result is kept for when that can be confirmed.
-Decision = Literal["run", "reuse", "hold"]
+# `continue`: it runs again, from the checkpoint that it saved when it was interrupted.
+Decision = Literal["run", "continue", "reuse", "hold"]
 ENVIRONMENT_KEYS = ("device.python", "device.activate")
 
 _surveys: dict[str, Result] = {}
@@ -27,9 +28,10 @@ def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
         earlier = read_result(job.folder / RESULT)
     except InvalidInput:
         return "run", job.result
-    same_job = decisive_settings(earlier.config) == decisive_settings(job.result.config)
+    same_job = decisive_settings(earlier.asked_config) == decisive_settings(job.result.config)
     # What makes a job invalid, such as a module or a download that is missing, leaves no trace to compare.
-    if not same_job or earlier.verdict in ("interrupted", "invalid"):
+    can_continue = earlier.verdict == "interrupted" and earlier.provenance.get("resumable") and job.plan
+    if not same_job or (earlier.verdict in ("interrupted", "invalid") and not can_continue):
         return "run", job.result
     if job.plan is None:
         return "hold", job.result
@@ -40,12 +42,14 @@ def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
         message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
         return "hold", dataclasses.replace(job.result, verdict=verdict, message=message)
     stands = (
-        (earlier.verdict == "passed" or not job.result.config["retry_failed"])
+        (earlier.verdict in ("passed", "interrupted") or not job.handling.retry_failed)
         and earlier.device == now.device
         and (earlier.verdict == "unavailable") == (now.verdict == "unavailable")
         and earlier.versions.items() <= now.versions.items()
         and inputs.unchanged(job.folder, job.plan.resolved)
     )
+    if stands and can_continue:
+        return "continue", job.result
     return ("reuse", earlier) if stands else ("run", job.result)
 
 
@@ -53,7 +57,7 @@ def retire_superseded(in_folder: Sequence[Entry], current: Sequence[Entry]) -> N
     """Setting up a vendor's environment changes the config, so the jobs that lacked it have folders of their own."""
 
     def work(entry: Entry) -> str:
-        settings = decisive_settings(entry.result.config)
+        settings = entry.settings
         return json.dumps(
             {key: value for key, value in settings.items() if key not in ENVIRONMENT_KEYS}, sort_keys=True
         )

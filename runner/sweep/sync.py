@@ -12,7 +12,7 @@ from runner.reports.stored import RESULT, Entry, read_sweep
 from runner.reports.sweep.overview import Overview
 from runner.result import EXIT_CODES
 from runner.supervisor.folder import library_logs_to
-from runner.supervisor.store import tracking_uri
+from runner.supervisor.store import open_experiment, tracking_uri
 from runner.supervisor.tracking import is_recorded, record_late
 from runner.sweep import parent_run
 from runner.sweep.conduct import exit_code_of
@@ -31,8 +31,11 @@ def main(argv: list[str]) -> int:
         raise InvalidInput(f"there is no {RESULT} to record under {root}")
     try:
         with library_logs_to(Path(os.devnull)), Progress() as progress:
+            open_experiment()
             groups = itertools.groupby(entries, lambda entry: entry.folder.parent)
             recorded = sum(_record(folder, list(jobs), progress) for folder, jobs in groups)
+    except InvalidInput:
+        raise
     except Exception as error:
         raise JobError(f"cannot record in {tracking_uri()}: {describe(error)}. Nothing is lost; try again") from error
     terminal.console().print(f"Recorded {wording.counted(recorded, 'job')}; MLflow had {len(entries) - recorded}.")

@@ -1,4 +1,4 @@
-"""The worker's entry point: `python boot.py FD TASK [ARGUMENT ...]`, under any interpreter.
+"""The worker's entry point: `python boot.py EVENTS_FD TASK JOB_FD`, under any interpreter.
 
 It loads this package from its own files. Putting the package's parent on the path would bring along the rest of
 the supervisor's site-packages, whose torch is not the vendor's.
@@ -23,4 +23,4 @@ if __name__ == "__main__":
     if task == "warm":
         warm.serve(int(channel), arguments)
     else:
-        main.main(int(channel), task, *arguments)
+        main.main(int(channel), task, int(arguments[0]))

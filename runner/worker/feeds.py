@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 
 import numpy as np
 
 from runner.data import DataRequest, Dataset, Feed
 from runner.dispatch import instantiate
 from runner.errors import InvalidInput, listing
+from runner.host import memory
 from runner.job import Job
 from runner.model import Model
 from runner.modes.trial import Classes
@@ -19,13 +21,19 @@ from runner.worker.classes import labels_for_head
 log = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 12
+MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
 
 
 def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
+    if (needed := 4 * size * math.prod(model.inputs.shape)) > memory():
+        shape = list(model.inputs.shape)
+        raise InvalidInput(f"a batch of {size} inputs of shape {shape} takes {needed / 1e9:.3g} GB, beyond the memory")
     request = DataRequest(model.inputs, training, size, different_batches, job.seed, job.skip_damaged)
     dataset = instantiate(job.data, Dataset, request)
+    if training and dataset.repeat_batch and size * different_batches > MOST_EXAMPLES:
+        raise InvalidInput(f"mode.steps times the batch's size is above {MOST_EXAMPLES:,}, the limit for made-up data")
     if dataset.skipped:
         log.warning(
             f"{len(dataset.skipped)} of {len(dataset) + len(dataset.skipped)} files in {dataset.description} are left "
@@ -88,4 +96,6 @@ def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes | None)
         log.warning(
             "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
         )
+    if held_out.dataset.labels is None:
+        log.warning(f"There is no evaluation after training: {held_out.dataset.description} has no folders of classes.")
     return None if labels is None else dataclasses.replace(held_out, labels=labels)

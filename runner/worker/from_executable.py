@@ -12,6 +12,7 @@ from runner.errors import InvalidInput
 from runner.executables import archive
 from runner.executables.manifest import blaming_manifest
 from runner.executables.shipping import Shipped
+from runner.files import SCRATCH
 from runner.model import InputSpec, Model, TextSpec
 from runner.weights import WeightsFile, read_weights
 
@@ -39,11 +40,13 @@ def weights_of(shipped: Shipped) -> WeightsFile:
     return WeightsFile(shipped.path, shipped.state.weights, shipped.manifest.model.class_ids)
 
 
-def read_any_weights(path: Path, scratch: Path) -> WeightsFile:
+def read_any_weights(path: Path, key: str | None, scratch: Path) -> WeightsFile:
     """Of a file of weights, a training run's checkpoint or its folder, or an executable."""
-    if path.is_dir() or is_checkpoint(path):
+    if key and (path.is_dir() or archive.is_executable(path)):
+        raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
+    if path.is_dir() or (is_checkpoint(path) and not key):
         return WeightsFile(path, read_checkpoint(path, "model.checkpoint").state.weights)
     if not archive.is_executable(path):
-        return read_weights(path)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        return read_weights(path, key)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=scratch) as folder:
         return weights_of(Shipped.unpack(path, Path(folder)))

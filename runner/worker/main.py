@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import sys
-from pathlib import Path
 
 from runner import garbage
 from runner.errors import DeviceUnavailable, JobError, describe
@@ -21,10 +20,12 @@ log = logging.getLogger(__name__)
 REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
 
 
-def main(events_fd: int, task: str, job_file: str | None = None) -> None:
+def main(events_fd: int, task: str, job_fd: int) -> None:
     """Without a job, the task is to list timm's models."""
     os.set_inheritable(events_fd, False)
     garbage.leave_at_exit()
+    with open(job_fd, encoding="utf-8") as file:
+        given = file.read()
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
         def send(event: Event) -> None:
@@ -33,10 +34,10 @@ def main(events_fd: int, task: str, job_file: str | None = None) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         logging.getLogger("runner").setLevel(logging.INFO)
         report = Reporter(send)
-        if job_file is None:
+        if not given:
             _list_timm(report)
             return
-        job = Job.from_json(Path(job_file).read_text(encoding="utf-8"))
+        job = Job.from_json(given)
         sys.path[:0] = job.import_paths
         SourceWatch(job, report).start()
         run_to_verdict(job, report, task)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from runner.worker.classes import classes_of_head
 from runner.worker.from_executable import ShippedModel, read_any_weights, weights_of
 from runner.worker.initial_weights import build_network, seed_everything
 
+log = logging.getLogger(__name__)
+
 DATA_WITHOUT_A_PATH = ("samples", "synthetic", "mnist")
 
 
@@ -40,6 +43,13 @@ def prepare(job: Job, report: Reporter) -> Workload:
 
     report.stage("data", "Reading the data")
     feed = feeds.open_feed(job, model, training)
+    batch_size = feed.batch_size // job.micro_batches
+    if batch_size != job.batch_size:
+        report.record(config={"batch_size": batch_size}, provenance={"asked_batch_size": job.batch_size})
+        if job.chose_batch_size:
+            log.warning(
+                f"batch_size={job.batch_size} is not used: {feed.dataset.description} has {feed.batch_size} rows."
+            )
 
     report.stage("setup", "Loading the weights")
     # Training on classes gives the head one output for each of them, unless its size is compiled.
@@ -56,7 +66,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
     if classes:
         feed = feeds.labelled(job, feed, classes)
         step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
-    facts = shipped.manifest.model if shipped else _facts(job, model, num_classes, classes, source)
+    facts = shipped.manifest.model if shipped else _facts(job, model, batch_size, num_classes, classes, source)
     if model.inputs.text and not training:
         vocabulary = feed.dataset.vocabulary
         classes = Classes.named([*vocabulary, *map(str, range(len(vocabulary), model.inputs.text.vocabulary_size))])
@@ -83,6 +93,7 @@ def prepare(job: Job, report: Reporter) -> Workload:
         report.record(metrics={"skipped_files": len(data["skipped"])})
     if shipped:
         report.record(provenance={"executable": {"path": job.executable, **shipped.manifest.device.versions}})
+    classes = None if num_classes == 0 else classes  # a model without a head returns features
     return Workload(step, feed, steps, repeat_batch, model, facts, classes, evaluation, shipped, first_step)
 
 
@@ -96,7 +107,9 @@ def _model(job: Job, shipped: Shipped | None) -> Model:
 def _named_weights(job: Job, model: Model, shipped: Shipped | None) -> WeightsFile | None:
     """None leaves them to the model."""
     if job.weights.checkpoint:
-        return model.adapt(read_any_weights(Path(job.weights.checkpoint), Path(job.folder)))
+        return model.adapt(read_any_weights(Path(job.weights.checkpoint), job.weights.checkpoint_key, Path(job.folder)))
+    if job.weights.checkpoint_key:
+        raise InvalidInput("model.checkpoint_key chooses within a file; name that with model.checkpoint")
     return weights_of(shipped) if shipped and (shipped.manifest.has_weights or not job.model) else None
 
 
@@ -121,7 +134,9 @@ def _step(
     return step, _classes(outputs["logits"].shape[1], ids) if classifier else None
 
 
-def _facts(job: Job, model: Model, num_classes: int | None, classes: Classes | None, source: str) -> ModelFacts:
+def _facts(
+    job: Job, model: Model, batch_size: int, num_classes: int | None, classes: Classes | None, source: str
+) -> ModelFacts:
     assert job.model
     inputs, options = model.inputs, job.model.options
     keys = {"_target_": job.model.target, **options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
@@ -131,7 +146,7 @@ def _facts(job: Job, model: Model, num_classes: int | None, classes: Classes | N
         choice=job.model.name,
         keys={**keys, **(vars(job.fp8) if job.fp8 else {})},
         data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else "samples" if takes_images else "synthetic",
-        batch_size=job.batch_size,
+        batch_size=batch_size,
         input_shape=list(inputs.shape) if inputs.batch is None else None,
         preprocessing=inputs.preprocessing,
         text=vars(inputs.text) if inputs.text else None,

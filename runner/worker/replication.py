@@ -12,7 +12,7 @@ import torch
 
 from runner.devices import replicas
 from runner.errors import JobError
-from runner.files import write_text
+from runner.files import unnamed_file
 from runner.job import Job
 
 BOOT = Path(__file__).parent / "boot.py"
@@ -24,6 +24,7 @@ class Team:
     def __init__(self, job: Job) -> None:
         self._job, self._on_this_node = job, job.mode.replicas // job.mode.nodes
         self._folder = Path(job.folder, "replicas")
+        self._folder.mkdir(exist_ok=True)
         self.rank = job.mode.node_rank * self._on_this_node + job.local_rank
         self.device = replicas.Replicated(job.settings, **job.device.options)
         self._peers = [self._start(number) for number in range(1, self._on_this_node) if job.local_rank == 0]
@@ -39,12 +40,12 @@ class Team:
             peer.wait()
 
     def _start(self, number: int) -> subprocess.Popen[bytes]:
-        job, job_file = self._job, self._folder / f"{number}.json"
-        settings = dataclasses.replace(job.settings, index=(job.settings.index or 0) + number)
-        write_text(job_file, dataclasses.replace(job, settings=settings, local_rank=number).to_json())
-        with Path(os.devnull).open("w") as events:  # it reports to nobody; its errors go to the worker's log
-            command = [sys.executable, "-u", str(BOOT), str(events.fileno()), "run", str(job_file)]
-            return subprocess.Popen(command, pass_fds=[events.fileno()])
+        settings = dataclasses.replace(self._job.settings, index=(self._job.settings.index or 0) + number)
+        job = dataclasses.replace(self._job, settings=settings, local_rank=number)
+        # It reports to nobody; its errors go to the worker's log.
+        with Path(os.devnull).open("w") as events, unnamed_file(job.to_json()) as given:
+            command = [sys.executable, "-u", str(BOOT), str(events.fileno()), "run", str(given.fileno())]
+            return subprocess.Popen(command, pass_fds=[events.fileno(), given.fileno()])
 
     def _require_peers(self) -> None:
         for number, peer in enumerate(self._peers, start=self.rank + 1):

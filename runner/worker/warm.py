@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import gc
 import importlib
-import json
 import os
 import socket
 import sys
@@ -33,12 +32,12 @@ def serve(control_fd: int, import_paths: list[str]) -> None:
     with socket.socket(fileno=control_fd) as control, contextlib.suppress(ConnectionError):
         control.send(b"ready")
         while True:
-            request, fds, _, _ = socket.recv_fds(control, LONGEST_MESSAGE, 4)
+            request, fds, _, _ = socket.recv_fds(control, LONGEST_MESSAGE, 5)
             if not request:  # the supervisor is gone
                 return
             pid = os.fork()
             if pid == 0:
-                _work(control, json.loads(request), fds)
+                _work(control, request.decode(), fds)
             for fd in fds:
                 os.close(fd)
             control.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -56,16 +55,16 @@ def _forks_safely() -> bool:
     return len(list(Path("/proc/self/task").iterdir())) == 1
 
 
-def _work(control: socket.socket, arguments: list[str], fds: list[int]) -> NoReturn:
+def _work(control: socket.socket, task: str, fds: list[int]) -> NoReturn:
     status = 1
     try:
         os.setsid()
         control.send(b"%d" % os.getpid())
         control.close()
-        stdout, stderr, events, _lifeline = fds
+        stdout, stderr, events, job, _lifeline = fds
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        main(events, *arguments)
+        main(events, task, job)
         atexit._run_exitfuncs()
         status = 0
     except BaseException:

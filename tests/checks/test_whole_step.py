@@ -8,7 +8,7 @@ import torch
 from runner.checks.inference_parity import _ranked_alike
 from runner.checks.learning import loss_decreased
 from runner.checks.rounding import FORMATS, Rounding
-from tests.checks.support import awkward
+from tests.checks.support import awkward, simulated
 from tests.support import TINY_RESNET, custom, failure, matches, passes, run_job
 
 TRAIN = ("mode=train", "mode.steps=3", *TINY_RESNET)
@@ -107,6 +107,16 @@ def test_eager_is_not_compared_with_itself():
     assert result.evidence == "ran"
     assert [result.checks[name].passed for name in ("parity", "top5")] == [None, None]
     assert "itself" in result.checks["parity"].reason
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_sums_in_a_varying_order_are_repeatable_but_a_race_is_not(mode):
+    model = ("model=timm", "model.name=mobilenetv3_small_050", "model.pretrained=false", "batch_size=2")
+    device = (*simulated("bf16"), "device._target_=tests.plugins.simulated.Unordered")
+    check = run_job(*model, *device, f"mode={mode}", "mode.steps=1", "mode.layers=false").checks["repeatable"]
+    assert (check.passed, check.largest_error > 1e-3) == (True, True)
+    racing = ("device=faulty", "device.precision=bf16", "device.fault=race", "device.factor=500")
+    assert run_job(*custom("convnet"), *racing, f"mode={mode}").checks["repeatable"].passed is False
 
 
 def test_outputs_that_ignore_the_input_prove_nothing():

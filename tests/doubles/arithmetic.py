@@ -1,5 +1,7 @@
 """Correct arithmetic in two 16-bit formats. It shares no code with the checks' own imitation of rounding."""
 
+import random
+
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +35,19 @@ class Bfloat16(TorchDispatchMode):
             if is_single(x) and 0 not in x.stride():
                 x.data.copy_(to_bfloat16(x))
         return result
+
+
+class UnorderedBfloat16(Bfloat16):
+    """Sums over a convolution's channels in another order each time, as a GPU may."""
+
+    order = random.Random(0)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is aten.convolution and args[-1] == 1:
+            x, weight, *rest = args
+            channels = self.order.sample(range(x.shape[1]), x.shape[1])
+            args = (x[:, channels], weight[:, channels], *rest)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class BlockFloatingPoint(TorchDispatchMode):

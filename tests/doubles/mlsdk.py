@@ -1,8 +1,11 @@
 """A strict double of PFN's MLSDK. It is no evidence about the real one.
 
 It traces the function once, so Python numbers and branches freeze as in a compiler, and replays the trace on copies
-of the registered tensors. Whatever the SDK's documentation forbids raises MisuseError. MLSDK_DOUBLE_VERSION chooses
-the generation: early, 0.4 or 0.9.
+of the registered tensors. What PFN's examples or manual forbid raises MisuseError. Rules that they only suggest go
+through `guess`. MLSDK_DOUBLE_VERSION chooses the generation: early, 0.4, 0.6 or 0.9.
+
+MLSDK_DOUBLE_LACKS lists things that no example does, and that the double then does not support: late_scheduler,
+integer_buffers, sending_slots, returning, invalidating_others.
 """
 
 import contextlib
@@ -18,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 VERSION = os.environ.get("MLSDK_DOUBLE_VERSION", "0.9")
 LEGACY = os.environ.get("MNCORE_USE_LEGACY_ONNX_EXPORTER") == "1"
+LACKS = os.environ.get("MLSDK_DOUBLE_LACKS", "").split()
 BOARDS = 2
 BLOCKS = {"mixed": (16, 9), "float": (8, 16)}  # by float_dtype: values in a block, bits of the largest
 
@@ -32,6 +36,9 @@ class MisuseError(Exception):
 def require(condition, rule):
     if not condition:
         raise MisuseError(rule)
+
+
+guess = require
 
 
 def set_tensor_name_in_module(module, name):
@@ -59,12 +66,12 @@ class TensorProxy:
         return self._tensor.detach().clone()
 
     def load_from(self, source, clone=False):
-        require(clone, "the copy is asynchronous, so a source that may change must be cloned")
         self._tensor.copy_(source)
 
 
 class Context:
     current = None
+    _was_current = False
 
     def __init__(self, device):
         self._device, self._memory, self._torch_optimizers = device, {}, {}
@@ -72,29 +79,34 @@ class Context:
 
     @staticmethod
     def switch_context(context):
-        Context.current = context
+        guess(context is Context.current or not (context._was_current and "returning" in LACKS), "it has been left")
+        Context.current, context._was_current = context, True
 
     def register_param(self, parameter):
         require(isinstance(parameter, torch.nn.Parameter), "register_param takes a parameter")
         self._register(parameter)
 
     def register_buffer(self, buffer):
-        require(buffer.is_contiguous() and 0 not in buffer.stride(), "fx2onnx fails on a buffer that is a view")
+        guess(buffer.is_contiguous() and 0 not in buffer.stride(), "fx2onnx fails on a buffer that is a view")
         self._register(buffer)
 
     def register_optimizer_buffers(self, optimizer):
+        optimizer.is_registered = True
         for tensor in optimizer.tensors():
             self._register(tensor)
 
     def get_registered_value_proxy(self, tensor):
+        is_slot = _names[tensor].startswith("optimizer") and tensor.ndim
+        guess(not (is_slot and "sending_slots" in LACKS), "an optimizer's buffer has no proxy")
         return TensorProxy(self._memory[tensor])
 
     def synchronize(self):
         for tensor, value in self._memory.items():
-            tensor.data.copy_(value)
+            if tensor.is_floating_point() or "integer_buffers" not in LACKS:
+                tensor.data.copy_(value)
 
     def _register(self, tensor):
-        require(Context.current is self, "switch to the context before registering")
+        guess(Context.current is self, "switch to the context before registering")
         require(tensor in _names, "name a tensor before registering it")
         require(_names[tensor] not in map(_names.get, self._memory), f"{_names[tensor]} is registered twice")
         self._memory[tensor] = tensor.detach().clone()
@@ -119,9 +131,10 @@ class Context:
             for tensor, value in host.items():
                 tensor.data = value
 
-    def _compile(self, function, inputs, folder, *, options, optimizers=(), num_compiler_threads=None):
-        require(Context.current is self, "switch to the context before compiling")
-        require(not folder.exists(), "each function needs a fresh folder")
+    def _compile(
+        self, function, inputs, folder, *, options, optimizers=(), num_compiler_threads=None, export_kwargs=None
+    ):
+        guess(not folder.exists(), "each function needs a fresh folder")
         require(isinstance(options.get("option_json", ""), str), "option_json is a str")
         require(bool(optimizers) == bool(options.get("backprop")), "backprop and optimizers go together")
         require(all(optimizer in self._torch_optimizers for optimizer in optimizers), "register the optimizer")
@@ -132,7 +145,7 @@ class Context:
         def traced(tensors):
             outputs = function(dict(zip(inputs, tensors)))
             keys.extend(outputs)
-            require(not outputs.keys() & inputs.keys(), "outputs need other keys than inputs")
+            guess(not outputs.keys() & inputs.keys(), "outputs need other keys than inputs")
             if optimizers:
                 require(list(outputs) == ["loss"], "under the legacy exporter a training function returns its loss")
             return [*outputs.values(), *(torch.autograd.grad(outputs["loss"], parameters) if optimizers else ())]
@@ -143,9 +156,10 @@ class Context:
         graph.recompile()
         tensors = {**dict(graph.named_parameters()), **dict(graph.named_buffers())}
         for tensor in tensors.values():
-            require(tensor in self._memory, f"register every tensor before compiling: {_names.get(tensor)}")
+            guess(tensor in self._memory, f"register every tensor before compiling: {_names.get(tensor)}")
         folder.mkdir(parents=True)
         report = {"device": self._device.name, "options": options, "threads": num_compiler_threads, "legacy": LEGACY}
+        report["export_kwargs"] = export_kwargs
         (folder / "report.json").write_text(json.dumps(report))
         blocks = None if self._device.name.startswith("pfvm") else BLOCKS[options.get("float_dtype", "mixed")]
         program = {"code": graph.code, "outputs": keys, "blocks": blocks, "version": VERSION}
@@ -156,9 +170,9 @@ class Context:
         return self._load(folder)
 
     def _load(self, folder):
-        require(Context.current is self, "switch to the context before loading")
+        guess(Context.current is self, "switch to the context before loading")
         program = json.loads((folder / "model.app").read_text())
-        require(program["version"] == VERSION, "the program is of another SDK")
+        guess(program["version"] == VERSION, "the program is of another SDK")
         registered = {_names[tensor]: tensor for tensor in self._memory}
         require(registered.keys() >= set(program["tensors"].values()), "name and register the tensors as for compiling")
         tensors = {attribute: registered[name] for attribute, name in program["tensors"].items()}
@@ -179,6 +193,7 @@ class Context:
         load_codegen_dir = _load
 
         def invalidate(self):
+            guess(Context.current is self or "invalidating_others" not in LACKS, "it is not current")
             self._memory = None
 
 
@@ -190,7 +205,7 @@ class _CompiledFunction:
         exec(program["code"], self._code)
 
     def __call__(self, inputs):
-        require(Context.current is self._context, "switch to a function's context before calling it")
+        guess(Context.current is self._context, "switch to a function's context before calling it")
         further = {key for update in self._updates for key in update.inputs}
         require(inputs.keys() == self._sample.keys() | further, f"the inputs must be {[*self._sample, *further]}")
         for key, sample in self._sample.items():
@@ -212,12 +227,14 @@ class _AddedUpdate:
         require(type(optimizer) is torch.optim.SGD, "the legacy exporter takes torch.optim.SGD")
         self._groups, self._name, self._velocity = [dict(group) for group in optimizer.param_groups], name, {}
         scalars = [f"{name}@{n}@mncore_{x}" for n in range(len(self._groups)) for x in ("learning_rate", "global_step")]
-        self.inputs = [*scalars, "mncore_grad_scale_factor"] if VERSION == "0.9" else []
+        self.inputs = [*scalars, "mncore_grad_scale_factor"] if VERSION in ("0.6", "0.9") else []
 
     def __call__(self, gradients, inputs):
+        scale = inputs.get("mncore_grad_scale_factor", torch.tensor(1))
+        guess(scale.dtype == torch.int64, "PFN passes the scale as an integer")
         for number, group in enumerate(self._groups):
             for p in group["params"]:
-                gradient = next(gradients) * inputs.get("mncore_grad_scale_factor", 1) + group["weight_decay"] * p
+                gradient = next(gradients) * scale + group["weight_decay"] * p
                 self._velocity[p] = group["momentum"] * self._velocity.get(p, 0) + gradient
                 p -= inputs.get(f"{self._name}@{number}@mncore_learning_rate", group["lr"]) * self._velocity[p]
 
@@ -286,8 +303,11 @@ else:
     class MNCoreLRScheduler:
         def __init__(self, scheduler, context):
             self._scheduler, self._context = scheduler, context
+            self._is_late = "late_scheduler" in LACKS and hasattr(scheduler.optimizer, "is_registered")
 
         def step(self):
             self._scheduler.step()
+            if self._is_late:
+                return
             rate = self._context.get_registered_value_proxy(self._scheduler.optimizer.rate)
             rate.load_from(torch.tensor(self._scheduler.get_last_lr()[0]), clone=True)

@@ -1,7 +1,8 @@
 """A strict double of Graphcore's PopTorch 3.4. It is no evidence about the real one.
 
-It computes on a copy of the model, which stands for the IPU's memory, and raises Error at whatever the SDK's
-documentation forbids. POPTORCH_DOUBLE_IPUS is the number of IPUs (2), and POPTORCH_DOUBLE_VERSION the release.
+It computes on a copy of the model, which stands for the IPU's memory, and raises Error at whatever the SDK's source
+forbids. Two things are guesses: the order of the replicas' rows, and that the host sees the first replica's buffers.
+POPTORCH_DOUBLE_IPUS is the number of IPUs (2), and POPTORCH_DOUBLE_VERSION the release.
 It runs on Python 3.8 and torch 2.0.1 too.
 """
 
@@ -68,7 +69,7 @@ class _Settings:
 class Options(_Settings):
     def __init__(self):
         unset = "useIpuModel useIpuId offline outputMode randomSeed enableProfiling showCompilationProgressBar"
-        super().__init__(deviceIterations=1, replicationFactor=1, **dict.fromkeys(unset.split()))
+        super().__init__(deviceIterations=1, replicationFactor=1, broadcastBuffers=True, **dict.fromkeys(unset.split()))
         self.Training = _Settings(gradientAccumulation=1)
         self.Precision = _Settings(enableStochasticRounding=False)
 
@@ -125,6 +126,7 @@ class PoplarExecutor:
         require(optimizer or self._set["gradientAccumulation"] == 1, "inference does not accumulate")
         require(not (self._set["useIpuModel"] and self._set["offline"]), "the simulator is no offline target")
         require(not self._set["useIpuModel"] or self._set["replicationFactor"] == 1, "the simulator cannot replicate")
+        require(bin(self._set["replicationFactor"]).count("1") == 1, "PopTorch must reserve a power of 2")
 
     def compile(self, inputs):
         self._start(self._describe(inputs))
@@ -139,6 +141,7 @@ class PoplarExecutor:
 
     def save(self, filename, export_model=True):
         require(self.isCompiled(), "compile before saving")
+        require(not self._set["useIpuModel"], "Executables for device type IpuModel cannot be saved")
         model = pickle.dumps((self.model, self._optimizer)) if export_model else None
         stored = {"version": __version__, "program": self._program, "options": self._options, "model": model}
         Path(filename).write_bytes(pickle.dumps(stored))
@@ -196,13 +199,13 @@ class PoplarExecutor:
         if self._optimizer:
             self.copyWeightsToHost()
         _attached.remove(self)
-        if self._set["enableProfiling"]:
-            Path(self._set["enableProfiling"]).mkdir(exist_ok=True)
-            Path(self._set["enableProfiling"], "profile.pop").write_text("a double's")
 
     def destroy(self):
         if self.isAttachedToDevice():
             self.detachFromDevice()
+        if self._set["enableProfiling"] and self._program:  # the SDK's tests find it only after the executor's end
+            Path(self._set["enableProfiling"]).mkdir(exist_ok=True)
+            Path(self._set["enableProfiling"], "profile.pop").write_text("a double's")
         self._program = None
 
     def _start(self, program):
@@ -225,8 +228,8 @@ class PoplarExecutor:
         return program
 
     def _pass(self, inputs, replica):
-        """The first replica's buffers are those that the host sees."""
-        buffers = [(buffer, buffer.clone()) for buffer in self._memory.buffers() if replica]
+        """Integer buffers are constants."""
+        buffers = [(buffer, buffer.clone()) for buffer in self._memory.buffers()]
         _losses.clear()
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(bool(self._optimizer)):
             torch.set_rng_state(self._random)
@@ -236,7 +239,10 @@ class PoplarExecutor:
             require(len(_losses) == 1, "the model must mark one loss inside forward")
             (_losses[0] / (self._counts()[1] * self._counts()[2])).backward()
         for buffer, kept in buffers:
-            buffer.data = kept
+            is_updated = buffer.is_floating_point() and not torch.equal(buffer, kept)
+            require(not (is_updated and replica and self._set["broadcastBuffers"]), "buffers cannot be broadcast")
+            if replica or not buffer.is_floating_point():
+                buffer.data = kept
         return {key: tensor.detach().clone() for key, tensor in outputs.items()}
 
 
@@ -248,4 +254,5 @@ def _read(filename, error):
 
 def _copy(source, target):
     for ours, theirs in zip([*source.parameters(), *source.buffers()], [*target.parameters(), *target.buffers()]):
-        theirs.data = ours.detach().clone()
+        if ours.is_floating_point():
+            theirs.data = ours.detach().clone()

@@ -183,8 +183,6 @@ def test_a_training_graph_holds_no_weights(exporter, tmp_path):
 )
 def test_what_cannot_be_exported_is_named_with_its_module(exporter, function, complaint):
     step = step_of(Applied(nn.Sequential(nn.Tanh(), networks.Lambda(function)), [torch.rand(3)]), {})
-    [other] = set(EXPORTERS) - {exporter}
     with pytest.raises(ExportError, match=complaint) as raised:
         compiled(step, exporter)
     assert "in module 'function.1'" in str(raised.value)
-    assert str(raised.value).endswith(f"Try mode.exporter={other}.")

@@ -95,6 +95,33 @@ torch.testing.assert_close(vars(executable.read_state()), vars(other))
     subprocess.run([PYTHON, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 
 
+def test_the_reference_stays_in_float32_after_the_sdk_has_patched_torch():
+    script = """
+import pathlib, torch
+from runner.conformance.steps import SGD, classifier
+from runner.devices.cerebras import Cluster
+from runner.job import DeviceSettings
+
+x, weight = torch.randn(4, 64), torch.randn(3, 64)
+before = torch.nn.functional.linear(x, weight)
+device = Cluster(DeviceSettings(), "localhost:1", validate_only=True)
+for name in ("first", "second"):
+    pathlib.Path(name).mkdir()
+    device.compile(classifier(SGD), pathlib.Path(name).absolute())
+    assert "bf16" in next(pathlib.Path(name).rglob("cirh.mlir")).read_text()
+    after = torch.nn.functional.linear(x, weight)
+    assert after.dtype == torch.float32 and after.equal(before)
+"""
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{PYTHON.parent}:{os.environ['PATH']}"}
+    subprocess.run([PYTHON, "-c", script], env=env, check=True)
+
+
+@pytest.mark.parametrize("override", ["device.precision=fp32", "device.options.num_csx=2"])
+def test_what_a_cluster_would_get_wrong_is_refused(override):
+    assert command(*cluster(), "device.validate_only=true", "model=linear", override).returncode == 2
+    assert override.partition("=")[0] in read_result()["message"]
+
+
 def test_a_closed_port_exits_3():
     assert command(*cluster(), "mode=check").returncode == 3
     result = read_result()

@@ -48,8 +48,11 @@ class FaultyExecutable(EagerExecutable):
         }
         wrong_rate = fault == "rate" or (fault == "drift" and 2 <= self.step_number < 100)
         outputs = super().call(batch, rate * (self.device.factor if wrong_rate else 1), randomness)
+        if fault == "slow_while_told" and 10 < self.step_number < 900 and Path("slow").exists():
+            Path("training").touch()
+            time.sleep(0.2)
         if fault == "race":
-            outputs["logits"][0, next(CALLS) % 2] += 1e-2
+            outputs["logits"][0, next(CALLS) % 2] += 1e-2 * self.device.factor
         for name, value in held.items():
             weights[name].data.copy_(value)
         if fault == "swapped":
@@ -70,6 +73,7 @@ class FaultyExecutable(EagerExecutable):
 def note_surroundings(folder):
     """What a test wants to know of the worker. On request it leaves traces for a later job to find."""
     seen = {"pid": os.getpid(), "parent": os.getppid(), "leaked": hasattr(torch, "leak") or "LEAK" in os.environ}
+    seen["gpus"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     (folder / "surroundings.json").write_text(json.dumps(seen))
     if "RUNNER_TEST_LEAK" in os.environ:
         torch.leak = os.environ["LEAK"] = "1"

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional as F
 
 
@@ -120,6 +121,31 @@ def without_loss():
             return {"code": super().forward(x)}
 
     return Encoder(2, 2), {"x": torch.randn(3, 2)}
+
+
+def with_a_caption():
+    return Lambda(lambda x: {"doubled": 2 * x, "caption": "text"}), {"x": torch.ones(2)}
+
+
+def beyond_fx2onnx():
+    return ConvNet(10, Lambda(lambda x: torch.atan2(x, x + 1)))
+
+
+class ScaledWhenTraced(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x):
+        return x * self.factor if get_proxy_mode() else x
+
+
+def plain_when_traced():
+    return ConvNet(10, ScaledWhenTraced(1))
+
+
+def other_when_traced():
+    return ConvNet(10, ScaledWhenTraced(2))
 
 
 def not_a_model():

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.devices.base import Device
 from runner.devices.eager import EagerExecutable
-from tests.doubles.arithmetic import Bfloat16, BlockFloatingPoint
+from tests.doubles.arithmetic import Bfloat16, BlockFloatingPoint, UnorderedBfloat16
 
 ARITHMETICS = {"fp32": nullcontext, "bf16": Bfloat16, "mncore_half": BlockFloatingPoint}
 
@@ -20,6 +20,11 @@ class Simulated(Device):
 
     def compile(self, step, folder):
         return SimulatedExecutable(step, ARITHMETICS[self.arithmetic])
+
+
+class Unordered(Simulated):
+    def compile(self, step, folder):
+        return SimulatedExecutable(step, UnorderedBfloat16)
 
 
 class SimulatedExecutable(EagerExecutable):

@@ -42,6 +42,7 @@ def diff(capsys):
         (made_up(stand_in=True), broken(), "New", 0),
         (made_up(stand_in=True), broken(stand_in=True), "Newly failing", 1),
         (made_up(), made_up(evidence="ran", checks={"parity": Check.not_run("blind")}), "No longer compared", 1),
+        (made_up(), made_up(evidence="lowered", checks={}, losses=[]), "No longer compared", 1),
         (made_up(), made_up(losses=[2.01, 1.0, 0.5]), "Drifted in numerics", 1),
         (made_up(), made_up(losses=[2.0, 1.0, 0.9]), "Drifted in numerics", 1),
         (made_up(), made_up(checks={"parity": Check(True, 0.02, 0.03)}), "Drifted in numerics", 1),
@@ -119,3 +120,11 @@ def test_a_sweep_that_cannot_be_read_is_never_taken_for_a_clean_one(content, mes
         Path("new/job/result.json").write_text(content)
     with pytest.raises(InvalidInput, match=message):
         commands.diff([store_sweep("old", [made_up()]), "new"])
+
+
+@pytest.mark.parametrize(
+    "fields", [{"predictions": [{}]}, {"predictions": [{"input": "a", "top5": []}]}, {"profile": [{}]}]
+)
+def test_a_result_with_malformed_rows_is_named(diff, fields):
+    with pytest.raises(InvalidInput, match=r"new.*result\.json"):
+        diff([guessing(0.5)], [made_up(mode="infer", **fields)])

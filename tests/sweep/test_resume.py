@@ -8,6 +8,7 @@ import pytest
 from runner.reports.stored import read_sweep
 from runner.result import Placement, Result
 from runner.supervisor import inputs
+from runner.supervisor.schema import Handling
 from runner.supervisor.supervise import Assignment
 from runner.sweep import resume
 from tests.support import plan
@@ -38,7 +39,8 @@ def decide(planned, monkeypatch, tmp_path):
         inputs.Inputs(planned.resolved).save(tmp_path)
         monkeypatch.setattr(resume, "_survey", lambda *_: dataclasses.replace(blank, **now))
         current = dataclasses.replace(blank, config=planned.resolved | changed)
-        return resume.decide(Assignment(tmp_path, planned if valid else None, current), None)[0]
+        handling = Handling(retry_failed=changed.get("retry_failed", False))
+        return resume.decide(Assignment(tmp_path, planned if valid else None, current, handling), None)[0]
 
     return run
 
@@ -50,6 +52,8 @@ def decide(planned, monkeypatch, tmp_path):
         (found("crashed"), found(), "reuse"),
         (found(), found(sdk="2"), "run"),
         (found("interrupted"), found(), "run"),
+        (found("interrupted") | {"provenance": {"resumable": True}}, found(), "continue"),
+        (found("interrupted") | {"provenance": {"resumable": True}}, found(sdk="2"), "run"),
         (found("invalid"), found(), "run"),
         (found(device=STAND_IN), found(device=STAND_IN), "reuse"),
         (found(device=STAND_IN), found(), "run"),

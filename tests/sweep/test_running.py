@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.processes import assert_gone, hanging_processes
-from tests.support import ROOT, command, finish, start
+from tests.processes import assert_gone, hanging_processes, wait_for
+from tests.support import ROOT, command, finish, passes, start
 from tests.sweep.support import FAULTY, each, family, results
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked, and tied, on Linux alone")
@@ -105,7 +105,7 @@ def test_ctrl_c_stops_the_sweep_and_the_interrupted_job_runs_again(mlflow):
 
 
 def test_fail_fast_stops_at_the_first_failure_and_an_invalid_job_has_a_run_too(mlflow):
-    done = command(*FAULTY, "batch_size=0,1", "fail_fast=true")
+    done = command(*FAULTY, "batch_size=0,1", "fail_fast=1")
     assert (done.returncode, each("verdict", results("batch_size"))) == (2, {0: "invalid"})
     assert list(family(mlflow)[1].values()) == ["FAILED"]
 
@@ -123,6 +123,37 @@ def test_workers_are_fresh_forks_of_one_parent_which_is_replaced_if_it_dies():
     assert len(set(each("pid", seen).values())) == 4
     assert not any(each("leaked", seen).values())
     assert_gone(each("parent", seen).values())
+
+
+def test_each_job_has_its_own_env_set_and_a_rerun_removes_what_kills_left():
+    job = (*FAULTY, "seed=0,1", "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=${hydra:job.num}", "tracking=false")
+    assert command(*job).returncode == 0
+    folders = each("folder", results("seed"))
+    seen = [json.loads((folders[seed] / "compile/infer/surroundings.json").read_text()) for seed in (0, 1)]
+    assert [each["gpus"] for each in seen] == ["0", "1"]
+
+    left = [Path("out/.0123abcd.report.html"), folders[0] / ".0123abcd.result.json", folders[1] / "pending.json"]
+    for file in left:
+        file.write_text("{")
+    assert command(*job).returncode == 0
+    assert [file for file in left if file.exists()] == []
+
+
+def test_a_job_that_reaches_a_schedulers_time_limit_goes_on_from_its_checkpoint():
+    Path("slow").touch()
+    keys = ("device.fault=slow_while_told", "mode=train", "mode.steps=2000", "optimizer.lr=1e-4")
+    process = start(*FAULTY, *keys, "tracking=false")
+    wait_for(Path("training").exists)
+    process.send_signal(signal.SIGUSR2)
+    assert finish(process).returncode == 130
+    [stopped] = results("seed").values()
+    assert (stopped["verdict"], 0 < len(stopped["losses"]) < 2000) == ("interrupted", True)
+
+    Path("slow").unlink()
+    assert command(*FAULTY, *keys, "tracking=false").returncode == 0
+    [ended] = results("seed").values()
+    assert ended["provenance"]["resumed"]["step"] == len(stopped["losses"])
+    assert ended["losses"] == passes(*FAULTY[3:5], *keys).losses
 
 
 @pytest.mark.usefixtures("mlflow")

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from contextlib import nullcontext, suppress
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Iterator
 
 from runner.checks.culprits import OUTSIDE, name_culprits
@@ -18,6 +16,7 @@ from runner.checks.layers.survey import Key, Node, Part, elements, split, survey
 from runner.checks.randomness import without_randomness
 from runner.checks.rounding import HALF_TYPES, Float64, roundings
 from runner.checks.waking import woken_parameters
+from runner.host import memory
 from runner.step import Step, assign
 
 # A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
@@ -45,14 +44,6 @@ def check_layers(step: Step, compile_step: Compile, rules: Rules, *, is_random: 
                 raise
     finding = name_culprits(step, conclude([each for comparisons in found for each in comparisons], rules))
     return finding.noting([f"checked in {len(parts)} parts, to fit in memory"] * (len(parts) > 1))
-
-
-def memory() -> int:
-    """The host's bytes, or its container's. Not the free ones, so that a job is split alike in every run."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
 
 
 def _check_part(

@@ -31,7 +31,7 @@ SET_UP = (
 class CpuBackend(Device):
     features = Device.features | {"warmup", "max_grad_norm"}
     kind = "CPU"
-    precisions = ("fp32", "bf16")
+    precisions: tuple[str, ...] = ("fp32", "bf16")
 
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(settings)
@@ -77,7 +77,7 @@ class CpuBackend(Device):
 
 class Cluster(CpuBackend):
     kind = "CSX"
-    precisions = ("bf16", "fp32")
+    precisions = ("bf16",)  # the SDK always casts to 16 bits there
     compiles_elsewhere = True
 
     def __init__(
@@ -91,6 +91,8 @@ class Cluster(CpuBackend):
         self._namespace = None if mgmt_namespace is None else cluster.checked_namespace(str(mgmt_namespace))
         if {"mgmt_address", "mgmt_namespace"} & settings.options.keys():
             raise InvalidInput("set device.mgmt_address and device.mgmt_namespace, not those under device.options")
+        if settings.options.get("num_csx", 1) != 1:
+            raise InvalidInput("device.options.num_csx must be 1: batches are not divided among several systems")
         super().__init__(settings)
         self.only_lowers = validate_only
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator
@@ -21,6 +21,8 @@ from runner.devices.base import Executable, Outcome, static_batches
 from runner.devices.cerebras.cluster import translating_errors
 from runner.optimizer import Schedule
 from runner.step import State, Step, Tensors, slot_name, snapshot
+
+_casts_suspended = ExitStack()  # for the whole process, as the SDK's patches are
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,25 @@ class CerebrasExecutable(Executable):
             self._step_number += 1
             finished.append(Outcome(on_host, time.perf_counter() - started))
 
-        with translating_errors():
-            for batch in cstorch.utils.data.DataExecutor(loader, num_steps=steps):
-                while finished:  # a step's closure fires as the loop goes on
-                    yield finished.pop(0)
-                started = time.perf_counter()
-                deliver(take_step(batch))
+        _casts_suspended.close()
+        try:
+            with translating_errors():
+                for batch in cstorch.utils.data.DataExecutor(loader, num_steps=steps):
+                    while finished:  # a step's closure fires as the loop goes on
+                        self._suspend_casts()
+                        yield finished.pop(0)
+                        _casts_suspended.close()
+                    started = time.perf_counter()
+                    deliver(take_step(batch))
+        finally:
+            self._suspend_casts()
         yield from finished
+
+    def _suspend_casts(self) -> None:
+        """From its first run on a cluster, the SDK makes torch's functions cast to half, those of the reference too."""
+        if self._backend.is_csx:
+            with suppress(AttributeError):  # it has not come so far
+                _casts_suspended.enter_context(self._cstorch.amp.disable_casts())
 
     def read_state(self) -> State:
         return State(self._fetch(self._step.weights()), self._fetch(self._slots()), self._step_number)

@@ -19,6 +19,7 @@ from runner.devices.ipu.executable import PROGRAM, IpuExecutable, Ipus, Position
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
 from runner.job import DeviceSettings
 from runner.step import Step, assign, snapshot
+from runner.weights import fingerprint
 
 SET_UP = (
     "install the Poplar SDK's PopTorch wheel under Python 3.8, set RUNNER_IPU_PYTHON to that python, "
@@ -28,9 +29,7 @@ OFFLINE_VERSION = 2
 
 
 class PopTorch(Device):
-    features = frozenset(
-        {"adamw", "warmup", "max_grad_norm", "accumulation", "device_iterations", "executables", "profile"}
-    )
+    features = frozenset({"adamw", "warmup", "max_grad_norm", "accumulation", "device_iterations", "profile"})
 
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(settings)
@@ -66,8 +65,9 @@ class PopTorch(Device):
         return executable
 
     def compiled_in(self, step: Step) -> Any:
-        """The weights and the rate are sent to the program."""
-        return [step.seed, self.settings.offline, self.details()]
+        """The weights and the rate are sent to the program, but integer buffers are constants of it."""
+        integers = {name: x for name, x in step.weights().items() if not x.is_floating_point()}
+        return [fingerprint(integers), step.seed, self.settings.offline, self.details()]
 
     def close(self) -> None:
         self._ipus.close()
@@ -79,6 +79,7 @@ class PopTorch(Device):
         poptorch, options = self.poptorch, self.poptorch.Options()
         options.deviceIterations(step.device_iterations)
         options.replicationFactor(step.replicas)
+        options.broadcastBuffers(False)  # or replicas cannot update a buffer
         options.Training.gradientAccumulation(step.micro_batches // step.replicas)
         options.outputMode(poptorch.OutputMode.All)  # training's default is the last micro-batch's alone
         options.randomSeed(step.seed)
@@ -100,7 +101,7 @@ class PopTorch(Device):
 
 
 class Hardware(PopTorch):
-    features = PopTorch.features | {"replicas"}
+    features = PopTorch.features | {"replicas", "executables"}  # PopART saves no program of the simulator
 
     def __init__(self, settings: DeviceSettings, ipu_version: int | None = None) -> None:
         super().__init__(settings)
@@ -113,6 +114,8 @@ class Hardware(PopTorch):
         self._version = ipu_version if ipu_version and settings.offline else own_version
 
     def compile(self, step: Step, folder: Path) -> Executable:
+        if step.replicas & (step.replicas - 1):
+            raise InvalidInput(f"mode.replicas={step.replicas}: PopTorch reserves IPUs in powers of two")
         if not (self.settings.offline or self.poptorch.ipuHardwareIsAvailable(step.replicas)):
             raise DeviceUnavailable(f"mode.replicas={step.replicas} takes more IPUs than this machine has")
         return super().compile(step, folder)

@@ -53,7 +53,7 @@ class Ipus:
 
 
 class IpuExecutable(Executable):
-    """PopTorch's optimizer state is not torch's, so it is neither read nor written."""
+    """PopTorch's optimizer state is not torch's, and integer buffers are constants, so neither is read."""
 
     def __init__(self, ipus: Ipus, executor: Any, optimizer: Any, step: Step, folder: Path) -> None:
         self.executor, self._ipus, self._optimizer, self._step, self._folder = executor, ipus, optimizer, step, folder
@@ -94,7 +94,8 @@ class IpuExecutable(Executable):
 
     def read_state(self) -> State:
         self._refresh_host()
-        return State(snapshot(self._step.weights()), step=self._step_number)
+        weights = {name: x for name, x in self._step.weights().items() if x.is_floating_point()}
+        return State(snapshot(weights), step=self._step_number)
 
     def write_state(self, state: State) -> None:
         if state.weights:
@@ -110,12 +111,15 @@ class IpuExecutable(Executable):
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
         deque(self.run(source, steps), 0)
-        self._ipus.release()  # Poplar completes its report when it lets go of the device
-        if (self._folder / "popvision").is_dir():
-            shutil.copytree(self._folder / "popvision", folder / "popvision")
+        # Poplar may complete its report only as the process exits, so it gets a link to where that belongs.
+        report, final = self._folder / "popvision", folder / "popvision"
+        report.mkdir(exist_ok=True)
+        shutil.move(str(report), final)
+        report.symlink_to(final.absolute())
         return []
 
     def close(self) -> None:
+        self._ipus.executors[:] = [each for each in self._ipus.executors if each is not self.executor]
         self.executor.destroy()
 
     def _attach(self) -> None:

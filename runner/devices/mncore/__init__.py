@@ -14,6 +14,7 @@ from typing import Any
 
 from runner.devices.base import Device, Executable, Feature
 from runner.devices.mncore import sdk
+from runner.devices.mncore.contexts import Contexts
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
 from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.files import read_text, write_text
@@ -29,7 +30,11 @@ class MNCore(Device):
     features = Device.features | {"warmup", "max_grad_norm", "executables", "profile"}  # at most
 
     def __init__(
-        self, settings: DeviceSettings, option_json: str | None = None, num_compiler_threads: int | None = None
+        self,
+        settings: DeviceSettings,
+        option_json: str | None = None,
+        num_compiler_threads: int | None = None,
+        compile_keywords: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(settings)
         float_dtype = FLOAT_DTYPES[self.choose_precision(*FLOAT_DTYPES)]
@@ -39,7 +44,8 @@ class MNCore(Device):
             raise InvalidInput(f"{LEGACY_EXPORTER_VARIABLE} contradicts mode.exporter={settings.exporter}")
         self.options = {"float_dtype": float_dtype, **settings.options}
         self._option_json = option_json
-        self.keywords = {} if num_compiler_threads is None else {"num_compiler_threads": num_compiler_threads}
+        threads = {} if num_compiler_threads is None else {"num_compiler_threads": num_compiler_threads}
+        self.keywords = {**threads, **(compile_keywords or {})}
         self.arithmetic = "mncore_single" if self.options["float_dtype"] == "float" else "mncore_half"
         self.trains_with_loss_alone = self.legacy
         api, rate_can_change = self.sdk.api, self.sdk.rate_can_change(legacy=self.legacy)
@@ -53,7 +59,7 @@ class MNCore(Device):
             "profile": hasattr(api, "trace_scope"),
         }
         self.features = frozenset(feature for feature, present in features.items() if present)
-        self._executables: list[Executable] = []
+        self._executables: list[Fx2OnnxExecutable | LegacyExecutable] = []
 
     @abstractmethod
     def address(self) -> str:
@@ -62,7 +68,7 @@ class MNCore(Device):
     def open(self) -> None:
         api = self.sdk.api
         try:
-            self._board = api.MNDevice(self.address())
+            self._contexts = Contexts(api, api.MNDevice(self.address()))
         except Exception as error:
             raise DeviceUnavailable(f"MLSDK cannot open {self.address()}: {describe(error)}") from error
 
@@ -70,7 +76,7 @@ class MNCore(Device):
         options = {}
         if self._option_json:
             path, text = _option_file(self._option_json)
-            if path.read_bytes() != text.encode():  # the SDK gets plain UTF-8, whatever the editor wrote
+            if self._option_json not in PRESETS:  # the SDK gets plain UTF-8, whatever the editor wrote
                 write_text(path := folder / "options.json", text)
             options["option_json"] = str(path)
         return self._executable(step, Compiler(self.sdk, {**self.options, **options}, self.keywords, folder))
@@ -91,7 +97,8 @@ class MNCore(Device):
     def _executable(self, step: Step, compiler: Compiler) -> Executable:
         """Each has a context of its own, so that a saved program finds its tensors under the names that it knows."""
         kind = LegacyExecutable if self.legacy else Fx2OnnxExecutable
-        self._executables.append(kind(step, compiler, self.sdk.api.Context(self._board)))
+        self._executables = [each for each in self._executables if each.context]
+        self._executables.append(kind(step, compiler, self._contexts))
         return self._executables[-1]
 
     def versions(self) -> dict[str, str]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import itertools
+import logging
 import shutil
 from abc import abstractmethod
 from collections import deque
@@ -15,8 +18,12 @@ import torch
 from runner.data import BatchSource
 from runner.devices.base import HostDriven, Span
 from runner.devices.eager import torch_optimizer
+from runner.devices.mncore.contexts import Contexts
 from runner.devices.mncore.sdk import Sdk
+from runner.errors import InvalidInput, describe
 from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+
+log = logging.getLogger(__name__)
 
 Program = Callable[[Tensors], Any]
 MODEL, OPTIMIZER, CODEGEN = "model", "optimizer", "codegen"
@@ -46,29 +53,29 @@ class _Registered(HostDriven):
     """The model's tensors live on the device. Their host copies are stale until the context synchronizes."""
 
     legacy: bool
+    context: Any  # None once it is closed
 
-    def __init__(self, step: Step, compiler: Compiler, context: Any) -> None:
+    def __init__(self, step: Step, compiler: Compiler, contexts: Contexts) -> None:
         super().__init__(step)
-        self.compiler, self.api, self.context = compiler, compiler.sdk.api, context
-        self.api.Context.switch_context(context)
+        self.compiler, self.api, self._contexts = compiler, compiler.sdk.api, contexts
         self.optimizer: Any = None
         self.rate = step.schedule.rate(0)
         self.rate_is_compiled_in = step.training and not compiler.sdk.rate_can_change(legacy=self.legacy)
-        self._programs: dict[float | None, Program] = {}
+        self._names = (f"{CODEGEN}{number or ''}" for number in itertools.count())
         for buffer in step.module.buffers():  # fx2onnx fails on a buffer that is a view
             buffer.data = buffer.clone(memory_format=torch.contiguous_format)
-        self.register()
-        self._program()
+        self._start()
+        self._slots_travel = self._can_send_slots()
 
     @abstractmethod
     def register(self) -> None:
-        """Register the model's tensors and, in training, create and register `self.optimizer`."""
+        """Register the model's tensors and, in training, `self.optimizer`, which the first call creates."""
 
     @abstractmethod
     def compile_training(self, name: str) -> Program: ...
 
     @abstractmethod
-    def send_rate(self, changed: bool) -> Tensors:
+    def send_rate(self) -> Tensors:
         """Get `self.rate` to the device. Returns any further inputs that this takes."""
 
     def slots(self) -> Tensors:
@@ -79,27 +86,32 @@ class _Registered(HostDriven):
         return {ALIAS + key if key in batch else key: tensor for key, tensor in outputs.items()}
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        self.api.Context.switch_context(self.context)
-        changed, self.rate = rate != self.rate, rate
-        further = self.send_rate(changed) if self.step.training and not self.rate_is_compiled_in else {}
+        self._enter()
+        self.rate = rate
+        further = self.send_rate() if self.step.training and not self.rate_is_compiled_in else {}
         proxies = self._program()({**batch, **further})
         aliases = {ALIAS + key: key for key in batch}
         # Reading waits for the device. On pfvm:cuda the first `.cpu()` gives a tensor on the GPU.
         return snapshot({aliases.get(key, key): proxy.cpu().cpu() for key, proxy in proxies.items()})
 
     def read_state(self) -> State:
+        """Without integer buffers, which no example of PFN's reads back."""
         self._synchronize()
-        slots = {name: tensor for name, tensor in self.slots().items() if not name.endswith(COUNTER)}
-        return State(snapshot(self.step.weights()), snapshot(slots), self.step_number)
+        weights = {name: x for name, x in self.step.weights().items() if x.is_floating_point()}
+        slots = {name: x for name, x in self.slots().items() if self._slots_travel and not name.endswith(COUNTER)}
+        return State(snapshot(weights), snapshot(slots), self.step_number)
 
     def write_state(self, state: State) -> None:
+        if state.slots and self.slots() and not self._slots_travel:
+            raise InvalidInput("this MLSDK does not take the optimizer's state from the host, so a run cannot go on")
         self._synchronize()
-        registered = {**self.step.weights(), **self.slots()}
-        counters = {name: torch.full_like(x, state.step) for name, x in self.slots().items() if name.endswith(COUNTER)}
+        slots = self.slots() if self._slots_travel else {}
+        registered = {**self.step.weights(), **slots}
+        counters = {name: torch.full_like(x, state.step) for name, x in slots.items() if name.endswith(COUNTER)}
         for name, value in {**state.weights, **state.slots, **counters}.items():
             if not torch.equal(registered[name], value):
                 assign(registered, {name: value})
-                self.context.get_registered_value_proxy(registered[name]).load_from(value.contiguous(), clone=True)
+                self._send(registered[name], value)
         self.step_number = state.step
 
     def save(self, folder: Path, *, alone: bool) -> None:
@@ -111,19 +123,56 @@ class _Registered(HostDriven):
         return []
 
     def close(self) -> None:
-        if hasattr(self.context, "invalidate"):
-            self.context.invalidate()
+        if self.context:
+            self._contexts.free(self.context)
         self.context = None
 
+    def _start(self) -> None:
+        """From the host's tensors, as PFN's examples resume."""
+        self.context = self._contexts.new()
+        self._programs: dict[float | None, Program] = {}
+        self.register()
+        self._program()
+
+    def _enter(self) -> None:
+        if self._contexts.enter(self.context):
+            return
+        if hasattr(self.context, "load_codegen_dir") and not self.rate_is_compiled_in:
+            self.compiler = dataclasses.replace(self.compiler, saved=self.compiler.saved or self.compiler.folder)
+        self._start()
+
     def _synchronize(self) -> None:
-        self.api.Context.switch_context(self.context)
+        self._enter()
         self.context.synchronize()
+
+    def _send(self, registered: torch.Tensor, value: torch.Tensor) -> None:
+        self.context.get_registered_value_proxy(registered).load_from(value.contiguous(), clone=True)
+
+    def _can_send_slots(self) -> bool:
+        """Tried on the smallest, since no example of PFN's does it."""
+        slots = [x for name, x in self.slots().items() if not name.endswith(COUNTER)]
+        if not slots:
+            return True
+        slot = min(slots, key=torch.numel)
+        original = slot.clone()
+        try:
+            for value in (original + 1, original):
+                self._send(slot, value)
+                self.context.synchronize()
+                if not torch.equal(slot, value):
+                    raise RuntimeError("it does not come back")
+        except Exception as error:
+            log.warning(
+                f"MLSDK does not take the optimizer's state from the host ({describe(error)}), so it is left out."
+            )
+            return False
+        return True
 
     def _program(self) -> Program:
         """Where the SDK compiles the learning rate in, each rate has a program of its own over the same tensors."""
         key = self.rate if self.rate_is_compiled_in else None
         if key not in self._programs:
-            name = f"{CODEGEN}{len(self._programs) or ''}"
+            name = next(self._names)
             if self.step.training:
                 for group in self.optimizer.param_groups:
                     group["lr"] = self.rate
@@ -149,23 +198,28 @@ class Fx2OnnxExecutable(_Registered):
             self.context.register_param(parameter)
         for buffer in module.buffers():
             self.context.register_buffer(buffer)
-        if self.step.training:
-            # At a rate of 1, the scheduler's factor is the rate itself.
-            self.optimizer = self._sdk_optimizer(rate=1.0)
-            self.api.set_buffer_name_in_optimizer(self.optimizer, OPTIMIZER)
-            self.context.register_optimizer_buffers(self.optimizer)
-            if not self.rate_is_compiled_in:
-                scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: self.rate)
-                self._scheduler = self.api.MNCoreLRScheduler(scheduler, self.context)
-                self._rate_sent = False
+        if not self.step.training:
+            return
+        if self.optimizer is None:
+            self._create_optimizer()
+        self.api.set_buffer_name_in_optimizer(self.optimizer, OPTIMIZER)
+        if not self.rate_is_compiled_in:  # in the order of PFN's one example with a schedule
+            self._scheduler = self.api.MNCoreLRScheduler(self._host_scheduler, self.context)
+        self.context.register_optimizer_buffers(self.optimizer)
+
+    def _create_optimizer(self) -> None:
+        """At the true rate, so that a constant one never depends on the scheduler. Its factors cannot scale a zero."""
+        self._rate_on_device = first = self.rate or 1.0
+        self.optimizer = self._sdk_optimizer(first)
+        self._host_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: self.rate / first)
 
     def compile_training(self, name: str) -> Program:
         return self.compiler.compile(self.context, self._train, self.step.sample, name)
 
-    def send_rate(self, changed: bool) -> Tensors:
-        if changed or not self._rate_sent:
+    def send_rate(self) -> Tensors:
+        if self.rate != self._rate_on_device:
             self._scheduler.step()
-            self._rate_sent = True
+            self._rate_on_device = self.rate
         return {}
 
     def slots(self) -> Tensors:
@@ -209,7 +263,7 @@ class LegacyExecutable(_Registered):
     def register(self) -> None:
         self.context.registry.register(MODEL, self.step.module)
         if self.step.training:
-            self.optimizer = torch_optimizer(self.step)
+            self.optimizer = self.optimizer or torch_optimizer(self.step)
             self.context.registry.register(OPTIMIZER, self.optimizer)
 
     def compile_training(self, name: str) -> Program:
@@ -217,8 +271,8 @@ class LegacyExecutable(_Registered):
             self.context, self._loss, self.step.sample, name, options={"backprop": True}, optimizers=[self.optimizer]
         )
 
-    def send_rate(self, changed: bool) -> Tensors:
-        inputs = {"mncore_grad_scale_factor": torch.tensor(1.0)}
+    def send_rate(self) -> Tensors:
+        inputs = {"mncore_grad_scale_factor": torch.tensor(1)}
         for group in range(len(self.optimizer.param_groups)):
             inputs[f"{OPTIMIZER}@{group}@mncore_learning_rate"] = torch.tensor(self.rate)
             inputs[f"{OPTIMIZER}@{group}@mncore_global_step"] = torch.tensor(self.step_number)

@@ -31,8 +31,8 @@ class Sdk:
         return "codegen_base_dir" in inspect.signature(self.api.Context.compile).parameters
 
     def rate_can_change(self, *, legacy: bool) -> bool:
-        if legacy:  # the rate became an input of the program in 0.7
-            return not self.early and not re.match(r"v?0\.[0-6]\b", self.version)
+        if legacy:  # the rate became an input of the program in 0.6, or in 0.5, of which no example is known
+            return not self.early and not re.match(r"v?0\.[0-5]\b", self.version)
         return hasattr(self.api, "MNCoreLRScheduler")
 
 

@@ -12,9 +12,10 @@ import torch
 
 from runner.devices.base import Device, Executable
 from runner.devices.onnxruntime.executable import PROGRAM, OnnxExecutable
-from runner.devices.onnxruntime.sessions import CPU, Runtime
-from runner.errors import DeviceUnavailable, InvalidInput, suggest
+from runner.devices.onnxruntime.sessions import CPU, CUDA, TENSORRT, Runtime
+from runner.errors import DeviceUnavailable, ExportError, InvalidInput, suggest
 from runner.job import DeviceSettings
+from runner.result import flattened
 from runner.step import Step
 
 
@@ -34,14 +35,24 @@ class OnnxRuntime(Device):
             if provider not in known:
                 raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
             if provider not in built_in and not settings.offline:
-                raise DeviceUnavailable(f"this build of ONNX Runtime lacks {provider}; it has {', '.join(built_in)}")
+                advice = "; install onnxruntime-gpu in place of onnxruntime" if provider in (CUDA, TENSORRT) else ""
+                raise DeviceUnavailable(
+                    f"this build of ONNX Runtime lacks {provider}. It has {', '.join(built_in)}{advice}"
+                )
+        if TENSORRT in providers:  # which has no option to turn it off
+            self.arithmetic = "tf32"
         # The graph is the same for every provider, so the CPU's can vouch for one that is not to run here.
         usable = [CPU] if settings.offline else list(providers)
-        self._runtime = Runtime(usable, settings.index, settings.threads or torch.get_num_threads(), settings.options)
+        entries = dict(flattened(settings.options))  # their names have dots, at which Hydra nests them
+        self._runtime = Runtime(usable, settings.index, settings.threads or torch.get_num_threads(), entries)
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        exporter = importlib.import_module(f"runner.export.{self.settings.exporter}")  # slow, and a load needs none
-        model = exporter.export(dataclasses.replace(step, sample=step.split(step.sample)[0]))
+        one_pass = dataclasses.replace(step, sample=step.split(step.sample)[0])
+        try:
+            model = _export(self.settings.exporter, one_pass)
+        except ExportError as error:
+            error.args = (f"{error} {_advice(self.settings.exporter, one_pass)}",)
+            raise
         return OnnxExecutable(self._runtime, step, model, folder)
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
@@ -55,3 +66,18 @@ class OnnxRuntime(Device):
 
     def details(self) -> dict[str, Any]:
         return {"exporter": self.settings.exporter, "providers": ", ".join(self._runtime.providers)}
+
+
+def _export(exporter: str, step: Step) -> onnx.ModelProto:
+    return importlib.import_module(f"runner.export.{exporter}").export(
+        step
+    )  # a slow import, which loading does not need
+
+
+def _advice(exporter: str, step: Step) -> str:
+    other = "legacy" if exporter == "fx2onnx" else "fx2onnx"
+    try:
+        _export(other, step)
+    except Exception:
+        return "The other exporter fails too, so the model's code has to change."
+    return f"Try mode.exporter={other}, which exports it."

@@ -5,6 +5,7 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -25,7 +26,10 @@ LARGEST_COPY = 64 << 20  # bytes of outputs. Beyond that their buffers are hande
 
 
 class OnnxExecutable(HostDriven):
-    """Keeps two copies of the state that changes: each step reads one and writes the other."""
+    """Keeps two copies of the state that changes: each step reads one and writes the other.
+
+    On a GPU both stay there, and the host's arrays are brought up to date when they are read.
+    """
 
     def __init__(self, runtime: Runtime, step: Step, model: onnx.ModelProto, folder: Path) -> None:
         super().__init__(dataclasses.replace(step, module=torch.nn.Module()))  # which frees a copy of the weights
@@ -42,6 +46,9 @@ class OnnxExecutable(HostDriven):
         self._following = self._state | {name: np.empty_like(self._state[name]) for name in self._changing}
         # In inference the weights are constants, so that the runtime can fold and repack them.
         self._frozen = set() if step.training else self._state.keys() - self._changing
+        variable = {name: self._state[name] for name in _named(model.graph.input, STATE).keys() - self._frozen}
+        self._resident = runtime.resident(variable)
+        self._resident_next = self._resident | runtime.resident({name: self._state[name] for name in self._changing})
         self._scalars: dict[str, Array] = {
             "learning_rate": np.zeros((), np.float32),
             "step": np.zeros((), np.int64),
@@ -69,11 +76,12 @@ class OnnxExecutable(HostDriven):
         for key, array in self._batch.items():
             array[...] = batch[key].numpy()
         if self._runtime.providers != [CPU]:  # one with memory of its own copies an input when it is bound
-            self._bindings[0] = self._bind(self._state, self._following)
+            self._bindings[0] = self._bind(self._resident or self._state, self._resident_next or self._following)
             self._bindings[0].synchronize_inputs()
         self._session.run_with_iobinding(self._bindings[0], options)
         self._bindings.reverse()
         self._state, self._following = self._following, self._state
+        self._resident, self._resident_next = self._resident_next, self._resident
         if sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY:
             return {key: torch.from_numpy(array.copy()) for key, array in self._outputs.items()}
         filled, self._outputs = self._outputs, {key: np.empty_like(array) for key, array in self._outputs.items()}
@@ -81,6 +89,8 @@ class OnnxExecutable(HostDriven):
         return {key: torch.from_numpy(array) for key, array in filled.items()}
 
     def read_state(self) -> State:
+        for name in self._resident.keys() & self._changing:
+            self._state[name][...] = self._resident[name].numpy()
         tensors = {name: torch.tensor(array) for name, array in self._state.items() if name not in self._sums}
         weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
         return State(weights, tensors, self.step_number)
@@ -90,6 +100,8 @@ class OnnxExecutable(HostDriven):
         stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
         for name, array in arrays.items():
             self._state[name][...] = array
+            if name in self._resident:
+                self._resident[name].update_inplace(self._state[name])
         self.step_number = state.step
         if stale:
             self._load()
@@ -122,16 +134,20 @@ class OnnxExecutable(HostDriven):
         self._bind_both()
 
     def _bind_both(self) -> None:
-        self._bindings = [self._bind(self._state, self._following), self._bind(self._following, self._state)]
+        now, following = self._resident or self._state, self._resident_next or self._following
+        self._bindings = [self._bind(now, following), self._bind(following, now)]
 
-    def _bind(self, now: dict[str, Array], following: dict[str, Array]) -> onnxruntime.IOBinding:
+    def _bind(self, now: dict[str, Any], following: dict[str, Any]) -> onnxruntime.IOBinding:
         variable = _named(self._model.graph.input, STATE).keys() - self._frozen
         inputs = self._scalars | _prefixed(BATCH, self._batch) | {STATE + name: now[name] for name in variable}
         outputs = _prefixed(OUTPUT, self._outputs) | {NEXT + name: following[name] for name in self._changing}
         binding = self._session.io_binding()
-        for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-            for name, array in arrays.items():
-                bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        for side, values in (("input", inputs), ("output", outputs)):
+            for name, value in values.items():
+                if isinstance(value, np.ndarray):
+                    getattr(binding, f"bind_{side}")(name, "cpu", 0, value.dtype, value.shape, value.ctypes.data)
+                else:
+                    getattr(binding, f"bind_ortvalue_{side}")(name, value)
         return binding
 
 

@@ -1,5 +1,6 @@
 """Opening a graph in ONNX Runtime."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ import onnxruntime
 
 from runner.errors import DeviceUnavailable
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+MEMORIES = {CUDA: "cuda", TENSORRT: "cuda"}  # of the providers that can keep the state between steps
 ERRORS_ONLY = 3
 OPTIMIZED = "optimized.onnx"
 
@@ -36,13 +38,22 @@ class Runtime:
         for key, value in entries.items():
             options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
         board = {} if self.index is None else {"device_id": self.index}
-        own_options = {CPU: {}, "CUDAExecutionProvider": {**board, "use_tf32": 0}}
+        own_options = {CPU: {}, CUDA: {**board, "use_tf32": 0}}
         providers = [(name, own_options.get(name, board)) for name in self.providers]
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
         # A provider that fails to start is dropped with no more than a line in the log.
         if dropped := set(self.providers) - set(session.get_providers()):
             raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
         return session
+
+    def resident(self, arrays: dict[str, Any]) -> dict[str, onnxruntime.OrtValue]:
+        """The arrays in the first provider's own memory. Nothing if it has none that can be bound."""
+        if not (memory := MEMORIES.get(self.providers[0])):
+            return {}
+        place = functools.partial(
+            onnxruntime.OrtValue.ortvalue_from_numpy, device_type=memory, device_id=self.index or 0
+        )
+        return {name: place(array.copy()) for name, array in arrays.items()}
 
     def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
         """The kinds of nodes that no provider of the user's would take."""

@@ -120,7 +120,8 @@ class _Pair:
     def _between_passes(self) -> Iterator[Change]:
         old, new = self._old, self._new
         if old.evidence == "matched" != new.evidence:
-            yield Change("No longer compared", self._job, new.checks["parity"].reason or "", regression=True)
+            reason = new.checks["parity"].reason if "parity" in new.checks else None
+            yield Change("No longer compared", self._job, reason or wording.EVIDENCE[new.evidence or "ran"], True)
         for name in [
             name for name in COMPARISONS if new.evidence == "matched" and name in old.checks.keys() & new.checks
         ]:
@@ -162,7 +163,7 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
             now = next((guess for guess in ranked if guess["index"] == best["index"]), {"probability": 0})[
                 "probability"
             ]
-            if abs(now - was) > limit * was:
+            if was is not None and now is not None and abs(now - was) > limit * was:
                 yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     earlier, later = _share_of_limit(old), _share_of_limit(new)
     if earlier is not None and later is not None and later > max(PARITY_GROWTH * earlier, PARITY_SHARE):

@@ -1,0 +1,65 @@
+"""What release 8a3717b stored still opens. tests/stored/README.md says how it was made."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+from runner.reports.stored import read_result
+from runner.reports.sweep import commands
+from runner.weights import fingerprint
+from tests.support import ROOT, command, matches, passes
+from tests.sweep.support import each, results
+from tests.test_locate import reproduce
+
+STORED = ROOT / "tests" / "stored"
+MODEL = ("model=linear", "model.input_shape=[4]", "model.num_classes=3", "batch_size=2")
+JOB = (*MODEL, "mode=train", "mode.repeat_batch=false", "optimizer=adamw", "optimizer.lr=0.05", "mode.steps=4")
+
+
+@pytest.fixture
+def first():
+    return results("seed", STORED / "sweep")[0]["folder"]
+
+
+def test_a_result_opens_whole(first):
+    def holds(now, then):
+        return all(holds(now[key], value) for key, value in then.items()) if isinstance(then, dict) else now == then
+
+    read_result(first / "result.json").save(Path("again.json"))
+    assert holds(*(json.loads(file.read_text()) for file in (Path("again.json"), first / "result.json")))
+
+
+def test_weights_load(first):
+    file = first / "weights.safetensors"
+    loaded = matches(*MODEL, f"model.checkpoint={file}").provenance["weights"]["sha256"]
+    assert loaded == fingerprint(safetensors.torch.load_file(file))
+
+
+def test_a_checkpoint_goes_on_as_the_unbroken_run(first):
+    resumed = passes(*JOB, "mode.steps=8", f"mode.resume={first}")
+    assert (resumed.provenance["resumed"]["step"], resumed.warnings) == (4, [])
+    assert resumed.losses == pytest.approx(passes(*JOB, "mode.steps=8").losses, rel=1e-4)
+
+
+def test_an_executable_goes_on_as_it_did():
+    result = passes(f"executable={STORED}/format1.exec", "mode=train", "batch_size=1", "mode.steps=3")
+    assert result.losses == pytest.approx(json.loads((STORED / "format1.losses.json").read_text()), rel=1e-5)
+
+
+def test_a_reproducer_fails_with_its_fault_and_passes_without():
+    shutil.copytree(STORED / "repro", "out/repro")
+    assert [reproduce("out", *mended).returncode for mended in ([], ["device.fault=null"])] == [1, 0]
+
+
+def test_a_sweep_is_reported_and_resumes_into_the_same_folders(mlflow):
+    shutil.copytree(STORED / "sweep", "out")
+    before = results("seed")
+    assert commands.report(["out"]) == 0
+    assert command("-m", *JOB, "seed=0,1,2", "hydra.sweep.dir=out").returncode == 0
+    assert each("folder", before).items() < each("folder", after := results("seed")).items()
+    assert len(list(Path("out").glob("*/result.json"))) == 3
+    assert [mlflow.get_run(result["mlflow_run_id"]).info.status for result in after.values()] == ["FINISHED"] * 3
+    assert commands.diff([str(STORED / "sweep"), "out", "--noise=1000"]) == 0
