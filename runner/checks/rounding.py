@@ -91,13 +91,15 @@ class Rounding(TorchDispatchMode):
         return dict.fromkeys(operands, None if self._rerun % 2 else 1)
 
     def _in_blocks(self, x: Tensor, axis: int | None) -> Tensor:
-        rows = x.flatten(1) if axis is None else x.movedim(axis, -1)
-        length, block = rows.shape[-1], self._format.block
-        blocks = functional.pad(rows.float() * self._stretch, (0, -length % block)).unflatten(-1, (-1, block))
-        exponents = torch.frexp(blocks.abs().amax(-1, keepdim=True)).exponent.clamp(min=-100)
+        rows, axis = (x.flatten(1), 1) if axis is None else (x, axis % x.ndim)
+        rows, length, block = rows.float() * self._stretch, rows.shape[axis], min(self._format.block, rows.shape[axis])
+        if length % block:
+            rows = functional.pad(rows, [0, 0] * (rows.ndim - 1 - axis) + [0, -length % block])
+        blocks = rows.unflatten(axis, (-1, block))
+        exponents = torch.frexp(blocks.abs().amax(axis + 1, keepdim=True)).exponent.clamp(min=-100)
         spacing = torch.exp2((exponents - self._format.bits).float())
-        rows = blocks.div_(spacing).round_().mul_(spacing / self._stretch).flatten(-2)[..., :length]
-        return torch.empty_like(x).copy_(rows.reshape(x.shape) if axis is None else rows.movedim(-1, axis))
+        rows = blocks.div_(spacing).round_().mul_(spacing / self._stretch).flatten(axis, axis + 1)
+        return torch.empty_like(x).copy_(rows.narrow(axis, 0, length).reshape(x.shape))
 
 
 def roundings(number_format: Format, first: int = 0) -> Iterator[Rounding]:

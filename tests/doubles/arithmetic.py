@@ -16,8 +16,11 @@ def is_single(x):
 
 
 def to_bfloat16(x):
-    # A mask of float32's lowest number would become infinite.
-    return x.clamp(-3e38, 3e38).where(x.isfinite(), x).bfloat16().float() if is_single(x) else x
+    if not is_single(x):
+        return x
+    rounded = x.bfloat16().float()
+    # A mask of float32's lowest number must not become infinite.
+    return rounded if rounded.sum().isfinite() else x.clamp(-3e38, 3e38).where(x.isfinite(), x).bfloat16().float()
 
 
 class Bfloat16(TorchDispatchMode):
@@ -87,15 +90,17 @@ class BlockFloatingPoint(TorchDispatchMode):
         return self.blocks(x.flatten(2), 2).reshape(x.shape)
 
     def blocks(self, x, axis):
-        rows = x.transpose(axis, -1)
-        length = rows.shape[-1]
+        axis, length = axis % x.ndim, x.shape[axis]
         size = min(self.size, length)
-        groups = functional.pad(rows, (0, -length % size)).unflatten(-1, (-1, size))
-        largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-        unit = 2 ** (largest.log2().floor() + 1 - self.bits)
-        return torch.empty_like(x).copy_(((groups / unit).round() * unit).flatten(-2)[..., :length].transpose(axis, -1))
+        missing = [0, 0] * (x.ndim - 1 - axis) + [0, -length % size]
+        groups = (functional.pad(x, missing) if length % size else x).unflatten(axis, (-1, size))
+        largest = groups.abs().amax(axis + 1, keepdim=True).clamp_(min=1e-30)
+        unit = largest.log2_().floor_().add_(1 - self.bits).exp2_()
+        rounded = (groups / unit).round_().mul_(unit).flatten(axis, axis + 1).narrow(axis, 0, length)
+        return rounded if rounded.stride() == x.stride() else torch.empty_like(x).copy_(rounded)
 
     def stored(self, x):
-        """With a hidden bit, so with one digit more."""
-        fraction, exponent = torch.frexp(x)
-        return x.copy_(torch.ldexp((fraction * 2 ** (self.bits + 1)).round(), exponent - self.bits - 1))
+        """With a hidden bit, so with one digit more. This is Veltkamp's splitting, which huge numbers are spared."""
+        scaled = x * (2.0 ** (23 - self.bits) + 1)
+        rounded = scaled.add_(x - scaled)
+        return x.copy_(rounded if rounded.sum().isfinite() else rounded.where(rounded.isfinite(), x))
