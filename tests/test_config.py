@@ -138,6 +138,6 @@ def test_a_users_config_folder_works_as_in_any_hydra_program():
     )
     job = ("experiment=rates", "model=linear", "device=cpu", "~device.backend", "tracking=0", "hydra.sweep.dir=out")
     done = command("--config-dir", "mine", *job)
-    assert done.stdout.splitlines()[-1] == "2 jobs: 2 passed.", done.stderr
+    assert done.stdout.endswith("2 jobs: 2 passed.\n"), done.stderr
     assert [result["config"]["batch_size"] for result in results("seed").values()] == [3, 3]
     assert not Path("mlflow.db").exists()

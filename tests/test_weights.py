@@ -18,7 +18,7 @@ JOB = (*custom("convnet"), "device=cpu", "mode.steps=1", "model.checkpoint=last.
 
 class Payload:
     def __reduce__(self):
-        return Path.mkdir, (Path("executed"),)
+        return open, ("executed", "w")
 
 
 def prefixed(prefix, state):
