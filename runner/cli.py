@@ -36,7 +36,7 @@ COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "
 def main() -> int:
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
-    garbage.leave_at_exit()
+    garbage.own_process()
     SECRETS.learn_from_process(sys.argv[1:])
     try:
         if "--version" in sys.argv[1:]:

@@ -134,9 +134,10 @@ def test_a_users_config_folder_works_as_in_any_hydra_program():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/config.yaml").write_text("of: another program")
     Path("mine/experiment/rates.yaml").write_text(
-        "# @package _global_\nbase: 3\nbatch_size: ${base}\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: '0,1'}}}"
+        "# @package _global_\nunused: 1\nbase: 3\nbatch_size: ${base}\n"
+        "hydra: {mode: MULTIRUN, sweeper: {params: {seed: '0,1'}}}"
     )
-    job = ("experiment=rates", "model=linear", "device=cpu", "~device.backend", "tracking=0", "hydra.sweep.dir=out")
+    job = ("experiment=rates", "model=linear", "device=cpu", "~unused", "tracking=0", "hydra.sweep.dir=out")
     done = command("--config-dir", "mine", *job)
     assert done.stdout.endswith("2 jobs: 2 passed.\n"), done.stderr
     assert [result["config"]["batch_size"] for result in results("seed").values()] == [3, 3]

@@ -110,7 +110,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(write, message):
 def test_timms_other_ways_to_name_a_model(monkeypatch):
     network = timm.create_model("test_vit", num_classes=7)
     timm.models.save_for_hf(network, "saved", safe_serialization=True)
-    monkeypatch.setattr("timm.models._hub.hf_hub_download", lambda *_, filename, **__: f"saved/{filename}")
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", lambda repo_id, filename, **_: f"saved/{filename}")
     for name in ("local-dir:saved", "hf-hub:timm/mine"):
         assert weights_of("model=timm", f"model.name={name}", *QUICK)["sha256"] == fingerprint(network.state_dict())
     old, new = (Timm(name) for name in ("tf_efficientnet_b0_ns", "tf_efficientnet_b0.ns_jft_in1k"))

@@ -46,6 +46,7 @@ def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_pa
 def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
+    monkeypatch.setattr("runner.garbage.own_process", lambda: None)
     monkeypatch.setattr(sys, "argv", ["runner", "report", "absent"])
     assert cli.main() == 2
     assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")

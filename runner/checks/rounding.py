@@ -44,6 +44,7 @@ HALF_TYPES = {torch.float16: FORMATS["fp16"], torch.bfloat16: FORMATS["bf16"]}
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
 _CONVOLUTIONS = ("convolution", "convolution_backward")
+_CHOICES = ("max", "min", "amax", "amin", "adaptive_max")
 _MOVES = ("clone", "copy", "cat", "stack", "_to_copy", "_unsafe_view", "_local_scalar", "empty", "zero", "ones", "new_")
 
 
@@ -66,6 +67,9 @@ class Rounding(TorchDispatchMode):
         self._stretch = 2 ** -(rerun * 0.618034 % 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A wide format stores a tensor as it was computed, so choosing among its elements adds no noise.
+        if not self._format.is_narrow and func.__name__.startswith(_CHOICES):
+            return func(*args, **(kwargs or {}))
         operands, axes = list(args), self._summed_axes(func.overloadpacket.__name__)
         for position in _operand_positions(func):
             if position < len(args) and _is_float(x := args[position]):
@@ -120,7 +124,8 @@ class Float64(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is torch.ops.aten.convolution.default and len(args[0]) > 1:
             # In float64 torch unfolds the whole batch at once, into many times its size.
-            return torch.cat([self.__torch_dispatch__(func, types, (x, *args[1:])) for x in args[0].split(1)])
+            rest = [x.double() if _is_float(x) else x for x in args[1:]]
+            return torch.cat([func(x.double(), *rest).to(x.dtype) for x in args[0].split(1)])
         wide = [x.double() if _is_float(x) else x for x in args]
         result = func(*wide, **{key: x.double() if _is_float(x) else x for key, x in kwargs.items()})
         for position in _written_positions(func):

@@ -23,7 +23,7 @@ REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safeten
 def main(events_fd: int, task: str, job_fd: int) -> None:
     """Without a job, the task is to list timm's models."""
     os.set_inheritable(events_fd, False)
-    garbage.leave_at_exit()
+    garbage.own_process()
     with open(job_fd, encoding="utf-8") as file:
         given = file.read()
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:

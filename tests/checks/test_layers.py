@@ -119,3 +119,10 @@ def test_locate_follows_a_fault_that_parity_cannot_see():
     assert result.checks["parity"].passed
     assert (result.located.module, result.located.phase, result.located.alone) == ("block.0", "backward", True)
     assert (result.folder / "repro" / "repro.py").exists()
+
+
+def test_near_ties_in_a_maximum_do_not_widen_a_float32_limit():
+    job = (*awkward("pooling_near_ties"), *TRAIN)
+    assert matches(*job, "device=onnxruntime").checks["layers"].widest_limit < 1e-3
+    wrong = run_job(*job, *planted("scale of their gradients", "pool", "max_pool2d_with_indices_backward"))
+    assert blamed(wrong) == {("pool", "backward")}

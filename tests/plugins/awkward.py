@@ -65,3 +65,17 @@ class Counting(nn.Module):
 
 def counting():
     return Counting(), {"x": torch.randn(4, 8)}
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.pool = nn.Conv2d(4, 4, 1, groups=4, bias=False), nn.MaxPool2d(2)
+
+    def forward(self, x):
+        return {"loss": self.pool(self.scale(x)).square().mean()}
+
+
+def pooling_near_ties():
+    """As in the flat parts of a photograph."""
+    return Pooling(), {"x": 1 + 1e-4 * torch.randn(2, 4, 16, 16)}

@@ -1,7 +1,6 @@
 """ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from runner.devices.base import Device, Executable
 from runner.devices.onnxruntime.executable import PROGRAM, OnnxExecutable
 from runner.devices.onnxruntime.sessions import CPU, CUDA, TENSORRT, Runtime
+from runner.dispatch import resolve
 from runner.errors import DeviceUnavailable, ExportError, InvalidInput, suggest
 from runner.job import DeviceSettings
 from runner.result import flattened
@@ -69,9 +69,7 @@ class OnnxRuntime(Device):
 
 
 def _export(exporter: str, step: Step) -> onnx.ModelProto:
-    return importlib.import_module(f"runner.export.{exporter}").export(
-        step
-    )  # a slow import, which loading does not need
+    return resolve(f"runner.export.{exporter}.export")(step)  # a slow import, which loading does not need
 
 
 def _advice(exporter: str, step: Step) -> str:
