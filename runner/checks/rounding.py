@@ -74,7 +74,18 @@ class Rounding(TorchDispatchMode):
         for position in _operand_positions(func):
             if position < len(args) and _is_float(x := args[position]):
                 operands[position] = self._in_blocks(x, axes[position]) if position in axes else self.round(x)
+        if func is torch.ops.aten.convolution_backward.default and self._format.is_narrow and self._rerun % 4 == 3:
+            return self._sample_by_sample(func, *operands)
         return func(*operands, **(kwargs or {}))
+
+    def _sample_by_sample(self, backward: Any, gradient: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+        """A device may keep a weight's running sum in its own format, as torch does for float16 on the CPU."""
+        of_inputs, sums = [], [None, None]
+        for sample in zip(gradient.split(1), x.split(1)):
+            of_input, *terms = backward(*sample, *rest)
+            of_inputs.append(of_input)
+            sums = [term if total is None else self.round(total) + term for total, term in zip(sums, terms)]
+        return None if of_input is None else torch.empty_like(x).copy_(torch.cat(of_inputs)), *sums
 
     def round(self, x: Tensor) -> Tensor:
         # Masks and indices are exact on a device too, and a model may rely on that.

@@ -126,3 +126,9 @@ def test_near_ties_in_a_maximum_do_not_widen_a_float32_limit():
     assert matches(*job, "device=onnxruntime").checks["layers"].widest_limit < 1e-3
     wrong = run_job(*job, *planted("scale of their gradients", "pool", "max_pool2d_with_indices_backward"))
     assert blamed(wrong) == {("pool", "backward")}
+
+
+def test_a_running_sum_in_half_precision_is_no_fault():
+    """Where the CPU lacks float16, torch adds each sample's gradient to a half-precision sum."""
+    job = (*TINY_RESNET, "data=synthetic", "device=cpu", "device.precision=fp16", "mode=train", "mode.steps=2")
+    assert matches(*job).checks["layers"].passed
