@@ -142,3 +142,10 @@ def test_a_users_config_folder_works_as_in_any_hydra_program():
     assert done.stdout.endswith("2 jobs: 2 passed.\n"), done.stderr
     assert [result["config"]["batch_size"] for result in results("seed").values()] == [3, 3]
     assert not Path("mlflow.db").exists()
+
+
+def test_a_syntax_error_in_a_users_yaml_names_the_file_and_exits_2():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/fenced.yaml").write_text("```yaml\nseed: 1\n```")
+    done = command("--config-dir", "mine", "experiment=fenced")
+    assert (done.returncode, 'fenced.yaml", line 1' in done.stderr) == (2, True), done.stderr

@@ -1,5 +1,6 @@
 """Hydra's source of users' YAML files, reading them as all other text is read."""
 
+import io
 from pathlib import Path
 
 from hydra._internal.core_plugins import file_config_source
@@ -17,8 +18,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
         file = Path(self.path, self._normalize_file_name(config_path))
         if not file.is_file():
             return super().load_config(config_path)
-        text = read_text(file)
-        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(text), self._get_header_dict(text))
+        stream = io.StringIO(text := read_text(file))
+        stream.name = str(file)  # for a syntax error's message
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), self._get_header_dict(text))
 
 
 def register() -> None:
