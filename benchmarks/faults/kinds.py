@@ -183,7 +183,8 @@ def unscaled(call: Call) -> Any:
 
 
 def mask_redrawn(call: Call) -> Any:
-    mask = call.args[1]
+    if not isinstance(mask := call.args[1], Tensor):  # another product in the same module
+        return call.run()
     return call.run({1: mask.flatten()[torch.randperm(mask.numel(), generator=call.generator)].view_as(mask)})
 
 

@@ -26,7 +26,7 @@ def test_conformance(device):
 )
 def test_a_model_trains_with_parity_on_the_double_of_poptorch(model):
     job = ("device=ipu", *model.split(), "mode=train", "mode.steps=4", "batch_size=2", "mode.compare_steps=2")
-    assert passes(*job)["evidence"] == "matched"
+    assert passing_checks(passes(*job)) >= {"parity", "layers", "update"}
 
 
 def test_an_executable_goes_through_a_file_and_a_new_process():
