@@ -38,7 +38,7 @@ test-slurm: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers $(ROWS)
 
-# Takes about half an hour on two cores.
+# Takes about an hour on two cores.
 bench-faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults
 

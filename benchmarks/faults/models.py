@@ -1,4 +1,4 @@
-"""The benchmark's models, with dropout, and on small inputs so that it ends within the hour."""
+"""The benchmark's models, with dropout, and on small inputs so that it ends in about an hour."""
 
 from typing import Any
 
