@@ -43,12 +43,12 @@ class GivenGradients(nn.Module):
         self.module = module
 
     def forward(self, rows: Tensor, columns: Tensor) -> Tensors:
-        parameters = [p for p in self.module.parameters() if p.requires_grad]
-        alike = {
-            (*map(int, p.shape), p.dtype): p for p in parameters
-        }  # one product for each, which is quicker to trace
-        gradients = {kind: _outer(p, rows, columns) for kind, p in alike.items()}
-        terms = [(p * gradients[(*map(int, p.shape), p.dtype)]).sum() for p in parameters]
+        gradients, terms = {}, []
+        for p in (p for p in self.module.parameters() if p.requires_grad):
+            kind = (*map(int, p.shape), p.dtype)
+            if kind not in gradients:  # one product serves all of a kind, which is quicker to trace
+                gradients[kind] = _outer(p, rows, columns)
+            terms.append((p * gradients[kind]).sum())
         return {"loss": sum(terms[1:], terms[0])}
 
 
