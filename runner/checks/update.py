@@ -175,9 +175,10 @@ def _outer(p: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 def _seeded_factors(step: Step, rules: Rules) -> Tensors:
     """Powers of two and numbers of two bits, whose products are exact in every format."""
-    height, width = map(max, zip(*map(_as_matrix, step.trainable().values())))
+    heights, widths = zip(*map(_as_matrix, step.trainable().values()))
     generator = torch.Generator().manual_seed(step.seed)
-    exponents = torch.randint(1 if rules.format.smallest else ROW_EXPONENTS, (height,), generator=generator)
+    exponents = torch.randint(1 if rules.format.smallest else ROW_EXPONENTS, (max(heights),), generator=generator)
     exponents[::2] = 0
-    digits = torch.tensor([-3.0, -2, -1, 1, 2, 3])[torch.randint(6, (width,), generator=generator)]
+    exponents[[height - 1 for height in heights]] = 0  # kernels often get the last row wrong, so it must be large
+    digits = torch.tensor([-3.0, -2, -1, 1, 2, 3])[torch.randint(6, (max(widths),), generator=generator)]
     return {"rows": 2.0**-exponents, "columns": digits}

@@ -30,6 +30,12 @@ def test_a_fault_is_found_at_its_parameter(optimizer, kind, operator, arithmetic
     assert (result.exit_code, blamed(result, "update")) == (1, {("head", "update")})
 
 
+@pytest.mark.parametrize("rows", [7, 14])
+def test_a_last_element_that_is_not_updated_is_found_whatever_the_height(rows):
+    fault = ("optimizer.weight_decay=0", *planted("optimizer: last element", "head", "add_", "fp32"))
+    assert blamed(run_job(*JOB, f"model.num_classes={rows}", *fault), "update") == {("head", "update")}
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("device", [*map(simulated, FORMATS), ("device=onnxruntime",)], ids=lambda each: each[-1])
 def test_a_correct_optimizer_passes_with_every_setting(optimizer, device):
