@@ -55,7 +55,7 @@ def eager_training(model: nn.Module, batch: dict[str, Tensor], *, inductor: bool
 
 def ours(model: nn.Module, batch: dict[str, Tensor], *, training: bool, device: str = "onnxruntime") -> Any:
     import runner
-    from runner.model import Classifier
+    from runner.tasks.classification import Classifier
 
     optimizer = runner.Optimizer("sgd", RATE, MOMENTUM) if training else None
     return runner.compile(Classifier(model), batch, device=device, optimizer=optimizer)

@@ -20,10 +20,10 @@ import torch
 from benchmarks import baselines
 from benchmarks.measuring import ROOT, compare, in_turn, job, python, seconds, show, step_ms
 from runner.cli import TELEMETRY_OFF
+from runner.config.plan import STEADY_MALLOC
 from runner.data import BatchSource
 from runner.devices.base import Outcome
-from runner.supervisor.launch import STEADY_MALLOC
-from runner.worker.machine import hardware
+from runner.host.machine import hardware
 
 MODELS = ("resnet18", "mobilenetv2_100", "vit_tiny_patch16_224")
 TINY = ("model=linear", "mode=train", "batch_size=32", "optimizer.lr=1e-4", "mode.checkpoint_every=0")
@@ -167,7 +167,7 @@ def main() -> None:
     if not STEADY_MALLOC.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, {**STEADY_MALLOC, **TELEMETRY_OFF, **os.environ})
     warnings.simplefilter("ignore")
-    print(", ".join(f"{key}: {value}" for key, value in hardware(None).items()), end="\n\n")
+    print(", ".join(f"{key}: {value}" for key, value in hardware(None).entries().items()), end="\n\n")
     print("| Work | Side | Median (range) | First side over this |\n|---|---|---|---|", flush=True)
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from runner.supervisor.launch import STEADY_MALLOC
+from runner.config.plan import STEADY_MALLOC
 
 PHOTOS = Path(__file__).parent.parent / "datasets" / "photos"
 JOB = ["device=cpu", "model=timm", "model.name=test_resnet", "model.pretrained=false"]

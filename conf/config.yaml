@@ -1,5 +1,5 @@
 # The keys that every option of a group shares, so that a sweep can set them across options.
-# runner/supervisor/schema.py gives their types, and docs/configuration.md their meaning.
+# runner/config/schema.py gives their types, and docs/configuration.md their meaning.
 defaults:
   - _self_
   - device: onnxruntime
@@ -45,6 +45,7 @@ model:
   fp8: false
   scale_metric: amax
   scale: 0
+  _libraries_: [timm, torchvision] # unless an option names its own
 
 data:
   workers: 0

@@ -11,10 +11,11 @@ import numpy as np
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput
-from runner.files import matching
 from runner.step import Tensors
+from runner.storage.files import matching
+from runner.tasks.masked_lm import as_example, feature_lengths, text_spec, with_mask_weights
 
-from . import masked, tfrecord
+from . import tfrecord
 
 FILES_MIXED = 10  # whose records are shuffled together
 NOT_RECORDS = (".index", ".json", ".md", ".txt")
@@ -22,7 +23,7 @@ NOT_RECORDS = (".index", ".json", ".md", ".txt")
 
 class BertRecords(Dataset):
     def __init__(self, request: DataRequest, path: str) -> None:
-        self._spec, self.description = masked.text_spec(request), path
+        self._spec, self.description = text_spec(request.inputs), path
         self._files = _find(path)
         self._starts = [0]
         for file in self._files:
@@ -49,7 +50,7 @@ class BertRecords(Dataset):
         features = records.integers(offset)
         bounds = {"input_ids": spec.vocabulary_size, "masked_lm_ids": spec.vocabulary_size}
         bounds["masked_lm_positions"] = spec.sequence_length
-        for name, length in masked.lengths(spec).items():
+        for name, length in feature_lengths(spec).items():
             if name not in features:
                 raise tfrecord.damaged(file, offset, f"it has no {name}")
             if len(features[name]) != length:
@@ -58,10 +59,10 @@ class BertRecords(Dataset):
                 raise tfrecord.damaged(file, offset, f"it has {len(features[name])} {name}, but {wanted}")
             if max(features[name]) >= (bound := bounds.get(name, 2)):
                 raise tfrecord.damaged(file, offset, f"its {name} reach {max(features[name])}, beyond {bound - 1}")
-        return masked.as_example(features, spec)
+        return as_example(features, spec)
 
     def batch(self, indices: Sequence[int]) -> Tensors:
-        return masked.weighted(super().batch(indices))
+        return with_mask_weights(super().batch(indices))
 
     def _locate(self, index: int) -> tuple[Path, int]:
         file = bisect.bisect_right(self._starts, index) - 1

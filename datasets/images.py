@@ -12,9 +12,9 @@ from timm.data import create_transform
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, listing
-from runner.files import walk
-from runner.images import read_rgb
 from runner.step import Tensors
+from runner.storage.files import walk
+from runner.storage.images import read_rgb
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import torch
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, describe
-from runner.files import atomically
 from runner.step import Tensors
+from runner.storage.files import atomically
 
 from .idx import read_idx
 

@@ -11,11 +11,10 @@ from tokenizers import BertWordPieceTokenizer
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, listing
-from runner.files import read_text
-from runner.hub import download
 from runner.step import Tensors
-
-from . import masked
+from runner.storage.downloads import download
+from runner.storage.files import read_text
+from runner.tasks.masked_lm import as_example, text_spec, with_mask_weights
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 # BERT's recipe: this share of the tokens is predicted, of which most are hidden and half of the rest replaced.
@@ -26,7 +25,7 @@ class Text(Dataset):
     def __init__(
         self, request: DataRequest, path: str | None = None, text: str | None = None, vocab: str | None = None
     ) -> None:
-        self._spec, self._seed, self._text = masked.text_spec(request), request.seed, text
+        self._spec, self._seed, self._text = text_spec(request.inputs), request.seed, text
         if (path is None) == (text is None) or (text is not None and request.training):
             raise InvalidInput("data=text takes either data.path, a corpus, or in inference data.text, with a [MASK]")
         file = Path(vocab) if vocab else download(self._spec.vocabulary_source, "vocab.txt", "Name it with data.vocab")
@@ -54,10 +53,10 @@ class Text(Dataset):
 
     def example(self, index: int) -> Tensors:
         features = self._to_fill() if self._text is not None else self._to_learn_from(index)
-        return masked.as_example({**features, "input_mask": [1] * len(features["input_ids"])}, self._spec)
+        return as_example({**features, "input_mask": [1] * len(features["input_ids"])}, self._spec)
 
     def batch(self, indices: Sequence[int]) -> Tensors:
-        return masked.weighted(super().batch(indices))
+        return with_mask_weights(super().batch(indices))
 
     def _to_fill(self) -> dict[str, list[int]]:
         [[tokens]], spec = self._passages, self._spec

@@ -8,10 +8,10 @@ from pathlib import Path
 from torch import nn
 
 from runner.errors import InvalidInput
-from runner.files import write_text
-from runner.hub import download
 from runner.model import InputSpec, Model, TextSpec
-from runner.weights import WeightsFile, read_weights, save_weights
+from runner.storage.downloads import download
+from runner.storage.files import write_text
+from runner.storage.weights import WeightsFile, read_weights, save_weights
 
 from . import bert
 

@@ -7,8 +7,8 @@ from typing import Any, Sequence
 
 from torch import Tensor, nn
 
-from runner.dispatch import resolve
 from runner.errors import InvalidInput, describe
+from runner.host.imports import resolve
 from runner.model import InputSpec, Model
 
 

@@ -14,20 +14,23 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import __version__, garbage
+from runner import __version__
+from runner.config import command_line
+from runner.config.command_line import Arguments
 from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing, describe
+from runner.host import gc_tuning
+from runner.protocol.result import EXIT_CODES
 from runner.reports import terminal
 from runner.reports.progress import Progress
 from runner.reports.sweep import commands
-from runner.result import EXIT_CODES
-from runner.secrecy import SECRETS
-from runner.supervisor import command_line, devices, ui
-from runner.supervisor.command_line import Arguments
-from runner.supervisor.interruption import Interruption
+from runner.storage.secrets import SECRETS
+from runner.supervisor import devices
+from runner.supervisor.signals import Interruption
 from runner.supervisor.supervise import Assignment, Conditions, supervise
-from runner.sweep import model_names, sync
-from runner.sweep.conduct import conduct
-from runner.sweep.order import make_order
+from runner.sweep import model_names
+from runner.sweep.run import run_sweep
+from runner.sweep.spec import make_spec
+from runner.tracking import sync, ui
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync.main}
@@ -36,7 +39,7 @@ COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "
 def main() -> int:
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
-    garbage.own_process()
+    gc_tuning.own_process()
     SECRETS.learn_from_process(sys.argv[1:])
     try:
         if "--version" in sys.argv[1:]:
@@ -67,8 +70,8 @@ def _run_jobs(argv: list[str]) -> int:
         if arguments.only_asks or not arguments.sweep:
             return _run_one(arguments)
         with command_line.first_job(arguments) as first:
-            order, arguments = make_order(arguments, first)
-        return conduct(order, functools.partial(_run_hydra, arguments))
+            order, arguments = make_spec(arguments, first)
+        return run_sweep(order, functools.partial(_run_hydra, arguments))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise InvalidInput(command_line.explain(error, arguments)) from error
 

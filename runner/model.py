@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-from runner.errors import InvalidInput
 from runner.step import Tensors
-from runner.weights import WeightsFile
+from runner.storage.weights import WeightsFile
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,15 @@ class InputSpec:
     preprocessing: dict[str, Any] = field(default_factory=dict)  # of images, as timm's `create_transform` takes it
     batch: Tensors | None = None  # of a model that is no classifier, in place of the above
     text: TextSpec | None = None  # likewise
+    task: str | None = None  # a name in runner/tasks; by default it follows from the fields above
+
+    @property
+    def task_name(self) -> str:
+        return self.task or ("masked_lm" if self.text else "classification" if self.batch is None else "generic")
 
     @property
     def of_classifier(self) -> bool:
-        return self.batch is None and self.text is None
+        return self.task_name == "classification"
 
 
 class Model(ABC):
@@ -61,20 +65,7 @@ class Model(ABC):
         """Write trained weights into the output folder in the form that another library loads."""
 
 
-class Classifier(nn.Module):
-    """Gives a classifier the form of a Step's module, with the loss inside `forward`."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, input: Tensor, label: Tensor | None = None) -> Tensors:  # noqa: A002
-        logits = self.network(input)
-        if isinstance(logits, (tuple, list)):  # auxiliary heads follow the main one
-            logits = logits[0]
-        if not isinstance(logits, Tensor) or logits.ndim != 2:
-            found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InvalidInput(f"a classifier returns logits of shape [batch, classes], but this one returns {found}")
-        if label is None:
-            return {"logits": logits}
-        return {"loss": functional.cross_entropy(logits, label), "logits": logits}
+def __getattr__(name: str) -> Any:
+    if name != "Classifier":  # which PopTorch's programs of release 0.1.0 name here, in their pickles
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("runner.tasks.classification").Classifier

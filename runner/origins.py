@@ -31,7 +31,7 @@ class Origin:
     source: str = ""  # file:line
 
 
-class Whereabouts:
+class OriginTracker:
     """Follows a model's passes. After an exception it still points at the module that raised."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Dict, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from runner.optimizer import Optimizer, Schedule
+from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
 GRADIENT_NORM = "gradient_norm"  # an output of a step that clips: the norm before it does
@@ -93,6 +93,17 @@ class Step:
             if isinstance(encoder, nn.TransformerEncoder):
                 encoder.enable_nested_tensor = encoder.use_nested_tensor = False
         return dataclasses.replace(self, module=module)
+
+
+def lacks_optimizer_state(state: State, step: Step) -> bool:
+    """Whether the optimizer has a state that the device left out of `state`. It then cannot be set either."""
+    return bool(step.optimizer and step.optimizer.slots and not state.slots)
+
+
+def with_unread_weights(state: State, step: Step) -> State:
+    """The tensors that the device cannot read back get their initial values."""
+    unread = {name: x for name, x in step.weights().items() if name not in state.weights}
+    return dataclasses.replace(state, weights={**state.weights, **snapshot(unread)})
 
 
 def merged(outputs: Sequence[Tensors]) -> Tensors:

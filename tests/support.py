@@ -13,10 +13,10 @@ import numpy as np
 from omegaconf import open_dict
 from PIL import Image
 
-from runner import events
-from runner.result import Placement, Result
-from runner.supervisor import command_line, shipped
-from runner.supervisor.plan import make_plan
+from runner.config import command_line, executable_keys
+from runner.config.plan import make_plan
+from runner.protocol import events
+from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
 
 ROOT = Path(__file__).parent.parent
@@ -38,14 +38,14 @@ def plan(*overrides):
         with open_dict(config):
             run = config.pop("hydra")
         run.runtime.output_dir = tempfile.mkdtemp(dir=Path.cwd())
-        return make_plan(*shipped.adopt(config, run))
+        return make_plan(*executable_keys.adopt(config, run))
 
 
 def run_job(*overrides):
     """The worker's result, with the job's output folder as `folder`."""
     job = plan(*overrides).job
     result = Result(Placement(job.device.name), job.model.name if job.model else "", job.mode.name)
-    run_to_verdict(job, events.Reporter(lambda event: events.apply(json.loads(json.dumps(event)), result)))
+    run_to_verdict(job, events.Reporter(lambda event: events.decode(*json.loads(events.encode(event))).apply(result)))
     result.folder = Path(job.folder)
     return result
 

@@ -51,7 +51,7 @@ def test_whatever_shapes_the_program_misses(monkeypatch):
     changes = ["seed=0", "batch_size=4", "mode=infer", "optimizer=adamw", "optimizer.momentum=0.5"]
     changes += ["optimizer.max_grad_norm=1", "mode.exporter=legacy", "mode.global_batch_size=16", "model.num_classes=4"]
     assert [change for change in changes if matches(*JOB, change).cache_hit] == []
-    for version in ("torch.__version__", "onnxruntime.__version__", "runner.executables.shipping.__version__"):
+    for version in ("torch.__version__", "onnxruntime.__version__", "runner.executables.model_exec.__version__"):
         monkeypatch.setattr(version, "99.0.0")
         assert not matches(*JOB).cache_hit
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from runner.checkpoint import METADATA_KEY, read_checkpoint
-from runner.modes.step_log import StepLog
+from runner.modes.training_loop import StepLog
+from runner.storage.checkpoint import METADATA_KEY, read_checkpoint
 from tests.processes import wait_for
 from tests.support import colour_folders, custom, finish, passes, run_job, start
 

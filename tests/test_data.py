@@ -12,9 +12,9 @@ from PIL import Image
 from runner.data import DataRequest, Feed
 from runner.datasets.samples import Samples
 from runner.datasets.synthetic import Synthetic
-from runner.images import read_rgb
 from runner.model import InputSpec
-from runner.optimizer import Schedule
+from runner.protocol.optimizer import Schedule
+from runner.storage.images import read_rgb
 from tests.processes import wait_for
 from tests.support import COLOURS, TINY_RESNET, colour_folders, custom, matches, passes, run_job
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from runner.errors import CannotWrite
-from runner.reports.stored import read_result as read_stored
-from runner.secrecy import Secrets
+from runner.storage.results import read_result as read_stored
+from runner.storage.secrets import Secrets
 from runner.supervisor.folder import save_result
 from tests.processes import free_port, hanging_processes, wait_for
 from tests.support import PLUGINS, ROOT, command, finish, passes, read_result, run_job, start

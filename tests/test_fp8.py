@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from runner import fp8
-from runner.job import Fp8
+from runner.protocol.job import Fp8
+from runner.workload import fp8
 from tests.support import custom, matches, run_job, write_digits
 
 TORCH_TYPES = {fp8.E4M3: torch.float8_e4m3fnuz, fp8.E5M2: torch.float8_e5m2fnuz, fp8.FLOAT16: torch.float16}

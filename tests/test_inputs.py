@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from runner.errors import InvalidInput
-from runner.files import matching, read_text
-from runner.images import read_rgb
+from runner.storage.files import matching, read_text
+from runner.storage.images import read_rgb
 from runner.supervisor.inputs import Inputs, unchanged
 from tests.support import colour_folders, custom, passes, plan, run_job
 

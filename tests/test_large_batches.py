@@ -9,8 +9,8 @@ import torch
 
 from runner.devices import replicas
 from runner.errors import InvalidInput
-from runner.job import Mode
 from runner.models.bert import BertForPretraining, Size
+from runner.protocol.job import Mode
 from tests.processes import free_port
 from tests.support import command, custom, finish, matches, passes, plan, read_result, run_job, start
 from tests.test_bert import RECORDS, REQUEST, BertRecords, write_records

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from runner.reports.stored import read_result as read_stored
 from runner.reports.sweep.overview import cause
+from runner.storage.results import read_result as read_stored
 from tests.plugins.planted import PHASES
 from tests.support import PLUGINS, ROOT, command, custom, matches, read_result, run_job
 

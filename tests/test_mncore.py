@@ -9,7 +9,7 @@ import torch
 
 import runner
 from runner.devices.mncore import sdk
-from runner.job import LEGACY_EXPORTER_VARIABLE
+from runner.protocol.job import LEGACY_EXPORTER_VARIABLE
 from tests.plugins.tiny import classifier
 from tests.support import DOUBLES, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
 

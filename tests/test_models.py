@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from runner.models.timm_zoo import Timm
-from runner.weights import fingerprint
+from runner.storage.weights import fingerprint
 from tests.plugins import networks
 from tests.support import TINY_RESNET, colour_folders, custom, matches, passes, run_job
 

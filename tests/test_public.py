@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from runner.result import EXIT_CODES, Result, settings_of
-from runner.sweep.known import read_known
+from runner.protocol.result import EXIT_CODES, Result, settings_of
+from runner.sweep.known_failures import read_known
 from tests.support import ROOT, matches, plan
 
 KEYS = {

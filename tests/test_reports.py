@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from runner.files import atomically
+from runner.protocol.result import Check, Placement, Result
 from runner.reports import markdown, pictures, terminal
-from runner.result import Check, Placement, Result
+from runner.storage.files import atomically
 
 AWKWARD = "[red]<b>$\\x$|*a*"
 

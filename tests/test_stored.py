@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from runner.reports.stored import read_result
 from runner.reports.sweep import commands
-from runner.weights import fingerprint
+from runner.storage.results import read_result, write_result
+from runner.storage.weights import fingerprint
 from tests.support import ROOT, command, matches, passes
 from tests.sweep.support import each, results
 from tests.test_locate import reproduce
@@ -28,7 +28,7 @@ def test_a_result_opens_whole(first):
     def holds(now, then):
         return all(holds(now[key], value) for key, value in then.items()) if isinstance(then, dict) else now == then
 
-    read_result(first / "result.json").save(Path("again.json"))
+    write_result(read_result(first / "result.json"), Path("again.json"))
     assert holds(*(json.loads(file.read_text()) for file in (Path("again.json"), first / "result.json")))
 
 

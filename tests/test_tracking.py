@@ -8,9 +8,10 @@ import pytest
 
 from runner import cli
 from runner.errors import InvalidInput
-from runner.supervisor.store import tracking_uri
-from runner.supervisor.tracking import Tracker
-from runner.sweep import sync
+from runner.protocol.events import Steps
+from runner.tracking import sync
+from runner.tracking.job_run import Tracker
+from runner.tracking.store import tracking_uri
 from tests.support import colour_folders, command, custom, plan, read_result
 from tests.sweep.support import made_up, store_sweep
 
@@ -30,7 +31,7 @@ def test_steps_are_written_in_batches_and_thinned_once_there_are_many(mlflow, tm
     result = made_up(losses=[])
     tracker = Tracker(result, tmp_path)
     for first in range(0, 3000, 600):
-        tracker.follow({"kind": "steps", "first": first, "metrics": {"loss": [*map(float, range(first, first + 600))]}})
+        tracker.follow(Steps(first, {"loss": [*map(float, range(first, first + 600))]}))
     assert tracker.finish() is None
     points = sorted((point.step, point.value) for point in mlflow.get_metric_history(result.mlflow_run_id, "loss"))
     assert points == [(step, step) for step in (*range(1000), 1199, 1799, 2399, 2999)]
@@ -46,7 +47,7 @@ def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_pa
 def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
     monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
-    monkeypatch.setattr("runner.garbage.own_process", lambda: None)
+    monkeypatch.setattr("runner.host.gc_tuning.own_process", lambda: None)
     monkeypatch.setattr(sys, "argv", ["runner", "report", "absent"])
     assert cli.main() == 2
     assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from runner.errors import InvalidInput
-from runner.weights import fingerprint, read_weights, save_weights
+from runner.storage.weights import fingerprint, read_weights, save_weights
 from tests.plugins import networks
 from tests.support import custom, passes, run_job
 

@@ -13,7 +13,7 @@ from benchmarks.faults.models import MODELS
 from benchmarks.faults.peers import RULES
 from benchmarks.faults.trials import OURS, PARITY, Outcome, Trial, run_trial
 from runner.cli import TELEMETRY_OFF
-from runner.supervisor.launch import STEADY_MALLOC
+from runner.config.plan import STEADY_MALLOC
 
 CORRECT_SEEDS = 3
 

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.faults.kinds import KINDS, Call, Kind
 from runner.errors import Phase
-from runner.job import DeviceSettings
-from runner.origins import Whereabouts
+from runner.origins import OriginTracker
+from runner.protocol.job import DeviceSettings
 from runner.step import Step, Tensors
 from tests.plugins.simulated import ARITHMETICS, Simulated, SimulatedExecutable
 
@@ -51,7 +51,7 @@ class FaultyExecutable(SimulatedExecutable):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with super().computing(), self.planter.whereabouts.following(), self.planter:
+        with super().computing(), self.planter.origins.following(), self.planter:
             yield
 
     def _faulty_update(self) -> None:
@@ -65,14 +65,14 @@ class FaultyExecutable(SimulatedExecutable):
 class _Planter(TorchDispatchMode):
     def __init__(self, step: Step, arithmetic: str, fault: Fault | None) -> None:
         super().__init__()
-        self.whereabouts, self._arithmetic, self._fault = Whereabouts(step.model), arithmetic, fault
+        self.origins, self._arithmetic, self._fault = OriginTracker(step.model), arithmetic, fault
         self.owners: dict[int, str] = {}  # the module of each parameter and of its optimizer state
         self.updated: str | None = None  # during the update, the module that it has come to
         self.sites: dict[Site, None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.updated is None:
-            origin = self.whereabouts.origin_in_dispatch()
+            origin = self.origins.origin_in_dispatch()
             site = Site(origin.module, origin.phase, func.overloadpacket.__name__)
         else:
             self.updated = next((self.owners[id(x)] for x in args if id(x) in self.owners), self.updated)

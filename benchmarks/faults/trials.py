@@ -12,14 +12,14 @@ from benchmarks.faults import peers
 from benchmarks.faults.device import Fault, FaultyExecutable, Site
 from benchmarks.faults.kinds import DROPOUT, KINDS, Kind
 from benchmarks.faults.models import MODELS
-from runner.checks.culprits import OUTSIDE
-from runner.checks.randomness import without_randomness
-from runner.checks.waking import woken_parameters
-from runner.events import Reporter
-from runner.reports.tensors import read_tensors
-from runner.result import COMPARISONS
+from runner.checks.isolated import OUTSIDE
+from runner.checks.zero_init import zero_init_replacements
+from runner.devices.deterministic import without_randomness
+from runner.protocol.events import Reporter
+from runner.protocol.result import COMPARISONS
 from runner.step import Step, Tensors, assign
-from runner.worker.prepare import prepare
+from runner.storage.results import read_tensors
+from runner.workload import prepare
 from tests.support import plan, run_job
 
 OURS, PARITY = "`runner`", "its `parity` alone"
@@ -101,7 +101,7 @@ def _step(job: tuple[str, ...]) -> Step:
     planned = plan(*job).job
     step = prepare(planned, Reporter(lambda event: None)).step
     shutil.rmtree(Path(planned.folder))
-    assign(step.weights(), woken_parameters(step))
+    assign(step.weights(), zero_init_replacements(step))
     return step
 
 

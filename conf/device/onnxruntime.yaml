@@ -1,2 +1,5 @@
 _target_: runner.devices.onnxruntime.OnnxRuntime
 providers: [CPUExecutionProvider]
+
+_types_:
+  providers: {type: list, nullable: false}

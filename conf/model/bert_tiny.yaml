@@ -13,3 +13,12 @@ model:
   sequence_length: 128
   mask_tokens: 20
   recompute: false
+
+  _types_:
+    layers: {type: int, gt: 0, limit: 4096}
+    hidden: {type: int, gt: 0, limit: 1048576}
+    heads: {type: int, gt: 0}
+    dropout: {type: float, ge: 0, lt: 1}
+    sequence_length: {type: int, gt: 0, limit: 1048576}
+    mask_tokens: {type: int, gt: 0}
+    recompute: bool

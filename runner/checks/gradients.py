@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Callable, ContextManager, Iterator
+from typing import Iterator
 
 import torch
 
@@ -12,15 +12,11 @@ from runner.checks.judging import Resolution
 from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.optimizer import Optimizer, Schedule
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors
 
 # A power of two, so that the product is exact, and so large that the weight's old value hardly disturbs it.
 RATE, HALF_RATE = 2.0**20, 2.0**6
-
-# Compiles a step that is derived from the job's, and frees it after the block. It takes a name for the program, and
-# a text that tells it from any other of that name.
-Compile = Callable[[Step, str, str], ContextManager[Executable]]
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from runner.checks.judging import Comparison, Finding, Observed, Rules, Subject, compare, conclude
-from runner.checks.observing import with_missing
 from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
-from runner.checks.step_parity import compare_steps
+from runner.checks.step_parity import compare_steps, with_missing
 from runner.devices.base import Executable
-from runner.result import Check
+from runner.protocol.result import Check
 from runner.step import State, Tensors, snapshot
 
 TOP = 5

@@ -14,7 +14,7 @@ from torch import Tensor
 from runner.checks.measuring import Measurement, measure, ratio
 from runner.checks.rounding import Format
 from runner.errors import Phase, listing
-from runner.result import Check
+from runner.protocol.result import Check
 
 Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update"]
 

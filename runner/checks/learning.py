@@ -8,8 +8,8 @@ from typing import Sequence
 
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.optimizer import Schedule
-from runner.result import Check
+from runner.protocol.optimizer import Schedule
+from runner.protocol.result import Check
 from runner.step import State, Tensors
 
 SMALLEST_FALL = 1e-3  # of the loss: far above rounding, far below any learning

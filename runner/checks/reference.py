@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.checks.measuring import measure
-from runner.checks.randomness import generator_states, without_randomness
 from runner.checks.rounding import Rounding
 from runner.data import BatchSource
+from runner.devices.deterministic import generator_states, without_randomness
 from runner.devices.eager import EagerExecutable
 from runner.errors import InvalidInput, JobError, describe
 from runner.step import State, Step, Tensors, assign, merged, snapshot
@@ -23,10 +23,10 @@ _THREADS = torch.get_num_threads()  # before an SDK changes it
 class Reference:
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.sample_outputs, self.is_random = rehearse(used := step.copy())
+        self.sample_outputs, self.is_random = validate_forward(used := step.copy())
         self.stays_random = False  # even with its randomness switched off
         if self.is_random:
-            self.sample_outputs, self.stays_random = rehearse(used := without_randomness(step))
+            self.sample_outputs, self.stays_random = validate_forward(used := without_randomness(step))
         self.drifts = not self.stays_random and _drifts(used, step, self.sample_outputs)
         self._executable = _Rounded(without_randomness(step) if self.is_random else step.copy())
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
@@ -109,11 +109,11 @@ def _drifts(used: Step, original: Step, first: Tensors) -> bool:
     if any(name not in weights or weights[name].shape != x.shape for name, x in initial.items()):
         return False  # the device will say that a buffer changes its shape
     assign(weights, initial)
-    second, _ = rehearse(used)
+    second, _ = validate_forward(used)
     return any(key not in second or measure(second[key], x).error > DRIFT for key, x in first.items())
 
 
-def rehearse(step: Step) -> tuple[Tensors, bool]:
+def validate_forward(step: Step) -> tuple[Tensors, bool]:
     """Run the forward pass, so that a model's own fault is never blamed on a device. Also says whether it is random."""
     before = generator_states()
     outputs = merged([_checked_outputs(step, part) for part in step.split(step.sample)])

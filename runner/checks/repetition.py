@@ -8,15 +8,14 @@ from typing import Iterator
 import torch
 
 from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
-from runner.checks.observing import StepView
 from runner.checks.reference import Reference
 from runner.checks.rounding import Format, Rounding, roundings
-from runner.checks.step_parity import RATES
+from runner.checks.step_parity import RATES, StepView
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.optimizer import Schedule
-from runner.result import Check
-from runner.step import State, Step, Tensors
+from runner.protocol.optimizer import Schedule
+from runner.protocol.result import Check
+from runner.step import State, Step, Tensors, lacks_optimizer_state
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _with_noise(
 
 def _rate(step: Step, before: State) -> float:
     """Zero if the optimizer's state cannot be put back, since that would tell the second step from the first."""
-    return RATES[step.optimizer.name] if step.optimizer and (before.slots or not step.optimizer.slots) else 0.0
+    return RATES[step.optimizer.name] if step.optimizer and not lacks_optimizer_state(before, step) else 0.0
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:

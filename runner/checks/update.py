@@ -14,13 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.checks.gradients import Compile, one_pass, read_steps, with_plain_sgd
+from runner.checks.gradients import one_pass, read_steps, with_plain_sgd
+from runner.checks.isolated import CheckInput
 from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rules, Subject, compare, conclude
 from runner.checks.step_parity import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.eager import torch_optimizer
-from runner.optimizer import Schedule
+from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, slot_name
 
 LATE = 1000  # a step at which Adam's second bias correction is still far from both of its ends
@@ -52,33 +53,33 @@ class GivenGradients(nn.Module):
         return {"loss": sum(terms[1:], terms[0])}
 
 
-def check_update(job_step: Step, compile_step: Compile, rules: Rules, *, resumes: bool) -> Finding:
-    """`resumes`: the device's optimizer can be read, and set to any step number."""
+def check(given: CheckInput) -> Finding:
+    job_step, rules, can_reset = given.step, given.rules, given.can_reset
     step = dataclasses.replace(
         one_pass(job_step),
         module=GivenGradients(job_step.module),
         root=f"module.{job_step.root}".rstrip("."),
         sample=_seeded_factors(job_step, rules),
     )
-    stages = _stages(step, resumes)
+    stages = _stages(step, can_reset)
     step = dataclasses.replace(step, schedule=stages[0].schedule)
     gradients = {name: _outer(p, **step.sample) for name, p in step.trainable().items()}
-    with compile_step(step, "update", "") as executable:
+    with given.compile(step, "update", "") as executable:
         finding = conclude(_compare_stages(executable, step, stages, gradients, rules), rules)
-    if finding.check.passed is False and resumes and step.optimizer and step.optimizer.slots:
+    if finding.check.passed is False and can_reset and step.optimizer and step.optimizer.slots:
         # The optimizer is right if its state agrees with the gradients that the device really computes.
-        with compile_step(plain := with_plain_sgd(step, rules.format), "update", "") as executable:
+        with given.compile(plain := with_plain_sgd(step, rules.format), "update", "") as executable:
             own = {**gradients, **next(read_steps(executable, plain)).gradients}
-        with compile_step(step, "update", "") as executable:
+        with given.compile(step, "update", "") as executable:
             again = conclude(_compare_stages(executable, step, stages, own, rules), rules)
         if again.check.passed:
             return again.noting(["the device computes other gradients than it is given; these are its own"])
     return finding.noting(
-        [] if resumes else ["the optimizer's state cannot be read or set, so the weights alone count"]
+        [] if can_reset else ["the optimizer's state cannot be read or set, so the weights alone count"]
     )
 
 
-def _stages(step: Step, resumes: bool) -> list[Stage]:
+def _stages(step: Step, can_reset: bool) -> list[Stage]:
     assert step.optimizer
     optimizer, schedule = step.optimizer, step.schedule
     if not schedule.peak:
@@ -86,12 +87,12 @@ def _stages(step: Step, resumes: bool) -> list[Stage]:
     late = schedule.steps - 1 if schedule.warmup is not None else max(schedule.steps - 1, LATE)
     limit = optimizer.max_grad_norm or 1.0
     # Adam counts the steps that it has taken, unless its state can be set.
-    numbers = (0, 1, late) if resumes else (1, 2, 3 if optimizer.name == "adamw" else late)
+    numbers = (0, 1, late) if can_reset else (1, 2, 3 if optimizer.name == "adamw" else late)
     # The second step's gradients are small: they are not clipped, and beside them the momentum counts most.
     norms = (4 * limit, limit / 8, limit / 2)
     # At the job's own rate, the decay may be too small to change a float32 weight.
     decay = Stage(" by weight decay", 0, Schedule(DECAYED_SHARE / (optimizer.weight_decay or 1)), 0.0)
-    if not resumes and schedule.warmup is None:
+    if not can_reset and schedule.warmup is None:
         schedule = decay.schedule  # another rate may take another program, which the hidden state would not follow
     return [decay, *(Stage(f" in step {number + 1}", number, schedule, norm) for number, norm in zip(numbers, norms))]
 

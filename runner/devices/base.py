@@ -12,11 +12,11 @@ from typing import Any, Iterator, Literal, Sequence
 
 from runner.data import BatchSource
 from runner.errors import InvalidInput
-from runner.job import DeviceSettings
-from runner.optimizer import Schedule
 from runner.origins import Origin
+from runner.protocol.job import DeviceSettings
+from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, signature
-from runner.weights import fingerprint
+from runner.storage.weights import fingerprint
 
 # The coarsest format to which a device rounds. The checks' limits follow it.
 Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half", "mncore_single"]
@@ -128,6 +128,7 @@ class Device(ABC):
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
+    replica_class: str | None = None  # if each replica is a process of its own: the class that runs there
     run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load
 
     def __init__(self, settings: DeviceSettings) -> None:

@@ -13,7 +13,7 @@ from runner.data import BatchSource
 from runner.devices.base import Arithmetic, Device, HostDriven, Span
 from runner.devices.eager_profile import Stopwatch
 from runner.errors import DeviceUnavailable, InvalidInput
-from runner.job import DeviceSettings
+from runner.protocol.job import DeviceSettings
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
 HOST = torch.device("cpu")
@@ -22,7 +22,12 @@ FIRST_LOSS_SCALE = 2.0**16
 
 
 class Eager(Device):
-    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads"}
+    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads", "replicas"}
+    replica_class: str | None = "runner.devices.replicas.Replicated"
+
+    def __init_subclass__(cls) -> None:
+        """A subclass compiles in its own way, which the eager replicas would skip."""
+        cls.replica_class, cls.features = None, cls.features - {"replicas"}
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings)
@@ -32,8 +37,6 @@ class Eager(Device):
         precisions = ["fp32", *AUTOCAST, *(["tf32"] if backend == "cuda" else [])]
         self.arithmetic = cast(Arithmetic, self.choose_precision(*precisions))
         self.is_reference = (self.place, self.arithmetic) == (HOST, "fp32")
-        if type(self) is Eager:  # the worker starts the processes
-            self.features |= {"replicas"}
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
             self.features |= {"profile"}
 
@@ -140,7 +143,7 @@ class EagerExecutable(HostDriven):
                 optimizer = self._optimizer
                 stack.enter_context(optimizer.register_step_pre_hook(lambda *_: stopwatch.begin_update(optimizer)))
                 stack.enter_context(optimizer.register_step_post_hook(lambda *_: stopwatch.end_update()))
-            with stopwatch.whereabouts.following(), stopwatch:
+            with stopwatch.origins.following(), stopwatch:
                 deque(self.run(source, steps), 0)
         return stopwatch.spans
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from runner.devices.base import Span
-from runner.origins import Origin, Whereabouts
+from runner.origins import Origin, OriginTracker
 from runner.step import Step
 
 
@@ -21,7 +21,7 @@ class Stopwatch(TorchDispatchMode):
 
     def __init__(self, step: Step, place: torch.device) -> None:
         super().__init__()
-        self.whereabouts = Whereabouts(step.model)
+        self.origins = OriginTracker(step.model)
         self.spans: list[Span] = []
         self._owners = {id(p): name.rpartition(".")[0] for name, p in step.trainable().items()}
         self._on_gpu = place.type == "cuda"
@@ -37,7 +37,7 @@ class Stopwatch(TorchDispatchMode):
         self._update, self._unclaimed = None, []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        origin = self._update or self.whereabouts.origin_in_dispatch()
+        origin = self._update or self.origins.origin_in_dispatch()
         started = time.perf_counter()
         result = func(*args, **(kwargs or {}))
         if self._on_gpu:

@@ -15,7 +15,7 @@ from runner.data import BatchSource
 from runner.devices.base import Span
 from runner.devices.eager import AUTOCAST, Eager, EagerExecutable
 from runner.errors import JobError
-from runner.job import DeviceSettings
+from runner.protocol.job import DeviceSettings
 from runner.step import Step, Tensors
 
 log = logging.getLogger(__name__)

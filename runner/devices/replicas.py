@@ -14,10 +14,10 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from runner.checks.randomness import switched_off
+from runner.devices.deterministic import switched_off
 from runner.devices.eager import AUTOCAST, HOST, Eager, EagerExecutable
 from runner.errors import DeviceUnavailable, describe
-from runner.job import DeviceSettings, Mode
+from runner.protocol.job import DeviceSettings, Mode
 from runner.step import State, Step, Tensors, merged, snapshot
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -62,16 +62,12 @@ class Replica(EagerExecutable):
         self._rank = dist.get_rank()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        return self._order("_call", batch, rate, randomness, self.step_number)
+        return self._on_all("_call", batch, rate, randomness, self.step_number)
 
     def write_state(self, state: State) -> None:
-        self._order("_write_state", state)
+        self._on_all("_write_state", state)
 
-    def follow(self) -> None:
-        while (order := _from_first(None)) is not None:
-            getattr(self, order[0])(*order[1:])
-
-    def _order(self, method: str, *arguments: Any) -> Any:
+    def _on_all(self, method: str, *arguments: Any) -> Any:
         _from_first((method, *arguments))
         return getattr(self, method)(*arguments)
 
@@ -101,10 +97,6 @@ class Replica(EagerExecutable):
         return merged(gathered)
 
 
-def dismiss() -> None:
-    _from_first(None)
-
-
 def _from_first(content: Any) -> Any:
     box = [content]
     dist.broadcast_object_list(box, src=0)
@@ -116,8 +108,8 @@ class Replicated(Eager):
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings, backend)
-        self.is_reference, self.on_gpu = False, self.place != HOST
-        self.features = Eager.features | {"replicas", "randomness_switch"}
+        self.is_reference = False
+        self.features = Eager.features | {"randomness_switch"}
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
         if step.replicas == 1:  # an evaluation, or a program of the checks
@@ -125,3 +117,15 @@ class Replicated(Eager):
         replica = Replica(step, self)
         replica.write_state(replica.read_state())  # another node may have made other weights
         return replica
+
+    def join(self, mode: Mode, rank: int, store_file: Path, while_waiting: Callable[[], None]) -> None:
+        join(mode, rank, store_file, self.place != HOST, while_waiting)
+
+    def follow(self, step: Step) -> None:
+        """Repeat each call of the first replica, until that one stops its followers."""
+        replica = Replica(step, self)
+        while (call := _from_first(None)) is not None:
+            getattr(replica, call[0])(*call[1:])
+
+    def stop_followers(self) -> None:
+        _from_first(None)

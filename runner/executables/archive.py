@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Iterator
 
 from runner.errors import InvalidInput, describe
-from runner.files import atomically
+from runner.storage.files import atomically
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -22,12 +22,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import runner
 from runner.devices.base import Device
-from runner.dispatch import is_installed, source_file
 from runner.executables.manifest import DeviceFacts
-from runner.executables.shell import specs_of, weight_specs
-from runner.job import Plugin
+from runner.executables.skeleton import specs_of, weight_specs
+from runner.host.imports import is_installed, source_file
+from runner.protocol.job import Plugin
 from runner.step import Step, snapshot
-from runner.weights import fingerprint
+from runner.storage.weights import fingerprint
 
 _OF_EVERY_MODULE = set(vars(nn.Module()))
 _HOME = Path(runner.__file__).parent

@@ -6,11 +6,11 @@ import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterator, Literal
+from typing import Any, Iterator, Literal, NamedTuple
 
 from runner.errors import InvalidInput, describe
-from runner.job import Target
-from runner.optimizer import Optimizer
+from runner.protocol.job import Target
+from runner.protocol.optimizer import Optimizer
 
 FILE = "model.exec"
 
@@ -54,11 +54,17 @@ class ModelFacts:
     class_ids: list[str] | None = None
     labels: list[str] | None = None
     weights_source: str | None = None
+    task: str | None = None  # InputSpec.task
 
     def __post_init__(self) -> None:
         _require_plain_names(self.keys)
         if self.keys and not self.choice:
             raise ValueError("it has keys of a model, but names none")
+
+
+class Randomness(NamedTuple):
+    is_random: bool  # the model draws random numbers
+    stays_random: bool  # even with its randomness switched off
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Manifest:
     replicas: int
     device_iterations: int
     is_random: bool
-    stays_random: bool  # even with its randomness switched off
+    stays_random: bool
 
     @classmethod
     def of(cls, stored: dict[str, Any], path: Path) -> Manifest:

@@ -18,10 +18,10 @@ from runner.errors import ExportError
 from runner.export.graph import Array, Graph, Value
 from runner.export.randomness import Randomness
 from runner.export.update import clipped, update
-from runner.files import atomically
-from runner.optimizer import Optimizer
 from runner.origins import Origin
+from runner.protocol.optimizer import Optimizer
 from runner.step import GRADIENT_NORM, Step, slot_name
+from runner.storage.files import atomically
 
 BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"
 SUM = "gradient_sum"  # a slot of the graph's own, which is zero between updates

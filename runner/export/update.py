@@ -7,8 +7,8 @@ import numpy as np
 
 from runner.export import arrays
 from runner.export.graph import Value
-from runner.optimizer import Optimizer
 from runner.origins import Origin
+from runner.protocol.optimizer import Optimizer
 from runner.step import slot_name
 
 # Takes a parameter, its gradient and its slots; returns the new parameter and the new slots.

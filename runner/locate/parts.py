@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from runner.checks.randomness import switched_off
-from runner.checks.waking import woken_parameters
-from runner.locate.alone import INPUT, OUTPUT, SLOT, TARGET, Alone, numbered
+from runner.checks.zero_init import zero_init_replacements
+from runner.devices.deterministic import switched_off
+from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, Alone, numbered
 from runner.step import Step, Tensors, assign, snapshot
 
 
@@ -42,7 +42,7 @@ def whole(step: Step, batch: Tensors) -> Part:
         step, sample=step.split(batch)[0], micro_batches=1, replicas=1, device_iterations=1
     ).copy()
     if step.training:
-        assign(step.weights(), woken_parameters(step))
+        assign(step.weights(), zero_init_replacements(step))
     return Part("", step.model, step)
 
 

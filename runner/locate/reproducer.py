@@ -17,24 +17,24 @@ import torch
 import torch.fx
 from torch import nn
 
-from runner.checkpoint import flat_tensors
-from runner.checks.randomness import without_randomness
 from runner.checks.reference import Reference
 from runner.checks.step_parity import RATES, STEPS
 from runner.data import BatchSource
 from runner.devices.base import Executable
+from runner.devices.deterministic import without_randomness
 from runner.devices.eager import EagerExecutable
-from runner.dispatch import is_installed, source_file
 from runner.executables.manifest import DeviceFacts
-from runner.files import atomically
-from runner.job import Job
+from runner.host.imports import is_installed, source_file
+from runner.locate.examiner import Examiner
 from runner.locate.parts import Part
-from runner.locate.symptoms import Examiner
-from runner.optimizer import Schedule
-from runner.result import Located, flattened, without_non_finite
-from runner.secrecy import SECRETS, is_secret
+from runner.protocol.job import Job
+from runner.protocol.optimizer import Schedule
+from runner.protocol.result import Located, flattened, without_non_finite
 from runner.step import Step, Tensors, snapshot
-from runner.weights import save_tensors
+from runner.storage.checkpoint import flat_tensors
+from runner.storage.files import atomically
+from runner.storage.secrets import SECRETS, is_secret
+from runner.storage.weights import save_tensors
 
 FORMAT = 1
 OF_THIS_SITE = re.compile("address|namespace|host|url|uri|proxy")
@@ -51,8 +51,8 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
     with atomically(folder) as partial:
         partial.mkdir()
         (partial / "case.json").write_text(json.dumps(without_non_finite(case), indent=2) + "\n", encoding="utf-8")
-        for name in ("alone.py", "repro.py"):
-            shutil.copyfile(Path(__file__).with_name(name), partial / name)
+        for source, name in {"harness.py": "alone.py", "script.py": "repro.py"}.items():
+            shutil.copyfile(Path(__file__).with_name(source), partial / name)
         _save_module(partial, part.harness)
         values = {"inputs": step.sample, "expected": _trajectory(EagerExecutable(without_randomness(step)), step)}
         if not examiner.compile_error:

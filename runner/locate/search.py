@@ -6,9 +6,9 @@ from typing import Callable
 
 from runner.errors import Phase, listing
 from runner.locate import parts
+from runner.locate.examiner import Examiner, Finding
 from runner.locate.parts import Part
-from runner.locate.symptoms import Examiner, Finding
-from runner.result import Located, Suspect
+from runner.protocol.result import Located, Suspect
 
 Progress = Callable[[str], None]
 

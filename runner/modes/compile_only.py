@@ -1,14 +1,26 @@
-"""Compile the step and write it to a file, without running it."""
+"""The modes that compile and run nothing: `compile`, which writes a file, and `check`, which tries the SDK."""
 
 from __future__ import annotations
 
 import logging
+import time
+from pathlib import Path
 
-from runner.modes.by_products import record_profile, save_executable
+import torch
+from torch import nn
+
+from runner.devices.base import Device
+from runner.devices.profiling import Profile
+from runner.modes.saving import record_profile, save_executable
 from runner.modes.trial import Trial
-from runner.profiling import Profile
+from runner.protocol.events import Reporter, Update
+from runner.protocol.optimizer import Optimizer, Schedule
+from runner.protocol.result import Evidence
+from runner.step import Step
+from runner.tasks.classification import Classifier
 
 log = logging.getLogger(__name__)
+RATE = 1e-3
 
 
 def compile_only(trial: Trial) -> None:
@@ -19,3 +31,15 @@ def compile_only(trial: Trial) -> None:
         log.warning("The program stays with the cluster, so there is no model.exec.")
     if trial.job.settings.profile:
         record_profile(trial, Profile(executable.operators()))
+
+
+def install_check(device: Device, folder: Path, report: Reporter) -> None:
+    """Compile one small training step. It never uses the cache, since the compiler is what is checked."""
+    sample = {"input": torch.randn(1, 10), "label": torch.zeros(1, dtype=torch.int64)}
+    step = Step(Classifier(nn.Linear(10, 2)), sample, Optimizer("sgd", RATE), Schedule(RATE), root="network")
+    report.stage("compile", "Compiling one step of a linear model")
+    (folder / "train").mkdir(parents=True)
+    started = time.perf_counter()
+    device.compile(step.copy(), folder / "train")
+    evidence: Evidence = "lowered" if device.only_lowers else "compiled"
+    report.send(Update(evidence=evidence, metrics={"compile_s": time.perf_counter() - started}))

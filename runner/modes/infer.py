@@ -3,79 +3,78 @@
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 
 from runner.checks.inference_parity import InferenceParity
-from runner.checks.judging import Finding
-from runner.checks.waking import woken_parameters
+from runner.checks.zero_init import zero_init_replacements
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
-from runner.modes import isolating
-from runner.modes.by_products import after_run
-from runner.modes.masked_words import MaskedWords
-from runner.modes.predictions import check_accuracy, one_pass, questions_about, recording
+from runner.modes.checking import Checker
+from runner.modes.predictions import batch_indices, check_accuracy, recording
+from runner.modes.saving import after_run
 from runner.modes.timing import WARMUP_STEPS, record_timing
 from runner.modes.trial import Trial
-from runner.result import Check
+from runner.protocol.events import Update
+from runner.protocol.result import Check
 
 TIMED_STEPS = 10
 
 
 def infer(trial: Trial) -> None:
     executable = trial.compile_step()
-    checked, notes = trial.program_for_checks(executable)
-    _predict(trial, checked, notes)
-    isolating.layers(trial, executable)
-    trial.check_repeatable(checked, notes)
+    checker = Checker(trial, executable)
+    reference, ranks = checker.reference, trial.work.classes is not None
+    parity = InferenceParity(reference, checker.rules, classifier=ranks) if reference else None
+    metrics = _predict(trial, checker.program, parity)
+    _check_parity(trial, checker, parity)
+    check_accuracy(trial, metrics)
+    checker.check_isolated()
+    checker.check_repeatable()
     _time(trial, executable)
     after_run(trial, executable)
 
 
-def _predict(trial: Trial, executable: Executable, notes: list[str]) -> None:
+def _predict(trial: Trial, executable: Executable, parity: InferenceParity | None) -> dict[str, float]:
     work, report = trial.work, trial.report
     report.stage("run", "Predicting")
     batches = min(work.steps, work.feed.batches_in(1)) if not work.repeat_batch else work.feed.batches_in(1)
-    parity = trial.judge and InferenceParity(trial.judge, trial.rules, classifier=work.classes is not None)
     source = work.feed.source() if batches > 1 else BatchSource.repeating(work.step.sample)
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
+    scorer, losses, started = work.task.scorer(work.feed), [], time.perf_counter()
     with_nan: set[str] = set()
-    losses, started = [], time.perf_counter()
-    words = MaskedWords(work.feed) if work.model.inputs.text else None
-    with ExitStack() as stack:
-        predictions = stack.enter_context(recording(trial, work.classes)) if work.classes else None
+    with recording(trial, work.classes) if work.classes else nullcontext() as predictions:
         outcomes = executable.run(source, batches, randomness=False)
-        for done, (outcome, indices) in enumerate(zip(outcomes, one_pass(work.feed, batches)), start=1):
-            outputs = outcome.outputs
-            batch = next(inputs) if words or parity else {}
-            questions = words.add(batch, outputs, indices) if words else questions_about(work.feed, indices)
+        for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(work.feed, batches)), start=1):
+            batch, outputs = next(inputs) if parity or scorer.reads_batch else {}, outcome.outputs
+            rows = scorer.rows(batch, outputs, indices)
             expected = outputs if trial.device.is_reference else {}
             if parity:
-                expected = parity.add(batch, outputs, {row: name for row, name, _ in questions})
+                expected = parity.add(batch, outputs, {row: name for row, name, _ in rows})
             if predictions:
-                predictions.add(questions, outputs["logits"], expected.get("logits"))
+                predictions.add(rows, outputs["logits"], expected.get("logits"))
             if "loss" in outputs:
                 losses.append(float(outputs["loss"].mean()))
             with_nan.update(key for key, tensor in outputs.items() if tensor.isnan().any())
             report.progress("Predicting", done, batches)
+    metrics = scorer.metrics(
+        predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
+    )
+    report.send(Update(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started}))
+    report.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
+    return metrics
 
-    metrics = predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
-    metrics = words.metrics(metrics) if words else metrics
-    report.record(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started})
-    trial.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
-    not_run = Finding.not_run(trial.why_no_parity or "")
+
+def _check_parity(trial: Trial, checker: Checker, parity: InferenceParity | None) -> None:
+    finding = None
     if parity:
-        parity.add_buffers(executable)
-    trial.record("parity", parity.parity().noting([*notes, *_dormant_note(trial)]) if parity else not_run)
-    trial.failed_batch = parity.failed_batch if parity else None
-    if predictions:
-        trial.check("top5", parity.top5() if parity else not_run.check)
-    check_accuracy(trial, metrics)
-
-
-def _dormant_note(trial: Trial) -> list[str]:
-    dormant = [name for name in woken_parameters(trial.work.step) if not name.endswith("bias")]
-    return [f"weights that are next to zero hide what feeds them: {listing(dormant)}"] if dormant else []
+        parity.add_buffers(checker.program)
+        near_zero = [name for name in zero_init_replacements(trial.work.step) if not name.endswith("bias")]
+        notes = [f"weights that are next to zero hide what feeds them: {listing(near_zero)}"] if near_zero else []
+        finding, trial.checks.failed_batch = parity.parity().noting(notes), parity.failed_batch
+    checker.record("parity", finding)
+    if trial.work.classes:
+        trial.report.check("top5", parity.top5() if parity else trial.report.checks["parity"])
 
 
 def _time(trial: Trial, executable: Executable) -> None:

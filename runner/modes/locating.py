@@ -6,12 +6,13 @@ import dataclasses
 import logging
 
 from runner.errors import describe
-from runner.executables.shipping import device_facts
 from runner.locate import parts, reproducer
+from runner.locate.examiner import Examiner
 from runner.locate.search import search
-from runner.locate.symptoms import Examiner
-from runner.modes.trial import NO_REFERENCE, Trial
-from runner.result import LOCATABLE
+from runner.modes.checking import NO_REFERENCE
+from runner.modes.trial import Trial
+from runner.protocol.events import Update
+from runner.protocol.result import LOCATABLE
 
 log = logging.getLogger(__name__)
 
@@ -19,24 +20,24 @@ log = logging.getLogger(__name__)
 def locate_if_failed(trial: Trial, versions: dict[str, str]) -> None:
     checks, step, tolerance = trial.report.checks, trial.work.step, trial.job.mode.tolerance
     failed = [name for name in LOCATABLE if name in checks and checks[name].passed is False]
-    if not (trial.compile_error or failed):
+    if not (trial.programs.compile_error or failed):
         return
-    if not step.has_code:
+    if not trial.work.reference:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
-    examiner = Examiner(trial.device, trial.folder / "compile" / "locate", tolerance, trial.compile_error, failed)
+    examiner = Examiner(
+        trial.device, trial.folder / "compile" / "locate", tolerance, trial.programs.compile_error, failed
+    )
     outcome = "Nothing is located"
     try:
         located, smallest = search(
-            parts.whole(step, trial.failed_batch or step.sample), examiner, trial.report.progress
+            parts.whole(step, trial.checks.failed_batch or step.sample), examiner, trial.report.progress
         )
-        trial.report.located(located)
-        trial.report.record(metrics={"locate_compiles": examiner.compiles})
+        trial.report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))
         if smallest:
             outcome = "There is no reproducer"
             trial.report.progress("Writing a reproducer")
-            facts = device_facts(trial.plugin, trial.device)
-            facts = dataclasses.replace(facts, versions={**versions, **facts.versions})
+            facts = dataclasses.replace(trial.programs.facts, versions={**versions, **trial.programs.facts.versions})
             reproducer.write(trial.folder / "repro", smallest, located, examiner, facts, trial.job)
     except Exception as error:
         log.info(outcome, exc_info=True)

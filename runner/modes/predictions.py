@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import csv
 from contextlib import contextmanager
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 from torch.nn import functional
@@ -13,28 +12,15 @@ from runner.checks import learning
 from runner.checks.inference_parity import TOP
 from runner.data import Feed
 from runner.errors import printable
-from runner.files import atomically, spreadsheet_cell
-from runner.modes.trial import Classes, Trial
+from runner.modes.trial import Trial
+from runner.protocol.events import Update
+from runner.storage.files import csv_writer, spreadsheet_cell
+from runner.tasks.base import Classes, ScoredRow
 
 KEPT_IN_RESULT = 1000
 COLUMNS = ["input", "target", "rank"] + [
     side + column for side in ("", "reference_") for column in ("index", "label", "probability")
 ]
-
-
-class Question(NamedTuple):
-    """What one row of the logits answers. Rows without one are padding."""
-
-    row: int
-    name: str
-    target: int | None
-
-
-def questions_about(feed: Feed, indices: Sequence[int]) -> list[Question]:
-    return [
-        Question(row, printable(feed.dataset.name(index)), None if feed.labels is None else feed.labels[index])
-        for row, index in enumerate(indices)
-    ]
 
 
 class Predictions:
@@ -44,8 +30,8 @@ class Predictions:
         self._count = 0
         self._sums = {"top1_accuracy": 0.0, "top5_accuracy": 0.0, "loss": 0.0}
 
-    def add(self, questions: Sequence[Question], logits: Tensor, reference_logits: Tensor | None) -> None:
-        for row, name, target in questions:
+    def add(self, rows: Sequence[ScoredRow], logits: Tensor, reference_logits: Tensor | None) -> None:
+        for row, name, target in rows:
             top5 = self._top(logits[row])
             reference_top5 = None if reference_logits is None else self._top(reference_logits[row])
             if len(self.kept) < KEPT_IN_RESULT:
@@ -74,21 +60,17 @@ class Predictions:
 @contextmanager
 def recording(trial: Trial, classes: Classes) -> Iterator[Predictions]:
     """Stream predictions into predictions.csv, and put the first of them into the result."""
-    with atomically(trial.folder / "predictions.csv") as path:  # noqa: SIM117
-        with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-            writer = csv.writer(file)
-            writer.writerow(COLUMNS)
-            predictions = Predictions(classes, writer)
-            yield predictions
-    trial.report.record(predictions=predictions.kept)
+    with csv_writer(trial.folder / "predictions.csv", COLUMNS) as writer:
+        yield (predictions := Predictions(classes, writer))
+    trial.report.send(Update(predictions=predictions.kept))
 
 
 def check_accuracy(trial: Trial, metrics: dict[str, float]) -> None:
     if trial.job.mode.min_accuracy is not None:
-        trial.check("accuracy", learning.accuracy(metrics["top1_accuracy"], trial.job.mode.min_accuracy))
+        trial.report.check("accuracy", learning.accuracy(metrics["top1_accuracy"], trial.job.mode.min_accuracy))
 
 
-def one_pass(feed: Feed, batches: int) -> Iterator[range]:
+def batch_indices(feed: Feed, batches: int) -> Iterator[range]:
     """The examples in each batch of an unshuffled feed. The rest of the last batch is padding."""
     examples = range(len(feed.dataset))
     return (examples[number * feed.batch_size :][: feed.batch_size] for number in range(batches))

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.protocol.result import Check, Result
 from runner.reports import wording
-from runner.result import Check, Result
 
 INPUTS_SHOWN = 8
 

@@ -4,16 +4,15 @@ import functools
 import importlib.resources
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
 from runner.errors import printable
-from runner.files import atomically
-from runner.images import read_rgb
+from runner.protocol.result import Result
 from runner.reports import wording
-from runner.reports.tensors import Row, by_layer
-from runner.result import Result
+from runner.storage.files import atomically
+from runner.storage.images import read_rgb
 
 INPUTS_DRAWN = 4
 CANVAS, PHOTO = (820, 290), 230
@@ -22,6 +21,7 @@ COMPARISON = "loss_curves.png"
 BLUE, ORANGE, RED = "#3b7dc4", "#d98a1f", "#c62828"
 LAYERS_NAMED = 40
 ERRORS_DRAWN = (1e-9, 10.0)  # those beyond, such as zero, lie at the edge
+Row = dict[str, str]
 
 
 def draw(result: Result, folder: Path) -> None:
@@ -128,3 +128,29 @@ def _font() -> ImageFont.FreeTypeFont:
     """Pillow's own has Latin letters alone."""
     path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(str(path), 14)
+
+
+class LayerError(NamedTuple):
+    """Of the layer's tensor that is nearest its limit in one phase, or furthest beyond it."""
+
+    error: float
+    limit: float
+    failed: bool
+
+
+def by_layer(rows: list[Row]) -> dict[str, dict[str, LayerError]]:
+    """By module and phase, in the order of the forward pass. A tensor without a finite error has an infinite one."""
+    layers: dict[str, dict[str, LayerError]] = {}
+    for row in rows:
+        if row["check"] == "layers" and row["result"] != "not judged":
+            error = float(row["error"] or "inf")
+            found = LayerError(
+                math.inf if math.isnan(error) else error, float(row["limit"] or 1), row["result"] == "failed"
+            )
+            phases = layers.setdefault(row["module"] or "(model)", {})
+            phases[row["phase"]] = max(found, phases.get(row["phase"], found), key=_severity)
+    return layers
+
+
+def _severity(each: LayerError) -> tuple[bool, float]:
+    return each.failed, each.error / each.limit if each.limit else each.error

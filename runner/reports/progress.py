@@ -6,7 +6,7 @@ from typing import Self
 
 from rich import progress
 
-from runner.events import Event
+from runner.protocol.events import Activity, Event, Warned
 from runner.reports.terminal import console
 
 LOG_LINE_EVERY_S = 15.0
@@ -42,10 +42,10 @@ class Progress:
             self._live.stop()
 
     def follow(self, event: Event) -> None:
-        if event["kind"] == "progress":
-            self.show(event["activity"], event["done"], event["total"])
-        elif event["kind"] == "warning":
-            self.warn(event["text"])
+        if isinstance(event, Activity):
+            self.show(event.text, event.done, event.total)
+        elif isinstance(event, Warned):
+            self.warn(event.text)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from runner.job import DEVICE_MODES
+from runner.protocol.job import DEVICE_MODES
+from runner.protocol.result import Result
 from runner.reports import wording
-from runner.result import Result
-from runner.secrecy import SECRETS
+from runner.storage.results import RESULT
+from runner.storage.secrets import SECRETS
 
 INPUTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 10, 8
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
@@ -55,9 +56,9 @@ def summarize(result: Result, folder: Path) -> None:
     if wording.could_be_located(result):
         out.print(wording.LOCATE_HINT, soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
-    if (folder / "result.json").exists():
+    if (folder / RESULT).exists():
         beside = ", and worker.log beside it" if logged else ""
-        out.print(f"Result: {shown(folder / 'result.json')}{beside}", soft_wrap=True)
+        out.print(f"Result: {shown(folder / RESULT)}{beside}", soft_wrap=True)
     out.print(wording.verdict_line(result), style=f"bold {colour(result)}", soft_wrap=True)
 
 

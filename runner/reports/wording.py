@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from runner.job import DEVICE_MODES
-from runner.result import LOCATABLE, Check, Located, Result
+from runner.protocol.job import DEVICE_MODES, WORKER_PACKAGES
+from runner.protocol.result import LOCATABLE, Check, Located, Result
 
 LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
-INCIDENTAL_LIBRARIES = ("runner", "torchvision", "timm", "numpy", "safetensors", "PIL")
+INCIDENTAL_LIBRARIES = {"runner", *WORKER_PACKAGES} - {"torch"}
 EVIDENCE = {
     "matched": "matched eager PyTorch",
     "ran": "ran, but was not compared with eager PyTorch",

@@ -14,15 +14,15 @@ from hydra.errors import HydraException
 from omegaconf import open_dict
 from rich.text import Text
 
-from runner import events
+from runner.config import command_line
+from runner.config.plan import Plan, make_plan
 from runner.errors import InvalidInput, JobError, describe, suggest
+from runner.protocol import events
+from runner.protocol.result import EXIT_CODES, Placement, Result
 from runner.reports import terminal, wording
 from runner.reports.progress import Progress
-from runner.result import EXIT_CODES, Placement, Result
-from runner.supervisor import command_line
-from runner.supervisor.interruption import Interruption
-from runner.supervisor.plan import Plan, make_plan
-from runner.supervisor.supervise import Conditions, see_through
+from runner.supervisor.signals import Interruption
+from runner.supervisor.supervise import Conditions, run_worker_task
 
 TIMEOUT_S = 180
 AT_ONCE = min(os.cpu_count() or 1, 4)  # each loads torch
@@ -72,11 +72,11 @@ def _row(name: str, plan: Plan | str, conditions: Conditions) -> tuple[str | Tex
     result, features = Result(Placement(name), "", ""), list[str]()
 
     def on_event(event: events.Event) -> None:
-        events.apply(event, result)
-        if event["kind"] == "names":
-            features[:] = event["names"]
+        event.apply(result)
+        if isinstance(event, events.Names):
+            features[:] = event.names
 
-    see_through("look", plan, Path(plan.job.folder), result, conditions, on_event)
+    run_worker_task("probe_device", plan, Path(plan.job.folder), result, conditions, on_event)
     if result.verdict != "passed":
         return name, Text("no", "red"), result.message or "", ", ".join(features)
     return name, Text("yes", "green"), wording.surroundings(result), ", ".join(features)

@@ -1,7 +1,6 @@
 """A job's output folder, as the supervisor keeps it."""
 
 import contextlib
-import logging
 import os
 import shutil
 import tempfile
@@ -9,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.errors import CannotWrite
-from runner.files import remove_partial_files, write_text
-from runner.reports.stored import RESULT
-from runner.result import TENSORS, Result
-from runner.secrecy import SECRETS
+from runner.protocol.result import TENSORS, Result
+from runner.storage.files import remove_partial_files, write_text
+from runner.storage.results import RESULT, write_result
+from runner.storage.secrets import SECRETS
 from runner.supervisor import inputs
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
@@ -47,9 +46,9 @@ def room_for_the_result(folder: Path) -> Iterator[None]:
 def save_result(result: Result, folder: Path) -> None:
     """Or else into a temporary folder, which the error names."""
     try:
-        result.save(folder / RESULT)
+        write_result(result, folder / RESULT)
     except (CannotWrite, OSError) as error:
-        result.save(rescued := Path(tempfile.mkdtemp(prefix="runner-"), RESULT))
+        write_result(result, rescued := Path(tempfile.mkdtemp(prefix="runner-"), RESULT))
         raise CannotWrite(f"{error}. The result is in {rescued}") from error
 
 
@@ -59,22 +58,3 @@ def scrub_hydras_files(folder: Path) -> None:
         text = file.read_text(encoding="utf-8", errors="replace")
         if (scrubbed := SECRETS.scrub(text)) != text:
             write_text(file, scrubbed)
-
-
-@contextlib.contextmanager
-def library_logs_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
-    handler.setFormatter(_Scrubbing())
-    logging.captureWarnings(True)
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-        with contextlib.suppress(OSError):
-            handler.close()
-
-
-class _Scrubbing(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return SECRETS.scrub(super().format(record))

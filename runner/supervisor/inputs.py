@@ -4,21 +4,22 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.files import matching, walk, write_text
-from runner.result import flattened
+from runner.protocol.result import flattened
+from runner.storage.files import matching, walk, write_text
 
 FILE = "inputs.json"
 FORMAT = 1
+PATH_KEYS = ("data.path", "mode.resume", "model.checkpoint")  # they may name a folder; any other key, only a file
 TIMM_FOLDER = "local-dir:"
 
 
 class Inputs:
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._digests = {path: _digest(path) for path in _named_by(config)}
+    def __init__(self, config: dict[str, Any], path_keys: Sequence[str] = ()) -> None:
+        self._digests = {path: _digest(path) for path in _named_by(config, path_keys)}
 
     def add(self, path: str) -> None:
         self._digests[path] = _digest(path)
@@ -29,22 +30,22 @@ class Inputs:
         write_text(folder / FILE, json.dumps({"format": FORMAT, "sha256": lasting}, indent=2) + "\n")
 
 
-def unchanged(folder: Path, config: dict[str, Any]) -> bool:
+def unchanged(folder: Path, config: dict[str, Any], path_keys: Sequence[str] = ()) -> bool:
     try:
         digests = json.loads((folder / FILE).read_text(encoding="utf-8"))["sha256"]
     except (OSError, ValueError, KeyError):
         return False
-    return all(_digest(path) == digests.get(path) for path in {*digests, *_named_by(config)})
+    return all(_digest(path) == digests.get(path) for path in {*digests, *_named_by(config, path_keys)})
 
 
-def _named_by(config: dict[str, Any]) -> Iterator[str]:
+def _named_by(config: dict[str, Any], path_keys: Sequence[str]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
         if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
             named = value.removeprefix(TIMM_FOLDER)
             path = os.path.abspath(os.path.expanduser(named))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
             if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
                 yield from map(str, matching(path))
-            elif key in ("data.path", "mode.resume", "model.checkpoint") or named != value or os.path.isfile(path):  # noqa: PTH113
+            elif key in (*PATH_KEYS, *path_keys) or named != value or os.path.isfile(path):  # noqa: PTH113
                 yield path
 
 

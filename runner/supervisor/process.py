@@ -12,15 +12,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
-from runner.events import Event
-from runner.files import unnamed_file
-from runner.job import Job
-from runner.secrecy import SECRETS
-from runner.supervisor import warm
-from runner.supervisor.interruption import POLL_S, Interruption
-from runner.supervisor.launch import Channels, Launch, Worker, blame_activation, spawn
+from runner.config.plan import Launch
+from runner.protocol.events import Event, Finished, Training, decode
+from runner.protocol.job import Job
+from runner.protocol.result import Crash, Result
+from runner.storage.files import unnamed_file
+from runner.storage.secrets import SECRETS
+from runner.supervisor import fork_client
+from runner.supervisor.signals import POLL_S, Interruption
+from runner.supervisor.spawn import Channels, Worker, blame_activation, spawn
 
 GRACE_S = 3.0  # for a worker to act on a signal
 CHECKPOINT_S = 600.0  # for one that trains to end its step and save a checkpoint, unless a second signal comes
@@ -29,6 +31,8 @@ KEPT_STDERR_BYTES = 1 << 18
 FREE_TEXT = ("text", "message", "reason", "notes", "provenance")
 
 Cause = Literal["verdict", "died", "timeout", "interrupted"]
+TAIL_LINES = 20
+DUMP_START, DUMP_END = "Fatal Python error:", "\nExtension modules:"
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def run_worker(
         lifeline_end, _ = _pipe(stack)
         given = stack.enter_context(unnamed_file(job.to_json() if job else ""))
         channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, given, lifeline_end)))
-        worker = warm.fork(launch, task, channels, interruption) or spawn(launch, task, channels)
+        worker = fork_client.fork(launch, task, channels, interruption) or spawn(launch, task, channels)
         stack.callback(worker.has_ended, EXIT_S)
         stack.callback(_kill_group, worker)
         _tie_to_supervisor(worker, lifeline_end)
@@ -144,18 +148,19 @@ class _Watch:
 
     def _read_events(self, chunk: bytes) -> None:
         *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
-        for event in map(json.loads, lines):
+        for kind, fields in map(json.loads, lines):
+            event = decode(kind, _without_secrets(fields))
             self.has_spoken = True
-            self.has_verdict |= event["kind"] == "verdict"
-            self.is_training = event.get("training", self.is_training)
-            self._on_event(_without_secrets(event))
+            self.has_verdict |= isinstance(event, Finished)
+            self.is_training = event.active if isinstance(event, Training) else self.is_training
+            self._on_event(event)
 
 
-def _without_secrets(event: Event) -> Event:
+def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
     """Only free text is searched: a password such as `passed` must not change a verdict."""
-    for owner in (event, event.get("fields", {}), event.get("check", {}), event.get("located", {})):
+    for owner in (fields, *fields.get("checks", {}).values(), fields.get("located") or {}):
         owner.update({key: SECRETS.masked(owner[key]) for key in FREE_TEXT if key in owner})
-    return event
+    return fields
 
 
 def _pipe(stack: contextlib.ExitStack) -> tuple[IO[bytes], IO[bytes]]:
@@ -179,3 +184,26 @@ def _tie_to_supervisor(worker: Worker, lifeline: IO[bytes]) -> None:
 def _kill_group(worker: Worker) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(worker.pid, signal.SIGKILL)
+
+
+def record_death(result: Result, ending: Ending, timeout: float | None) -> None:
+    before, start, dump = ending.stderr.partition(DUMP_START)
+    tail = before.splitlines()[-TAIL_LINES:]
+    killed_by = _signal_name(-ending.returncode) if ending.returncode and ending.returncode < 0 else None
+    stack = (start + dump.partition(DUMP_END)[0]).strip()
+    result.crash = Crash(killed_by, None if killed_by else ending.returncode, stack, tail)
+    if ending.cause == "timeout":
+        result.verdict, result.message = "timeout", f"no verdict after timeout={timeout:g} s"
+        return
+    how = f"was killed by {killed_by}" if killed_by else f"exited with status {ending.returncode} before its verdict"
+    if ending.returncode is None:
+        how = "ended before its verdict"
+    if killed_by == "SIGKILL":
+        how += ", which often means that memory ran out: lower batch_size, or ask for more"
+    last_words = next((line.strip() for line in reversed(tail) if line.strip()), None)
+    result.verdict = "crashed"
+    result.message = f"the worker {how}" + (f"; its last words: {last_words[:200]}" if last_words else "")
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

@@ -12,22 +12,21 @@ from typing import Literal
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner import events
+from runner.config import executable_keys, schema
+from runner.config.plan import Launch, Plan, make_plan, plain_config
 from runner.errors import CannotWrite, InvalidInput, JobError, describe
+from runner.protocol import events
+from runner.protocol.result import Placement, Result
 from runner.reports.progress import Progress
-from runner.result import Placement, Result
-from runner.secrecy import SECRETS
-from runner.supervisor import inputs, schema, shipped
-from runner.supervisor.folder import clear, library_logs_to, room_for_the_result, save_result, scrub_hydras_files
-from runner.supervisor.interruption import Interruption
-from runner.supervisor.launch import Launch
-from runner.supervisor.plan import Plan, make_plan, plain_config
-from runner.supervisor.postmortem import record_death
-from runner.supervisor.process import run_worker
-from runner.supervisor.tracking import UNRECORDED, Tracker
-from runner.supervisor.turns import machine_lock, turn
+from runner.storage.results import RESULT, write_result
+from runner.storage.secrets import SECRETS, library_logs_to
+from runner.supervisor import inputs
+from runner.supervisor.folder import clear, room_for_the_result, save_result, scrub_hydras_files
+from runner.supervisor.locks import machine_lock, turn
+from runner.supervisor.process import record_death, run_worker
+from runner.supervisor.signals import Interruption
+from runner.tracking.job_run import UNRECORDED, Tracker
 
-LOGS = {"run": "worker.log", "reload": "worker.log", "survey": "survey.log", "look": "survey.log"}
 OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -45,7 +44,7 @@ class Assignment:
     def of(cls, composed: DictConfig) -> "Assignment":
         run, refusal = HydraConfig.get(), None
         try:
-            composed, run = shipped.adopt(composed, run)
+            composed, run = executable_keys.adopt(composed, run)
         except InvalidInput as error:
             refusal = error
         folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
@@ -92,7 +91,7 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
     folder, result = job.folder, job.result
     clear(folder)
     if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
-        result.save(folder / "result.json")
+        write_result(result, folder / RESULT)
         return
     with library_logs_to(folder / "supervisor.log"):
         # Of several nodes, the first records the job.
@@ -102,7 +101,7 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
             _run(job.plan, folder, result, tracker, conditions)
         result.known_failure = conditions.explain(result)
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
-            result.save(folder / "result.json")  # now, in case MLflow hangs
+            write_result(result, folder / RESULT)  # now, in case MLflow hangs
             if result.loss_curves:
                 from runner.reports import pictures  # loading NumPy would slow down --help
 
@@ -118,25 +117,25 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions: Conditions) -> None:
-    used = inputs.Inputs(plan.resolved)
+    used = inputs.Inputs(plan.resolved, plan.path_keys)
 
     def on_event(event: events.Event) -> None:
-        if event["kind"] == "source":
-            used.add(event["path"])
-        events.apply(event, result)
+        if isinstance(event, events.SourceLoaded):
+            used.add(event.path)
+        event.apply(result)
         tracker.follow(event)
         conditions.progress.follow(event)
 
     with room_for_the_result(folder):
-        see_through("run", plan, folder, result, conditions, on_event)
+        run_worker_task("run", plan, folder, result, conditions, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
-        see_through("reload", plan, folder, result, conditions, on_event)
+        run_worker_task("reload", plan, folder, result, conditions, on_event)
     with suppress(CannotWrite, OSError):  # without it, a resumed sweep runs the job again
         used.save(folder)
 
 
-def see_through(
-    task: Literal["run", "reload", "survey", "look"],
+def run_worker_task(
+    task: Literal["run", "reload", "probe_environment", "probe_device"],
     plan: Plan,
     folder: Path,
     result: Result,
@@ -145,12 +144,13 @@ def see_through(
 ) -> None:
     """Run a worker once the device is free. If it gives `result` no verdict, give one."""
     interruption, ending = conditions.interruption, None
+    log = "probe.log" if task.startswith("probe") else "worker.log"
     board = [machine_lock(plan.board)] if plan.board else []
     try:
         with turn(board, interruption, lambda: conditions.progress.show("Waiting for the device")) as has_turn:
             if has_turn:
                 launch = conditions.adapt(plan.launch)
-                ending = run_worker(launch, task, plan.job, folder / LOGS[task], on_event, interruption)
+                ending = run_worker(launch, task, plan.job, folder / log, on_event, interruption)
         if ending is None or ending.cause == "interrupted":
             last_words = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
             result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_words}"

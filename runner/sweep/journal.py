@@ -3,15 +3,22 @@
 import fcntl
 import json
 import os
+import threading
 import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from runner.files import write_text
+from runner.reports import terminal, wording
+from runner.reports.progress import SweepProgress
+from runner.storage.files import write_text
+from runner.storage.results import read_entry
 
 State = Literal["started", "ran", "reused", "not_run"]
 FAIL_FAST = "fail_fast"
+POLL_S = 0.5
 
 
 class Note(NamedTuple):
@@ -58,3 +65,42 @@ class Journal:
     def signal(self) -> str | None:
         cause = self.stopped_by()
         return None if cause == FAIL_FAST else cause
+
+
+class Follower:
+    def __init__(self, journal: Journal, progress: SweepProgress, swept: Sequence[str]) -> None:
+        self._journal, self._progress = journal, progress
+        self._unnamed = [key for key in swept if key not in ("device", "mode", "model", "model.name", "model.factory")]
+        self.ended: dict[int, Note] = {}
+
+    def catch_up(self) -> None:
+        for number, note in self._journal.read("ran", "reused", "not_run", besides=set(self.ended)).items():
+            self.ended[number] = note
+            entry = read_entry(note.folder)
+            result, ran = entry.result, note.state == "ran"
+            for warning in result.warnings if ran else ():
+                self._progress.warn(warning)
+            remarks = [
+                wording.variant(entry.settings, self._unnamed),
+                "from before" if note.state == "reused" else "",
+                wording.known(result),
+                f"see {terminal.shown(note.folder)}" if result.exit_code else "",
+            ]
+            line = wording.verdict_line(result) + "".join(f" [{remark}]" for remark in remarks if remark)
+            self._progress.job_ended(line, terminal.colour(result), ran=ran)
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        finished = threading.Event()
+
+        def poll() -> None:
+            while not finished.wait(POLL_S):
+                self.catch_up()
+
+        thread = threading.Thread(target=poll, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.config.command_line import MANY_NAMES
+from runner.config.plan import Launch
 from runner.errors import InvalidInput, JobError
-from runner.events import Event
-from runner.files import read_text
-from runner.supervisor.command_line import MANY_NAMES
-from runner.supervisor.interruption import Interruption
-from runner.supervisor.launch import Launch
+from runner.protocol.events import Event, Names
+from runner.storage.files import read_text
 from runner.supervisor.process import run_worker
+from runner.supervisor.signals import Interruption
 
 WILDCARD = re.compile(r"[*?\[]")
 COMMA_BETWEEN_NAMES = re.compile(r",(?![^\[]*\])")
@@ -73,7 +73,8 @@ def _timm_names(launch: Launch) -> list[str]:
     names: list[str] = []
 
     def on_event(event: Event) -> None:
-        names.extend(event.get("names", []))
+        if isinstance(event, Names):
+            names.extend(event.names)
 
     ending = run_worker(launch, "timm", None, Path(os.devnull), on_event, Interruption())
     if ending.cause != "verdict":

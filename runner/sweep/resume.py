@@ -6,20 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from runner import events
+from runner.config.plan import Plan
 from runner.errors import InvalidInput
-from runner.reports.stored import RESULT, Entry, read_result
-from runner.result import Placement, Result, decisive_settings
+from runner.protocol.result import Placement, Provenance, Result, decisive_settings
+from runner.storage.results import RESULT, Entry, read_result
 from runner.supervisor import inputs
-from runner.supervisor.plan import Plan
-from runner.supervisor.supervise import Assignment, Conditions, see_through
+from runner.supervisor.supervise import Assignment, Conditions, run_worker_task
 
 # `hold`: the job cannot run now, and its earlier result is kept for when that can be confirmed.
 # `continue`: it runs again, from the checkpoint that it saved when it was interrupted.
 Decision = Literal["run", "continue", "reuse", "hold"]
 ENVIRONMENT_KEYS = ("device.python", "device.activate")
 
-_surveys: dict[str, Result] = {}
+_probes: dict[str, Result] = {}
 
 
 def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
@@ -30,13 +29,13 @@ def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
         return "run", job.result
     same_job = decisive_settings(earlier.asked_config) == decisive_settings(job.result.config)
     # What makes a job invalid, such as a module or a download that is missing, leaves no trace to compare.
-    can_continue = earlier.verdict == "interrupted" and earlier.provenance.get("resumable") and job.plan
+    can_continue = earlier.verdict == "interrupted" and Provenance.of(earlier).resumable and job.plan
     if not same_job or (earlier.verdict in ("interrupted", "invalid") and not can_continue):
         return "run", job.result
     if job.plan is None:
         return "hold", job.result
 
-    now = _survey(job.plan, job.folder, conditions)
+    now = _probe(job.plan, job.folder, conditions)
     if now.verdict == "interrupted" or (_on_device(earlier) and not (now.verdict == "passed" and _on_device(now))):
         verdict = "unavailable" if now.verdict == "passed" else now.verdict
         message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
@@ -46,7 +45,7 @@ def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
         and earlier.device == now.device
         and (earlier.verdict == "unavailable") == (now.verdict == "unavailable")
         and earlier.versions.items() <= now.versions.items()
-        and inputs.unchanged(job.folder, job.plan.resolved)
+        and inputs.unchanged(job.folder, job.plan.resolved, job.plan.path_keys)
     )
     if stands and can_continue:
         return "continue", job.result
@@ -72,12 +71,12 @@ def _on_device(result: Result) -> bool:
     return result.device.executed_on is not None and not result.device.stand_in and result.verdict != "unavailable"
 
 
-def _survey(plan: Plan, folder: Path, conditions: Conditions) -> Result:
+def _probe(plan: Plan, folder: Path, conditions: Conditions) -> Result:
     """Ask a worker, once for each device: only it can see into a vendor's environment."""
     job = plan.job
-    key = json.dumps([job.device, job.settings, job.stand_in, plan.launch], default=dataclasses.asdict)
-    if key not in _surveys:
-        found = _surveys[key] = Result(Placement(job.device.name), "", "")
+    key = json.dumps([job.device, job.settings, job.stand_in, job.libraries, plan.launch], default=dataclasses.asdict)
+    if key not in _probes:
+        found = _probes[key] = Result(Placement(job.device.name), "", "")
         conditions.progress.show(f"Looking at {job.device.name}")
-        see_through("survey", plan, folder, found, conditions, lambda event: events.apply(event, found))
-    return _surveys[key]
+        run_worker_task("probe_environment", plan, folder, found, conditions, lambda event: event.apply(found))
+    return _probes[key]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.errors import InvalidInput
-from runner.supervisor.turns import machine_lock
+from runner.supervisor.locks import machine_lock
 
 Kind = Literal["in_process", "joblib", "submitit_local", "slurm", "other"]
 KINDS: dict[str, Kind] = {

@@ -17,10 +17,10 @@ if __name__ == "__main__":
     sys.modules["runner"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["runner"])
 
-    from runner.worker import main, warm
+    from runner.worker import fork_server, main
 
     channel, task, *arguments = sys.argv[1:]
     if task == "warm":
-        warm.serve(int(channel), arguments)
+        fork_server.serve(int(channel), arguments)
     else:
         main.main(int(channel), task, int(arguments[0]))

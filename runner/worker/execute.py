@@ -9,26 +9,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
 
-from runner import features
-from runner.checks.reference import Reference
-from runner.conformance.suite import conformance
+from runner.checks.conformance import conformance
+from runner.checks.log import CheckLog
+from runner.devices import features
 from runner.devices.base import Device
-from runner.devices.eager import Eager
-from runner.dispatch import instantiate, resolve
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
-from runner.events import Reporter
-from runner.job import Job, Plugin
-from runner.modes.compile_only import compile_only
+from runner.executables.provider import Programs
+from runner.host import machine
+from runner.host.imports import instantiate, resolve
+from runner.modes.compile_only import compile_only, install_check
 from runner.modes.infer import infer
-from runner.modes.install_check import install_check
 from runner.modes.locating import locate_if_failed
-from runner.modes.reloading import check_reloaded
+from runner.modes.saving import check_reloaded
 from runner.modes.train import train
-from runner.modes.trial import Trial, Workload
-from runner.result import Check, Evidence, Placement
-from runner.worker import machine
-from runner.worker.initial_weights import seed_everything
-from runner.worker.prepare import prepare
+from runner.modes.trial import Trial
+from runner.protocol.events import Names, Reporter, Update
+from runner.protocol.job import Job, Plugin
+from runner.protocol.result import Check, Evidence, Placement, Provenance
+from runner.worker.replication import ReplicaGroup
+from runner.workload import prepare
+from runner.workload.base import Workload
+from runner.workload.initial_weights import seed_everything
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ def execute(job: Job, report: Reporter) -> None:
         seed_everything(job.seed)
         with _opened(device, report):
             MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report)
-    elif job.replicas > 1 and type(device) is Eager:
-        _execute_as_replica(job, report)
+    elif job.replicas > 1 and device.replica_class:
+        _execute_as_replica(job, device.replica_class, report)
     elif job.mode.nodes > 1 and job.mode.trains:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
@@ -53,17 +54,17 @@ def execute(job: Job, report: Reporter) -> None:
         report.check("require", _required_evidence(job.mode.require, report))
 
 
-def survey(job: Job, report: Reporter) -> None:
+def probe_environment(job: Job, report: Reporter) -> None:
     """All that a job would report of its surroundings, without its model."""
-    machine.load_libraries()
-    look(job, report)
+    machine.load_libraries(job.libraries)
+    probe_device(job, report)
 
 
-def look(job: Job, report: Reporter) -> None:
+def probe_device(job: Job, report: Reporter) -> None:
     """Whether the device opens, and what it supports: as far as its class says, if it is not here."""
-    report.names(sorted(getattr(resolve(job.device.target, DeviceUnavailable), "features", ())))
+    report.send(Names(sorted(getattr(resolve(job.device.target, DeviceUnavailable), "features", ()))))
     _, device = _describe_device(job, report)
-    report.names(sorted(device.features))
+    report.send(Names(sorted(device.features)))
     device.open()
     device.close()
 
@@ -84,39 +85,37 @@ def _required_evidence(required: Evidence, report: Reporter) -> Check:
 
 def _prepare(job: Job, report: Reporter) -> Workload:
     work = prepare(job, report)
-    report.record(versions=machine.library_versions())
+    report.send(Update(versions=machine.library_versions(job.libraries)))
     return work
 
 
-def _execute_as_replica(job: Job, report: Reporter) -> None:
-    from runner.devices.replicas import Replica  # a vendor's torch may lack torch.distributed
-    from runner.worker.replication import Team
-
-    team = Team(job)
+def _execute_as_replica(job: Job, replica_class: str, report: Reporter) -> None:
+    group = ReplicaGroup(job, replica_class)
     work = _prepare(job, report)
     report.stage("setup", "Waiting for the other replicas")
-    team.device.open()
-    team.join()
-    if team.rank == 0:
-        _run_mode(job, work, job.device, team.device, report)
+    group.join()
+    if group.rank == 0:
+        _run_mode(job, work, job.device, group.device, report)
     else:
-        report.stage("run", "Training for the first node, which has the checks")
-        Replica(work.step.copy(), team.device).follow()
-        report.record(evidence="ran")
-    team.leave()
+        report.stage("run", "Training for the first node, which runs the checks")
+        group.device.follow(work.step.copy())
+        report.send(Update(evidence="ran"))
+    group.leave()
 
 
 def _run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
-    trial = Trial(job, work, plugin, device, report, Reference(work.step) if work.step.has_code else None)
+    _ = work.reference  # now, so that a fault of the model shows before the device is opened
+    programs = Programs(job, plugin, device, report, work.file)
+    trial = Trial(job, work, device, report, programs, CheckLog(report, Path(job.folder)))
     try:
         with _opened(device, report):
             try:
                 (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
             finally:
                 if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                    locate_if_failed(trial, machine.library_versions())
+                    locate_if_failed(trial, machine.library_versions(job.libraries))
     finally:
-        report.record(metrics={"peak_rss_mb": machine.peak_rss_mb()})
+        report.send(Update(metrics={"peak_rss_mb": machine.peak_rss_mb()}))
 
 
 @contextmanager
@@ -130,15 +129,17 @@ def _opened(device: Device, report: Reporter) -> Iterator[Device]:
 
 
 def _describe_device(job: Job, report: Reporter) -> tuple[Plugin, Device]:
-    report.record(versions=machine.library_versions(), provenance=machine.hardware(job.settings.threads))
+    report.send(Update(versions=machine.library_versions(job.libraries)))
+    report.provenance(machine.hardware(job.settings.threads))
     plugin, device, absence = _find_device(job)
-    report.placement(Placement(job.device.name, plugin.name, stand_in=absence is not None))
+    report.send(Update(device=Placement(job.device.name, plugin.name, stand_in=absence is not None)))
     if absence:
         log.warning(
             f"STAND-IN: {absence}. {plugin.name} runs this job instead, which rehearses the config, model and data "
             f"and says nothing about {job.device.name}. Options left unused: {_unused_options(job) or 'none set'}."
         )
-    report.record(versions=device.versions(), provenance={"arithmetic": device.arithmetic, **device.details()})
+    report.provenance(Provenance(arithmetic=device.arithmetic))
+    report.send(Update(versions=device.versions(), provenance=device.details()))
     return plugin, device
 
 
@@ -156,3 +157,6 @@ def _unused_options(job: Job) -> str:
     options = {"index": job.settings.index, "precision": job.settings.precision, **job.device.options}
     options.update({f"options.{key}": value for key, value in job.settings.options.items()})
     return ", ".join(f"device.{key}={value}" for key, value in options.items() if value is not None)
+
+
+COMMANDS = {"run": execute, "reload": reload, "probe_environment": probe_environment, "probe_device": probe_device}

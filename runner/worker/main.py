@@ -2,34 +2,30 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import sys
 
-from runner import garbage
-from runner.errors import DeviceUnavailable, JobError, describe
-from runner.events import Event, Reporter
-from runner.job import Job
-from runner.result import Check
+from runner.errors import DeviceUnavailable, JobError, describe, printable
+from runner.host import gc_tuning
+from runner.protocol.events import Event, Finished, Names, Reporter, Update, Warned, encode
+from runner.protocol.job import WORKER_PACKAGES, Job
+from runner.protocol.result import Check
 from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
-
-# What every worker needs, by import name and by the name to install.
-REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
 
 
 def main(events_fd: int, task: str, job_fd: int) -> None:
     """Without a job, the task is to list timm's models."""
     os.set_inheritable(events_fd, False)
-    garbage.own_process()
+    gc_tuning.own_process()
     with open(job_fd, encoding="utf-8") as file:
         given = file.read()
     with open(events_fd, "w", encoding="utf-8", buffering=1) as channel:
 
         def send(event: Event) -> None:
-            channel.write(json.dumps(event) + "\n")
+            channel.write(encode(event) + "\n")
 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         logging.getLogger("runner").setLevel(logging.INFO)
@@ -48,22 +44,22 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
     logging.getLogger("runner").addHandler(warnings)
     try:
         report.stage("setup", "Loading PyTorch")
-        with garbage.uncollected():
+        with gc_tuning.uncollected():
             _require_packages()
-            from runner.worker.execute import execute, look, reload, survey
+            from runner.worker.execute import COMMANDS
 
-        {"run": execute, "reload": reload, "survey": survey, "look": look}[task](job, report)
+        COMMANDS[task](job, report)
     except KeyboardInterrupt as interruption:
-        report.verdict("interrupted", str(interruption) or "the worker was interrupted")
+        report.send(Finished("interrupted", str(interruption) or "the worker was interrupted"))
     except (Exception, SystemExit) as error:
         log.exception("The job stopped")
         if isinstance(error, JobError) and error.stage:
-            report.record(stage=error.stage)
-        report.verdict(error.verdict if isinstance(error, JobError) else "error", describe(error))
+            report.send(Update(stage=error.stage))
+        report.send(Finished(error.verdict if isinstance(error, JobError) else "error", describe(error)))
     else:
-        message = _failure(report.checks)
-        report.record(stage="check" if message else None)
-        report.verdict("failed" if message else "passed", message)
+        if message := _failure(report.checks):
+            report.send(Update(stage="check"))
+        report.send(Finished("failed" if message else "passed", message))
     finally:
         logging.getLogger("runner").removeHandler(warnings)
 
@@ -77,12 +73,12 @@ def _failure(checks: dict[str, Check]) -> str | None:
 def _list_timm(report: Reporter) -> None:
     import timm
 
-    report.names([*timm.list_models(), *timm.list_pretrained()])
-    report.verdict("passed", None)
+    report.send(Names([*timm.list_models(), *timm.list_pretrained()]))
+    report.send(Finished("passed"))
 
 
 def _require_packages() -> None:
-    for module, package in REQUIRED_PACKAGES.items():
+    for module, package in WORKER_PACKAGES.items():
         try:
             __import__(module)
         except ImportError as error:
@@ -98,4 +94,4 @@ class _WarningsToUser(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            self._report.warning(record.getMessage())
+            self._report.send(Warned(printable(record.getMessage())))

@@ -10,32 +10,33 @@ from pathlib import Path
 
 import torch
 
-from runner.devices import replicas
 from runner.errors import JobError
-from runner.files import unnamed_file
-from runner.job import Job
+from runner.host.imports import resolve
+from runner.protocol.job import Job
+from runner.storage.files import unnamed_file
 
 BOOT = Path(__file__).parent / "boot.py"
 
 
-class Team:
+class ReplicaGroup:
     """The replicas stay in the worker's process group, so whatever ends the worker ends them."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, replica_class: str) -> None:
         self._job, self._on_this_node = job, job.mode.replicas // job.mode.nodes
         self._folder = Path(job.folder, "replicas")
         self._folder.mkdir(exist_ok=True)
         self.rank = job.mode.node_rank * self._on_this_node + job.local_rank
-        self.device = replicas.Replicated(job.settings, **job.device.options)
+        self.device = resolve(replica_class)(job.settings, **job.device.options)
         self._peers = [self._start(number) for number in range(1, self._on_this_node) if job.local_rank == 0]
 
     def join(self) -> None:
+        self.device.open()
         torch.set_num_threads(max(torch.get_num_threads() // self._on_this_node, 1))
-        replicas.join(self._job.mode, self.rank, self._folder / "store", self.device.on_gpu, self._require_peers)
+        self.device.join(self._job.mode, self.rank, self._folder / "store", self._require_peers)
 
     def leave(self) -> None:
         if self.rank == 0:
-            replicas.dismiss()
+            self.device.stop_followers()
         for peer in self._peers:
             peer.wait()
 

@@ -6,9 +6,9 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from runner.dispatch import is_installed
-from runner.events import Reporter
-from runner.job import Job
+from runner.host.imports import is_installed
+from runner.protocol.events import Reporter, SourceLoaded
+from runner.protocol.job import Job
 
 
 class SourceWatch:
@@ -40,4 +40,4 @@ class SourceWatch:
         if not isinstance(file, str):
             return
         if not is_installed(file) or module.partition(".")[0] in self._named_packages:
-            self._report.source(file)
+            self._report.send(SourceLoaded(file))

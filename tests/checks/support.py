@@ -1,5 +1,5 @@
 from benchmarks.faults.kinds import KINDS
-from runner.reports.tensors import read_tensors
+from runner.storage.results import read_tensors
 
 FORMATS = ["fp32", "bf16", "mncore_half"]
 TRAIN = ("mode=train", "mode.steps=3")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from runner.checks.layers import check
-from runner.reports.tensors import read_tensors
+from runner.checks import layers
+from runner.storage.results import read_tensors
 from tests.checks.support import FORMATS, TRAIN, awkward, blamed, planted, simulated
 from tests.plugins.simulated import Simulated
 from tests.support import TINY_RESNET, custom, matches, run_job
@@ -72,7 +72,7 @@ def test_in_parts_the_same_tensors_get_the_same_verdicts(monkeypatch):
 
     job = (*TRAIN, *awkward("model"), *planted("scale of a gradient", "attention.key", "mm"))
     whole = run_job(*job)
-    monkeypatch.setattr(check, "memory", lambda: 8000 * check.BYTES_PER_ELEMENT)
+    monkeypatch.setattr(layers, "memory", lambda: 8000 * layers.BYTES_PER_ELEMENT)
     parts = run_job(*job)
     assert "parts, to fit in memory" in parts.checks["layers"].notes[-1]
     assert verdicts(parts) == verdicts(whole)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from runner.optimizer import Schedule
+from runner.protocol.optimizer import Schedule
 from tests.checks.support import FORMATS, TRAIN, blamed, planted, simulated
 from tests.plugins.simulated import Simulated, SimulatedExecutable
 from tests.support import custom, failure, matches, run_job

@@ -9,8 +9,8 @@ from torch import nn
 from runner.data import BatchSource
 from runner.devices.eager import EagerExecutable
 from runner.devices.onnxruntime import OnnxRuntime
-from runner.job import DeviceSettings
-from runner.optimizer import Optimizer, Schedule
+from runner.protocol.job import DeviceSettings
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import Step
 
 EXPORTERS = ("fx2onnx", "legacy")

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import runner
 from runner.errors import ExportError
-from runner.model import Classifier
-from runner.optimizer import Optimizer, Schedule
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step
+from runner.tasks.classification import Classifier
 from tests.export.harness import (
     EXPORTERS,
     SGD,

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import runner
-from runner import events
-from runner.job import DeviceSettings, Job, Mode, Plugin, WeightsSource
-from runner.optimizer import Optimizer
-from runner.result import Placement, Result
+from runner.protocol import events
+from runner.protocol.job import DeviceSettings, Job, Mode, Plugin, WeightsSource
+from runner.protocol.optimizer import Optimizer
+from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
 from tests.plugins.tiny import classifier
 
@@ -53,7 +53,7 @@ def run(request, tmp_path):
             main_versions={},
         )
         result = Result(Placement(name), "", mode.name)
-        run_to_verdict(job, events.Reporter(lambda event: events.apply(event, result)))
+        run_to_verdict(job, events.Reporter(lambda event: event.apply(result)))
         assert (result.verdict, result.message, result.evidence) == ("passed", None, "matched")
         assert ("accelerator" in result.provenance) == (BACKEND == "cuda")
         return {name for name, check in result.checks.items() if check.passed}

@@ -78,10 +78,10 @@ def test_a_cluster_of_another_version_exits_5(job):
 def test_state_goes_to_the_clusters_tensors_and_back_before_any_step():
     script = """
 import pathlib, torch
-from runner.conformance.cases import ADAMW
-from runner.conformance.steps import classifier
+from runner.checks.conformance.cases import ADAMW
+from runner.checks.conformance.steps import classifier
 from runner.devices.cerebras import CerebrasExecutable, Cluster
-from runner.job import DeviceSettings
+from runner.protocol.job import DeviceSettings
 from runner.step import State
 
 step, other = classifier(ADAMW), classifier(ADAMW, seed=1).initial_state()
@@ -98,9 +98,9 @@ torch.testing.assert_close(vars(executable.read_state()), vars(other))
 def test_the_reference_stays_in_float32_after_the_sdk_has_patched_torch():
     script = """
 import pathlib, torch
-from runner.conformance.steps import SGD, classifier
+from runner.checks.conformance.steps import SGD, classifier
 from runner.devices.cerebras import Cluster
-from runner.job import DeviceSettings
+from runner.protocol.job import DeviceSettings
 
 x, weight = torch.randn(4, 64), torch.randn(3, 64)
 before = torch.nn.functional.linear(x, weight)

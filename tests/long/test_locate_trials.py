@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from runner.events import Reporter
-from runner.worker.prepare import prepare
+from runner.protocol.events import Reporter
+from runner.workload import prepare
 from tests.plugins.planted import PHASES
 from tests.support import plan, run_job
 from tests.test_locate import planted, reproduce

@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from runner.result import Check, Placement, Result
+from runner.protocol.result import Check, Placement, Result
+from runner.storage.results import write_result
 from tests.support import PLUGINS
 
 FAULTY = ("-m", "--config-dir", str(PLUGINS), "device=faulty", "model=linear", "hydra.sweep.dir=out")
@@ -54,6 +55,8 @@ def broken(model="net", message="no rule", verdict="error", stage="export", **fi
 
 def store_sweep(folder, made):
     for number, result in enumerate(made):
-        result.save(Path(folder, f"job {number}#", "not_run.json" if result.verdict == "skipped" else "result.json"))
+        write_result(
+            result, Path(folder, f"job {number}#", "not_run.json" if result.verdict == "skipped" else "result.json")
+        )
         Path(folder, f"job {number}#", "worker.log").write_text(f"the log of {result.model}")
     return str(folder)

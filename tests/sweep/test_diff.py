@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from runner.errors import InvalidInput
+from runner.protocol.result import Check, Placement
 from runner.reports.sweep import commands
-from runner.result import Check, Placement
 from tests.sweep.support import broken, made_up, store_sweep
 
 SLOW = {"step_ms_p50": 200.0, "step_ms_p90": 202.0}

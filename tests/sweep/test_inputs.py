@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from runner.config.plan import Launch
 from runner.errors import InvalidInput
 from runner.supervisor import inputs
-from runner.supervisor.launch import Launch
 from runner.sweep import model_names
-from runner.sweep.known import read_known
+from runner.sweep.known_failures import read_known
 from tests.support import plan
 from tests.sweep.support import broken, made_up
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from runner.reports.stored import read_sweep
-from runner.result import Placement, Result
+from runner.config.schema import Handling
+from runner.protocol.result import Placement, Result
+from runner.storage.results import read_sweep, write_result
 from runner.supervisor import inputs
-from runner.supervisor.schema import Handling
 from runner.supervisor.supervise import Assignment
 from runner.sweep import resume
 from tests.support import plan
@@ -35,9 +35,9 @@ def planned(tmp_path_factory):
 def decide(planned, monkeypatch, tmp_path):
     def run(earlier, now, *, valid=True, **changed):
         blank = Result(NOWHERE, "linear", "infer", config=planned.resolved)
-        dataclasses.replace(blank, **earlier).save(tmp_path / "result.json")
+        write_result(dataclasses.replace(blank, **earlier), tmp_path / "result.json")
         inputs.Inputs(planned.resolved).save(tmp_path)
-        monkeypatch.setattr(resume, "_survey", lambda *_: dataclasses.replace(blank, **now))
+        monkeypatch.setattr(resume, "_probe", lambda *_: dataclasses.replace(blank, **now))
         current = dataclasses.replace(blank, config=planned.resolved | changed)
         handling = Handling(retry_failed=changed.get("retry_failed", False))
         return resume.decide(Assignment(tmp_path, planned if valid else None, current, handling), None)[0]
@@ -81,7 +81,7 @@ def test_by_the_config(decide):
 def test_a_job_that_lacked_the_vendors_environment_gives_way_to_its_twin():
     def store(name, outcome, python, seed=0):
         config = {"device": {"python": python}, "seed": seed}
-        Result(model="net", mode="infer", config=config, **outcome).save(Path("out", name, "result.json"))
+        write_result(Result(model="net", mode="infer", config=config, **outcome), Path("out", name, "result.json"))
 
     store("current", found(), "new")
     store("mistyped", found("unavailable", NOWHERE), "nwe")

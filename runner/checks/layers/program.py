@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.checks.gradients import Reading
 from runner.checks.layers.hooks import BoundaryHooks, Place
-from runner.checks.layers.survey import Part
+from runner.checks.layers.taps import Part
 from runner.errors import JobError
 from runner.step import Step, Tensors
 

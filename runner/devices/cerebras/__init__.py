@@ -18,8 +18,8 @@ from runner.devices.base import Arithmetic, Device, Executable
 from runner.devices.cerebras import cluster
 from runner.devices.cerebras.executable import CerebrasExecutable
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
-from runner.job import DeviceSettings
-from runner.optimizer import Schedule
+from runner.protocol.job import DeviceSettings
+from runner.protocol.optimizer import Schedule
 from runner.step import Step
 
 SET_UP = (

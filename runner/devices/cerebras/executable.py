@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome, static_batches
 from runner.devices.cerebras.cluster import translating_errors
-from runner.optimizer import Schedule
+from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, slot_name, snapshot
 
 _casts_suspended = ExitStack()  # for the whole process, as the SDK's patches are

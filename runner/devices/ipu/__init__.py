@@ -17,9 +17,9 @@ from typing import Any
 from runner.devices.base import Device, Executable
 from runner.devices.ipu.executable import PROGRAM, IpuExecutable, Ipus, Positional, sdk_optimizer
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
-from runner.job import DeviceSettings
+from runner.protocol.job import DeviceSettings
 from runner.step import Step, assign, snapshot
-from runner.weights import fingerprint
+from runner.storage.weights import fingerprint
 
 SET_UP = (
     "install the Poplar SDK's PopTorch wheel under Python 3.8, set RUNNER_IPU_PYTHON to that python, "

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome, Span, static_batches
 from runner.errors import InvalidInput
-from runner.optimizer import Schedule
+from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, assign, merged, snapshot
 
 PROGRAM = "program.poptorch"

@@ -14,13 +14,13 @@ from typing import Any
 
 from runner.devices.base import Device, Executable, Feature
 from runner.devices.mncore import sdk
-from runner.devices.mncore.contexts import Contexts
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
+from runner.devices.mncore.sdk import Contexts
 from runner.errors import DeviceUnavailable, InvalidInput, describe
-from runner.files import read_text, write_text
-from runner.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
-from runner.optimizer import Schedule
+from runner.protocol.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
+from runner.protocol.optimizer import Schedule
 from runner.step import Step
+from runner.storage.files import read_text, write_text
 
 PRESETS = ("debug", "O0", "O1", "O2", "O3", "O4")
 FLOAT_DTYPES = {"mixed": "mixed", "fp32": "float"}

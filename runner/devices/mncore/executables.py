@@ -18,8 +18,7 @@ import torch
 from runner.data import BatchSource
 from runner.devices.base import HostDriven, Span
 from runner.devices.eager import torch_optimizer
-from runner.devices.mncore.contexts import Contexts
-from runner.devices.mncore.sdk import Sdk
+from runner.devices.mncore.sdk import Contexts, Sdk
 from runner.errors import InvalidInput, describe
 from runner.step import State, Step, Tensors, assign, slot_name, snapshot
 

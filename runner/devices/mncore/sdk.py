@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import logging
 import re
 import shutil
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ ROOT = Path("/opt/pfn/pfcomp")
 DEVICE_NODES = Path("/dev")
 # Two unrelated packages on PyPI also import as `mlsdk`.
 HALLMARKS = ("Context", "MNDevice", "storage", "set_tensor_name_in_module")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,3 +72,37 @@ def preset(name: str) -> Path:
 
 def _read(name: str) -> str | None:
     return (ROOT / name).read_text().strip() if (ROOT / name).is_file() else None
+
+
+class Contexts:
+    def __init__(self, api: Any, board: Any) -> None:
+        self._api, self._board = api, board
+        self._current: Any = None
+        self._can_return = True
+
+    def new(self) -> Any:
+        self._leave()
+        self._api.Context.switch_context(context := self._api.Context(self._board))
+        self._current = context
+        return context
+
+    def enter(self, context: Any) -> bool:
+        """False if the SDK does not return to it. The host then has the tensors that it held."""
+        if context is not self._current and self._can_return:
+            self._leave()
+            try:
+                self._api.Context.switch_context(context)
+                self._current = context
+            except Exception as error:
+                self._can_return = False
+                log.warning(f"MLSDK does not return to an earlier context ({describe(error)}), so programs load anew.")
+        return context is self._current
+
+    def free(self, context: Any) -> None:
+        if hasattr(context, "invalidate") and self.enter(context):
+            self._current = None
+            context.invalidate()
+
+    def _leave(self) -> None:
+        if self._current is not None:
+            self._current.synchronize()

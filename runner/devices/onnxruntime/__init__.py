@@ -12,10 +12,10 @@ import torch
 from runner.devices.base import Device, Executable
 from runner.devices.onnxruntime.executable import PROGRAM, OnnxExecutable
 from runner.devices.onnxruntime.sessions import CPU, CUDA, TENSORRT, Runtime
-from runner.dispatch import resolve
 from runner.errors import DeviceUnavailable, ExportError, InvalidInput, suggest
-from runner.job import DeviceSettings
-from runner.result import flattened
+from runner.host.imports import resolve
+from runner.protocol.job import DeviceSettings
+from runner.protocol.result import flattened
 from runner.step import Step
 
 

@@ -25,7 +25,7 @@ from runner.errors import describe
 from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
 from runner.export.program import DATA_DEPENDENT, cannot_export
-from runner.origins import Origin, Whereabouts, is_user_code
+from runner.origins import Origin, OriginTracker, is_user_code
 from runner.step import Step
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -45,7 +45,7 @@ def trace(step: Step) -> Trace:
     weights, trainable = step.weights(), step.trainable()
     buffers = [name for name, _ in step.model.named_buffers()]
     prefix, homes = f"{step.root}." if step.root else "", _homes(step)
-    labeller = _Labeller(Whereabouts(step.model))
+    labeller = _Labeller(OriginTracker(step.model))
     outputs: list[str] = []
     differentiated: list[str] = []
 
@@ -58,7 +58,7 @@ def trace(step: Step) -> Trace:
         state = {home: given[name] for home, name in homes.items()}
         batch = {key: tensor.clone() for key, tensor in zip(step.sample, tensors[len(weights) :], strict=True)}
         gradients = {}
-        with labeller, WholeLstmLayers(), labeller.whereabouts.following(), torch.set_grad_enabled(step.training):
+        with labeller, WholeLstmLayers(), labeller.origins.following(), torch.set_grad_enabled(step.training):
             results = torch.func.functional_call(step.module, state, kwargs=batch, tie_weights=False)
             if step.training:
                 found = torch.autograd.grad(results["loss"], [given[name] for name in trainable], allow_unused=True)
@@ -117,13 +117,13 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 class _Labeller(TorchDispatchMode):
     """Labels each operator with its origin."""
 
-    def __init__(self, whereabouts: Whereabouts) -> None:
+    def __init__(self, origins: OriginTracker) -> None:
         super().__init__()
-        self.whereabouts = whereabouts
+        self.origins = origins
         self._unfinished: tuple[str, Origin] | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._unfinished = (str(func), self.whereabouts.origin_in_dispatch())
+        self._unfinished = (str(func), self.origins.origin_in_dispatch())
         with torch.fx.traceback.annotate({"label": self._unfinished}):
             result = func(*args, **(kwargs or {}))
         self._unfinished = None
@@ -132,6 +132,6 @@ class _Labeller(TorchDispatchMode):
     def blame(self, error: Exception) -> Exception:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]
         source = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        operator, origin = self._unfinished or ("the code", Origin(self.whereabouts.module, "forward", source))
+        operator, origin = self._unfinished or ("the code", Origin(self.origins.module, "forward", source))
         cause = DATA_DEPENDENT if isinstance(error, _NEEDS_VALUES) else describe(error)
         return cannot_export("fx2onnx", operator, origin, cause)

@@ -18,7 +18,7 @@ from runner.errors import ExportError, describe
 from runner.export.graph import OPSET
 from runner.export.legacy.spellings import SPELLINGS, untraced
 from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
-from runner.origins import Origin, Whereabouts
+from runner.origins import Origin, OriginTracker
 from runner.step import Step
 
 MARK = re.compile(r"call@(\d+)")
@@ -86,11 +86,11 @@ class _Traced(nn.Module):
         names = {id(tensor): name for name, tensor in step.weights().items()}
         stored = self.state_dict(keep_vars=True)
         self.weights = {key: names[id(tensor)] for key, tensor in stored.items() if id(tensor) in names}
-        self.marker = _Marker(Whereabouts(step.model), step.training)
+        self.marker = _Marker(OriginTracker(step.model), step.training)
         self.outputs: list[str] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with torch.enable_grad(), self.marker, self.marker.whereabouts.following():
+        with torch.enable_grad(), self.marker, self.marker.origins.following():
             results = self.module(**dict(zip(self.step.sample, tensors, strict=True)))
         buffers = dict(self.step.model.named_buffers())
         self.outputs = [*(OUTPUT + key for key in results), *(NEXT + name for name in buffers)]
@@ -100,9 +100,9 @@ class _Traced(nn.Module):
 class _Marker(TorchFunctionMode):
     """Opens a numbered scope around each torch call. The exporter keeps scopes in the names of its nodes."""
 
-    def __init__(self, whereabouts: Whereabouts, training: bool) -> None:
+    def __init__(self, origins: OriginTracker, training: bool) -> None:
         super().__init__()
-        self.whereabouts, self._training = whereabouts, training
+        self.origins, self._training = origins, training
         self.calls: list[Call] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,11 +113,11 @@ class _Marker(TorchFunctionMode):
                 return func(*args, **kwargs)
         # The tracer would keep the branch that the sample takes, and only warn.
         if func.__name__ in TO_PYTHON and _depends_on_inputs(args[0]):
-            raise cannot_export("legacy", func.__name__, self.whereabouts.origin(), DATA_DEPENDENT)
+            raise cannot_export("legacy", func.__name__, self.origins.origin(), DATA_DEPENDENT)
         if _in_autograd_function():
             if self._training and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))):
                 cause = "the exporter keeps only its forward method, so the gradient could be another"
-                raise cannot_export("legacy", "an autograd.Function", self.whereabouts.origin(), cause)
+                raise cannot_export("legacy", "an autograd.Function", self.origins.origin(), cause)
             return func(*args, **kwargs)  # a scope in here crashes the exporter
         if func in DETACHES:
             return self._detached(args[0])
@@ -144,7 +144,7 @@ class _Marker(TorchFunctionMode):
     def _scope(self, function: str, tracked: bool) -> Iterator[None]:
         tracer = torch._C._get_tracing_state()
         tracer.push_scope(f"runner::call@{len(self.calls)}")
-        self.calls.append(Call(function, self.whereabouts.origin(), tracked))
+        self.calls.append(Call(function, self.origins.origin(), tracked))
         yield
         tracer.pop_scope()
 
@@ -153,7 +153,7 @@ class _Marker(TorchFunctionMode):
         operator = re.search(r"aten::(\w+)|operator (\w+)", str(error))
         named = (operator[1] or operator[2]) if operator else "the code"
         alike = (call for call in self.calls if call.function.strip("_") in named or named in call.function)
-        return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.whereabouts.module)))
+        return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.origins.module)))
 
 
 def _in_autograd_function() -> bool:

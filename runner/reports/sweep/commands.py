@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 
 from runner.errors import InvalidInput, listing
+from runner.protocol.result import EXIT_CODES
 from runner.reports import terminal, wording
-from runner.reports.stored import RESULT, Entry, read_sweep
 from runner.reports.sweep import files, summary
 from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, compare
 from runner.reports.sweep.overview import Overview
-from runner.result import EXIT_CODES
+from runner.storage.results import RESULT, Entry, read_sweep
 
 
 def report(argv: list[str]) -> int:

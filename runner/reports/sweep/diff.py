@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from runner.protocol.result import COMPARISONS, Provenance, Result, flattened
 from runner.reports import wording
-from runner.reports.stored import Entry
-from runner.reports.sweep import variants
-from runner.result import COMPARISONS, Result, flattened
+from runner.reports.sweep.overview import job_identity, settings_and_folder, telling_keys
+from runner.storage.results import Entry
 
 Kind = Literal[
     "Newly failing",
@@ -58,12 +58,12 @@ class Comparison:
 
 def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = MACHINE_NOISE) -> Comparison:
     """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
-    keys = variants.telling_keys(old, new)
-    before, after = ({variants.identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
+    keys = telling_keys(old, new)
+    before, after = ({job_identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
     changes: list[Change] = []
     caveats: dict[str, list[str]] = {}
     for identity, entry in (before | after).items():
-        result, variant = entry.result, wording.variant(variants.values(entry), keys)
+        result, variant = entry.result, wording.variant(settings_and_folder(entry), keys)
         job = f"{result.model} {result.mode} on {result.device.requested}" + (f" ({variant})" if variant else "")
         if identity not in after:
             changes.append(Change("Missing", job, f"was {result.verdict}", result.verdict != "skipped"))
@@ -136,9 +136,9 @@ class _Pair:
             excuses = [
                 f"other {part}" for part in [*self._unlike, *changed_by] if part not in ("weights", "data", "seed")
             ]
-            if any(result.provenance.get("beside_other_jobs") for result in (old, new)):
+            if any(Provenance.of(result).beside_other_jobs for result in (old, new)):
                 excuses.append("timed beside other jobs")
-            if min(result.provenance.get("timed_steps", 0) for result in (old, new)) < FEWEST_TIMED_STEPS:
+            if min(Provenance.of(result).timed_steps or 0 for result in (old, new)) < FEWEST_TIMED_STEPS:
                 excuses.append("too few timed steps")
             if new.metrics["step_ms_p50"] <= (1 + self._machine_noise) * old.metrics["step_ms_p50"]:
                 excuses.append(f"within --noise={self._machine_noise:g}")
@@ -151,7 +151,7 @@ class _Pair:
 
 
 def _drifts(old: Result, new: Result) -> Iterator[str]:
-    limit = FORWARD_DRIFT[all(result.provenance.get("arithmetic") == "fp32" for result in (old, new))]
+    limit = FORWARD_DRIFT[all(Provenance.of(result).arithmetic == "fp32" for result in (old, new))]
     for step, (was, now) in enumerate(zip(old.losses, new.losses, strict=False)):
         if abs(now - was) > (CURVE_DRIFT * max(map(abs, old.losses)) if step else limit * abs(was)):
             yield f"the loss in step {step + 1} went from {was:.5g} to {now:.5g}"

@@ -10,10 +10,11 @@ from urllib.parse import quote
 
 import jinja2
 
-from runner.files import spreadsheet_cell, write_text
+from runner.protocol.result import Provenance
 from runner.reports import markdown, wording
 from runner.reports.markdown import bullets
 from runner.reports.sweep.overview import Overview, Row
+from runner.storage.files import spreadsheet_cell, write_text
 
 CURVE_POINTS, CURVE_WIDTH, CURVE_HEIGHT = 60, 100, 24
 TIMINGS = ("compile_s", "step_ms_p50", "samples_per_s", "reference_step_ms")
@@ -107,7 +108,7 @@ def _record(row: Row) -> dict[str, object]:
         "parity_limit": parity and parity.limit,
         **{name: row.timing(name) for name in TIMINGS},
         "speed_up": row.speed_up,
-        "beside_other_jobs": str(bool(result.provenance.get("beside_other_jobs"))).lower(),
+        "beside_other_jobs": str(bool(Provenance.of(result).beside_other_jobs)).lower(),
         **{name: result.metrics.get(name) for name in METRICS},
         "folder": row.folder,
         "mlflow_run_id": result.mlflow_run_id,

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.errors import gist
+from runner.protocol.job import GROUPS
+from runner.protocol.result import EXIT_CODES, Result
 from runner.reports import wording
-from runner.reports.stored import Entry
-from runner.reports.sweep import variants
-from runner.result import EXIT_CODES, Result
+from runner.storage.results import Entry
 
 STAND_IN, KNOWN = "stand-in", "known failure"
 FAILURES = [verdict for verdict, code in EXIT_CODES.items() if code]
 OUTCOMES = ["passed", STAND_IN, *FAILURES, KNOWN, "skipped"]
+FOLDER = "folder"  # the last resort, for jobs that differ in a masked secret alone
 
 
 class Heading(NamedTuple):
@@ -81,7 +82,7 @@ class Row:
 class Overview:
     def __init__(self, folder: Path, entries: Sequence[Entry], unreadable: Sequence[str] = ()) -> None:
         self.folder, self.unreadable = folder, unreadable
-        keys = variants.telling_keys(entries)
+        keys = telling_keys(entries)
         rows = [_row(entry, folder, keys) for entry in entries]
         self.rows = sorted(rows, key=lambda row: (_natural(row.model), _natural(row.target)))
         self.models = list(dict.fromkeys(row.model for row in self.rows))
@@ -127,7 +128,7 @@ def cause(result: Result) -> str:
 
 
 def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
-    result, known = entry.result, variants.values(entry)
+    result, known = entry.result, settings_and_folder(entry)
     of_target = [key for key in keys if key.startswith(("device.", "mode."))]
     return Row(
         result,
@@ -141,3 +142,28 @@ def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
 def _natural(heading: Heading) -> list[str]:
     """resnet18 before resnet101."""
     return [re.sub(r"\d+", lambda number: number[0].zfill(12), part) for part in heading]
+
+
+def settings_and_folder(entry: Entry) -> dict[str, object]:
+    return {**entry.settings, FOLDER: entry.folder.name}
+
+
+def job_identity(entry: Entry, keys: Sequence[str]) -> tuple[str, ...]:
+    result, known = entry.result, settings_and_folder(entry)
+    return (result.model, result.device.requested, result.mode, *(str(known.get(key)) for key in keys))
+
+
+def telling_keys(*sweeps: Sequence[Entry]) -> list[str]:
+    """As few config keys as it takes to tell the jobs within each sweep apart. A group comes before its own keys."""
+
+    def distinct(keys: Sequence[str]) -> int:
+        return sum(len({job_identity(entry, keys) for entry in entries}) for entries in sweeps)
+
+    candidates = dict.fromkeys([*GROUPS, *(key for entries in sweeps for entry in entries for key in entry.settings)])
+    keys: list[str] = []
+    told_apart = distinct(keys)
+    for key in [*candidates, FOLDER]:
+        if told_apart < sum(map(len, sweeps)) and distinct([*keys, key]) > told_apart:
+            keys.append(key)
+            told_apart = distinct(keys)
+    return keys

@@ -1,0 +1,40 @@
+"""`mode=conformance`: whether a device keeps the promises of runner/devices/base.py, and of its features."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from runner.checks.conformance.cases import CASES
+from runner.checks.conformance.harness import Bench, Broken
+from runner.devices.base import Device
+from runner.errors import DeviceUnavailable, InvalidInput, VersionMismatch, describe
+from runner.protocol.events import Reporter, Update
+from runner.protocol.result import Check
+
+log = logging.getLogger(__name__)
+
+
+def conformance(device: Device, folder: Path, report: Reporter) -> None:
+    if device.only_lowers:
+        raise InvalidInput("the conformance suite runs programs, and this device only lowers them")
+    for case, features in CASES.items():
+        name = case.__name__
+        if lacking := [feature for feature in features if feature not in device.features]:
+            report.check(name, Check.not_run(f"the device does not declare {lacking[0]}"))
+            continue
+        report.stage("check", f"Conformance: {name}")
+        bench = Bench(device, folder / name)
+        try:
+            case(bench)
+        except (DeviceUnavailable, VersionMismatch):
+            raise
+        except Exception as error:
+            log.info("%s failed", name, exc_info=True)
+            report.check(name, Check(False, reason=str(error) if isinstance(error, Broken) else describe(error)))
+        else:
+            report.check(name, Check.not_run(bench.blind) if bench.blind else Check(True, reason=case.__doc__))
+        finally:
+            bench.close()
+    passed = [report.checks[name].passed for name in ("inference", "sgd")]
+    report.send(Update(evidence="matched" if all(passed) else "ran"))

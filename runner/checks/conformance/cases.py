@@ -1,0 +1,173 @@
+"""The cases. Each one's docstring is what a pass says."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Callable
+
+from torch import nn
+
+from runner.checks.conformance.harness import STEPS, Bench, Broken, expect
+from runner.checks.conformance.steps import SGD, classifier, pictures, tied, words
+from runner.data import BatchSource
+from runner.devices.base import Feature
+from runner.executables import skeleton
+from runner.protocol.optimizer import Optimizer, Schedule
+from runner.step import State, snapshot
+
+Case = Callable[[Bench], None]
+CASES: dict[Case, tuple[Feature, ...]] = {}
+
+PLAIN_SGD = Optimizer("sgd", 0.1)
+# An eps near the gradients' size, so that it matters where it is added.
+ADAMW = Optimizer("adamw", 0.02, beta1=0.8, beta2=0.95, eps=1e-2, weight_decay=0.5)
+
+
+def case(*needs: Feature) -> Callable[[Case], Case]:
+    def register(function: Case) -> Case:
+        CASES[function] = needs
+        return function
+
+    return register
+
+
+@case()
+def inference(bench: Bench) -> None:
+    """reads a source from its start position, and keeps earlier outputs"""
+    bench.follows_torch(classifier(), pictures(start=3))
+
+
+@case()
+def sgd(bench: Bench) -> None:
+    """momentum, weight decay on matrices alone, BatchNorm's statistics"""
+    bench.follows_torch(classifier(SGD), pictures())
+
+
+@case()
+def unusual_tensors(bench: Bench) -> None:
+    """integer inputs, tied and frozen weights, a buffer that is a view"""
+    bench.follows_torch(tied(), words())
+
+
+@case()
+def static_shapes(bench: Bench) -> None:
+    """refuses a batch of another shape"""
+    step = classifier()
+    executable = bench.compile(step)
+    try:
+        list(executable.run(BatchSource.repeating({key: x[:2] for key, x in step.sample.items()}), 1))
+    except Exception:
+        return
+    raise Broken("it ran a batch of another shape")
+
+
+@case()
+def written_weights(bench: Bench) -> None:
+    """computes with the weights that it is given, in inference and in training"""
+    for optimizer in (None, PLAIN_SGD):
+        executable, other = bench.compile(classifier(optimizer)), classifier(optimizer, seed=1)
+        list(executable.run(pictures(), 1))
+        executable.write_state(State(snapshot(other.weights())))
+        bench.follows_torch(other, pictures(), executable)
+
+
+@case()
+def state(bench: Bench) -> None:
+    """its state is a copy with the step number; a run's schedule replaces the step's"""
+    step = classifier(PLAIN_SGD)
+    executable = bench.compile(step)
+    first = executable.read_state()
+    list(executable.run(pictures(), 2, schedule=Schedule(0.0)))
+    idle = executable.read_state()
+    list(executable.run(pictures(), 1))
+    steps = (first.step, idle.step, executable.read_state().step)
+    expect(steps == (0, 2, 3), f"the step numbers are {steps}, not (0, 2, 3)")
+    for name, initial in step.trainable().items():
+        expect(first.weights[name].equal(initial), f"{name} changed in compiling, or is not read as a copy")
+        expect(idle.weights[name].equal(initial), f"{name} moved at a rate of zero")
+
+
+@case()
+def two_programs(bench: Bench) -> None:
+    """two executables take turns, each with a state of its own"""
+    steps = [classifier(SGD, seed=seed) for seed in (0, 1)]
+    executables = [bench.compile(step) for step in steps]
+    turns = [[list(each.run(pictures(start), 1))[0] for each in executables] for start in range(STEPS)]  # noqa: RUF015
+    for step, outcomes, executable in zip(steps, zip(*turns), executables):
+        bench.judge(step, pictures(), outcomes, executable)
+
+
+@case()
+def dropout(bench: Bench) -> None:
+    """draws new masks in each step"""
+    step = classifier(PLAIN_SGD, nn.Dropout(0.5))
+    outcomes = bench.compile(step).run(BatchSource.repeating(step.sample), STEPS, schedule=Schedule(0.0))
+    expect(len({float(outcome.outputs["loss"]) for outcome in outcomes}) > 1, "every step has the same loss")
+
+
+@case("randomness_switch")
+def randomness_switch(bench: Bench) -> None:
+    """with its randomness off, dropout is the identity"""
+    executable = bench.compile(classifier(SGD, nn.Dropout(0.5)))
+    outcomes = list(executable.run(pictures(), STEPS, randomness=False))
+    bench.judge(classifier(SGD, nn.Identity()), pictures(), outcomes, executable)
+
+
+@case("adamw")
+def adamw(bench: Bench) -> None:
+    """torch's AdamW, with its bias correction, eps and decay"""
+    bench.follows_torch(classifier(ADAMW), pictures())
+
+
+@case("warmup")
+def warmup(bench: Bench) -> None:
+    """a rate that changes with each step"""
+    bench.follows_torch(
+        classifier(dataclasses.replace(SGD, warmup=0.5), schedule=Schedule(0.2, 0.5, STEPS)), pictures()
+    )
+
+
+@case("max_grad_norm")
+def max_grad_norm(bench: Bench) -> None:
+    """clips by the global norm"""
+    bench.follows_torch(classifier(dataclasses.replace(SGD, max_grad_norm=0.2)), pictures())
+
+
+@case("accumulation")
+def accumulation(bench: Bench) -> None:
+    """micro-batches give the update of the whole batch"""
+    bench.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4), pictures())
+
+
+@case("replicas", "accumulation")
+def replicas(bench: Bench) -> None:
+    """two replicas that accumulate give the update of the whole batch"""
+    bench.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4, replicas=2), pictures())
+
+
+@case("device_iterations")
+def device_iterations(bench: Bench) -> None:
+    """each iteration has its own batch, update and outcome"""
+    bench.follows_torch(classifier(SGD, device_iterations=2), pictures())
+
+
+@case("resume")
+def resume(bench: Bench) -> None:
+    """another executable goes on from the state, the optimizer's included"""
+    step = classifier(ADAMW if "adamw" in bench.device.features else SGD)
+    first = bench.compile(step)
+    outcomes = list(first.run(pictures(), 2))
+    halfway, second = first.read_state(), bench.compile(step)
+    second.write_state(halfway)
+    bench.judge(step, pictures(), [*outcomes, *second.run(pictures(2), STEPS - 2)], second)
+
+
+@case("executables")
+def executables(bench: Bench) -> None:
+    """a saved program loads beside the model, and without it"""
+    for step in (classifier(), classifier(SGD)):
+        compiled, tensors = bench.compile(step), skeleton.shell(skeleton.weight_specs(step), snapshot(step.weights()))
+        without_code = dataclasses.replace(step, module=skeleton.under(step.root, tensors), has_code=False)
+        for loader in (step, without_code):
+            compiled.save(saved := bench.folder(), alone=not loader.has_code)
+            bench.follows_torch(step, pictures(), bench.keep(bench.device.load(loader.copy(), saved, bench.folder())))

@@ -1,0 +1,170 @@
+"""One eager pass that finds a step's taps, what each is computed from, and which modules read it."""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterable, Union
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+from torch.utils.weak import WeakIdKeyDictionary
+
+from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.step import Step, Tensors, snapshot
+
+Key = Union[Place, str]  # a tap, or a weight by its name
+
+
+@dataclass
+class Node:
+    """A tap or a weight. Paths are those of modules in the step's."""
+
+    writer: str  # the path of the module whose own code computes it, or that owns it
+    shape: torch.Size
+    dtype: torch.dtype
+    has_gradient: bool
+    parents: set[Key] = field(default_factory=set)  # the nearest nodes that it is computed from
+    children: set[Key] = field(default_factory=set)
+    readers: set[tuple[str, int]] = field(default_factory=set)  # the calls whose own code uses it
+    entries: list[Place] = field(default_factory=list)  # where it enters modules unchanged
+
+    @property
+    def reader(self) -> str:
+        """The smallest module around all its uses."""
+        paths = [path.replace(".", "/") for path, _ in self.readers]
+        return posixpath.commonpath(paths).replace("/", ".") if paths else self.writer
+
+    @property
+    def branches(self) -> list[Place]:
+        """Where several modules read it, each one's share of the gradient is tapped too, to tell them apart."""
+        if not self.has_gradient or len(self.readers) < 2:
+            return []
+        return [each for each in self.entries if (each.path, each.call) in self.readers and each.path != self.reader]
+
+
+@dataclass
+class Part:
+    """The nodes that one program checks, and the taps that it needs for them."""
+
+    judged: list[Key] = field(default_factory=list)
+    taps: dict[Place, Node] = field(default_factory=dict)
+
+
+def find_taps(step: Step) -> dict[Key, Node]:
+    """The step is used up. Its taps are in the order of the forward pass."""
+    hooks = _TapFinder(step)
+    with torch.set_grad_enabled(step.training), _Watch(hooks.note_operator):
+        step.module(**snapshot(step.sample))
+    for name, buffer in step.model.named_buffers():
+        if name in hooks.nodes:
+            hooks.nodes[name].parents = hooks.sources_of([buffer]) - {name}
+    return hooks.nodes
+
+
+def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
+    """Parts of consecutive nodes, whose taps hold at most `budget` elements unless one node alone needs more."""
+    order = {key: number for number, key in enumerate(nodes)}
+    # A weight goes with its first use.
+    uses = {key: min(map(order.__getitem__, nodes[key].children), default=0) for key in nodes if isinstance(key, str)}
+    parts, size = [Part()], 0
+    for key in sorted(nodes, key=lambda each: uses.get(each, order[each])):  # type: ignore[arg-type]
+        needed = {each: nodes[each] for each in _neighbours(nodes, key) if isinstance(each, Place)}
+        added = elements(node for each, node in needed.items() if each not in parts[-1].taps)
+        if added and parts[-1].taps and size + added > budget:
+            parts.append(Part())
+            size, added = 0, elements(needed.values())
+        parts[-1].judged.append(key)
+        parts[-1].taps.update(needed)
+        size += added
+    for part in parts:  # the same program in every process
+        part.taps = {place: part.taps[place] for place in sorted(part.taps, key=order.__getitem__)}
+    return parts
+
+
+def _neighbours(nodes: dict[Key, Node], key: Key) -> set[Key]:
+    """All that must be the device's, so that this node's value and gradient depend on one module's code alone."""
+    found, pending = {key, *nodes[key].parents}, [key] if nodes[key].has_gradient or isinstance(key, str) else []
+    followed = set(pending)
+    while pending:
+        for child in nodes[pending.pop()].children - followed:
+            found |= {child, *nodes[child].parents}
+            followed.add(child)
+            # Within a reentrant checkpoint no tap has a gradient, and yet one flows through it.
+            pending += [child] * (nodes[key].has_gradient and not nodes[child].has_gradient)
+    return found
+
+
+def elements(nodes: Iterable[Node]) -> int:
+    return sum(node.shape.numel() * (1 + node.has_gradient + len(node.branches)) for node in nodes)
+
+
+class _TapFinder(BoundaryHooks):
+    """Follows storages and not tensors, so that it sees writes through views."""
+
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.module)
+        self.nodes: dict[Key, Node] = {}
+        self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
+        self._homes: dict[StorageWeakRef, Key] = {}
+        self._sources: dict[StorageWeakRef, set[Key]] = {}
+        self._copying = False
+        for name, x in step.weights().items():
+            owner = f"{step.root}.{name}".strip(".").rpartition(".")[0]
+            self._add(name, Node(owner, x.shape, x.dtype, step.training and x.requires_grad), x)
+
+    def begin(self, batch: Tensors) -> None:
+        for x in batch.values():
+            self._unchanged[x] = (None, x._version)
+
+    def cross(self, place: Place, x: Tensor) -> Tensor:
+        key, version = self._unchanged.get(x, (None, None))
+        if version == x._version and place.side == "input" and isinstance(key, Place):
+            self.nodes[key].entries.append(place)
+        if version == x._version or not x.numel():
+            return x
+        node = Node(self.running[-1][0], x.shape, x.dtype, x.requires_grad, self.sources_of([x]))
+        for parent in node.parents:
+            self.nodes[parent].children.add(place)
+        self._copying = True
+        copy, self._copying = x.clone(), False
+        self._add(place, node, copy)
+        return copy
+
+    def note_operator(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        if self._copying or not self.running:
+            return
+        for home in filter(None, (self._homes.get(_storage(x)) for x in operands)):
+            self.nodes[home].readers.add(self.running[-1])
+        sources = self.sources_of(operands)
+        for x in results:
+            self._sources[_storage(x)] = sources
+
+    def sources_of(self, tensors: list[Tensor]) -> set[Key]:
+        return set().union(*(self._sources.get(_storage(x), ()) for x in tensors))
+
+    def _add(self, key: Key, node: Node, x: Tensor) -> None:
+        self.nodes[key], self._unchanged[x] = node, (key, x._version)
+        self._homes[_storage(x)], self._sources[_storage(x)] = key, {key}
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self, note: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._note(_tensors((args, kwargs)), _tensors(result))
+        return result
+
+
+def _tensors(structure: Any) -> list[Tensor]:
+    return [x for x in tree_flatten(structure)[0] if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
+def _storage(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())

@@ -1,0 +1,35 @@
+"""`randomness`: what the other checks switch off.
+
+`draws` tests each random operator, and `slope` tests the program that trains.
+"""
+
+from __future__ import annotations
+
+from runner.checks.isolated import CheckInput, name_wrong_layers
+from runner.checks.judging import Comparison, Finding, conclude
+from runner.checks.randomness.draws import compare_draws, find_draws
+from runner.checks.randomness.slope import masks_change, slope_fits_gradient
+
+
+def check(given: CheckInput) -> Finding:
+    if not given.is_random:
+        return Finding.not_run("the model draws no random numbers")
+    step, rules = given.step, given.rules
+    comparisons: list[Comparison] = []
+    notes = []
+    if given.loss_alone:
+        notes.append("keep rates and scales were not measured: the device returns no output but the loss")
+    elif draws := find_draws(step):
+        comparisons += compare_draws(step, draws, given.compile, rules)
+    else:
+        notes.append("keep rates and scales were not measured: the model's random operators are not known")
+    # The job's own program is tested only if its state can be restored afterwards.
+    own = given.executable if given.can_reset and step.device_iterations == 1 else None
+    if own:
+        comparisons += masks_change(own, step, rules.format)
+    # A wrong gradient would fail the slope too, and another check has named it already.
+    slope = slope_fits_gradient(own, step) if own and given.matched and not rules.format.is_narrow else []
+    if not (comparisons or slope):
+        return Finding.not_run(notes[0])
+    notes += [] if slope else ["the slope of the loss could not be measured on the program that trains"]
+    return name_wrong_layers(step, conclude([*comparisons, *slope], rules)).noting(notes)

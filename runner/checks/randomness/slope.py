@@ -1,0 +1,110 @@
+"""The very program that trains, with its randomness on.
+
+Where a device repeats its masks for the same step number, the loss is a plain function of the weights. Its slope along
+the device's gradient, by central differences, must then be the one that this gradient predicts.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from runner.checks.judging import Comparison, Subject
+from runner.checks.measuring import measure
+from runner.checks.rounding import Format
+from runner.data import BatchSource
+from runner.devices.base import Executable
+from runner.devices.eager import EagerExecutable
+from runner.protocol.optimizer import Schedule
+from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
+
+STEPS = 8
+VISIBLE = 2  # units in the last place: a larger change survives rounding
+RATE = 2.0**10  # for reading a gradient from the weights, where the optimizer keeps none
+RISES = (1e-3, 3e-4)  # of the loss: far above its rounding in float32, and too small for its curvature to count
+LIMIT, SETTLED = 0.03, 0.01
+
+
+def masks_change(executable: Executable, step: Step, number_format: Format) -> list[Comparison]:
+    """Nothing if it cannot be told: new masks may change the outputs by less than the format holds, or not at all."""
+    with executable.restoring_state():
+        first, *others = _outputs(executable, step, 2)
+        if not _change(first, others[0]):
+            others = _outputs(executable, step, STEPS - 2)
+    changes = any(_change(first, other) for other in others)
+    if not changes:
+        eager = [
+            {key: each[key] for key in first.keys() & each}
+            for each in _outputs(EagerExecutable(step.copy()), step, STEPS)
+        ]
+        if min(map(_change, eager, eager[1:])) < VISIBLE * 2.0**-number_format.bits:
+            return []
+    subject = Subject("layer", "whether the outputs differ between steps on the same batch", phase="forward")
+    return [Comparison(subject, measure(torch.tensor(float(changes)), torch.tensor(1.0)), 0.0)]
+
+
+def slope_fits_gradient(executable: Executable, step: Step) -> list[Comparison]:
+    """Nothing if it cannot be told. A model may have gradients of its own, so eager PyTorch must pass this test."""
+    ratio = _settled_ratio(executable, step)
+    if ratio is None:
+        return []
+    if abs(ratio - 1) > LIMIT and abs((_settled_ratio(EagerExecutable(step.copy()), step) or 0) - 1) > SETTLED:
+        return []
+    subject = Subject("layer", "the loss's slope over that which the gradient predicts", phase="backward")
+    return [Comparison(subject, measure(torch.tensor(ratio), torch.tensor(1.0)), LIMIT)]
+
+
+def _outputs(executable: Executable, step: Step, steps: int) -> list[Tensors]:
+    outcomes = executable.run(BatchSource.repeating(step.sample), steps, schedule=Schedule(0.0))
+    return [outcome.outputs for outcome in outcomes]
+
+
+def _change(one: Tensors, other: Tensors) -> float:
+    return max(measure(other[key], x).error for key, x in one.items())
+
+
+def _settled_ratio(executable: Executable, step: Step) -> float | None:
+    """None if the masks do not repeat, or the ratio depends on the distance over which it is taken."""
+    with executable.restoring_state() as start:
+        [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(RATE))
+        gradients = _gradients(step, start, executable.read_state(), outcome.outputs)
+
+        def loss_at(weights: Tensors) -> float:
+            executable.write_state(State({**start.weights, **weights}, start.slots, start.step))
+            return float(_outputs(executable, step, 1)[0]["loss"])
+
+        loss, squares = float(outcome.outputs["loss"]), _dot(gradients, gradients)
+        if not (squares and loss) or not abs(loss_at({}) / loss - 1) < RISES[-1] * SETTLED:
+            return None
+        ratios = []
+        for rise in RISES:
+            higher, lower = (
+                {name: start.weights[name] + sign * rise * abs(loss) / squares * g for name, g in gradients.items()}
+                for sign in (1, -1)
+            )
+            predicted = _dot(gradients, {name: higher[name] - lower[name] for name in gradients})
+            if not predicted > 0:  # the weights cannot hold so small a change
+                return None
+            ratios.append((loss_at(higher) - loss_at(lower)) / predicted)
+    return ratios[0] if max(ratios) - min(ratios) <= SETTLED else None
+
+
+def _gradients(step: Step, start: State, after: State, outputs: Tensors) -> Tensors:
+    """From the first step of the job's own optimizer, by undoing its decay and clipping."""
+    spec = step.optimizer
+    assert spec
+    if spec.max_grad_norm and GRADIENT_NORM not in outputs:
+        return {}
+    unclipped = max(1.0, float(outputs[GRADIENT_NORM]) / spec.max_grad_norm) if spec.max_grad_norm else 1.0
+    gradients = {}
+    for name in step.trainable():
+        weight = start.weights[name]
+        moved = after.slots[slot_name(name, spec.slots[0])] if spec.slots else (weight - after.weights[name]) / RATE
+        if spec.name == "adamw":
+            gradients[name] = moved * (unclipped / (1 - spec.beta1))
+        elif moved.any():  # a parameter that the loss does not depend on is not decayed either
+            gradients[name] = (moved - spec.decay(weight.ndim) * weight) * unclipped
+    return gradients
+
+
+def _dot(ones: Tensors, others: Tensors) -> float:
+    return sum(float((x.double() * others[name]).sum()) for name, x in ones.items())

@@ -1,0 +1,174 @@
+"""Overrides as people type them, and what to tell them when Hydra refuses one."""
+
+import argparse
+import dataclasses
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.declarations import declared_names, without_declarations
+from runner.config.schema import TEXT_NAMES
+from runner.errors import suggest
+from runner.protocol.job import GROUPS as JOB_GROUPS
+from runner.storage.files import read_text
+
+GROUPS = (*JOB_GROUPS, "experiment")
+LAUNCHERS = {
+    "joblib": "hydra-joblib-launcher",
+    "submitit_local": "hydra-submitit-launcher",
+    "submitit_slurm": "hydra-submitit-launcher",
+}
+OPEN_ENDED = ("device.env", "device.options")
+MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """Hydra's own refuses UTF-16, and overlooks a header behind a byte order mark. Its registry wants the same name."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        if not file.is_file():
+            return super().load_config(config_path)
+        stream = io.StringIO(text := read_text(file))
+        stream.name = str(file)  # for a syntax error's message
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.load(stream), self._get_header_dict(text))
+
+
+SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
+
+
+@dataclass(frozen=True)
+class Arguments:
+    overrides: list[str]
+    flags: list[str]
+    config_dir: str | None
+    config_name: str
+    sweep: bool
+    only_asks: bool  # for help or the config, so that no job runs
+
+    def for_hydra(self) -> list[str]:
+        return [*self.overrides, *self.flags]
+
+
+def parse(argv: list[str]) -> Arguments:
+    overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/]+=|~\w[\w.@/]*$", argument)]
+    flags = [argument for argument in argv if argument not in overrides]
+    parser = argparse.ArgumentParser(prog="runner", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--cfg", "-c", "--info", "-i", "--help", "-h", "--hydra-help", "-sc", nargs="*", dest="asks")
+    known, _ = parser.parse_known_args(flags)
+    sweep = known.multirun or "hydra.mode=MULTIRUN" in overrides
+    spelled = [_spell(override, sweep, known.config_dir) for override in overrides]
+    return Arguments(spelled, flags, known.config_dir, known.config_name, sweep, known.asks is not None)
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@contextmanager
+def first_job(arguments: Arguments) -> Iterator[DictConfig]:
+    """The config of a sweep's first job, `hydra` included. Within the block, Hydra knows the user's folders."""
+    GlobalHydra.instance().clear()
+    with hydra.initialize_config_module("runner.conf", version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        if arguments.config_dir:
+            folder = f"file://{Path(arguments.config_dir).absolute()}"
+            loader.get_search_path().prepend("command-line", folder, SearchPathQuery("schema"))  # where Hydra puts it
+            loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
+        firsts = []
+        for override in arguments.overrides:
+            key = override.partition("=")[0]
+            if key != "model.name":  # it may be a wildcard, and decides nothing else
+                [parsed] = OverridesParser.create(loader).parse_overrides([override])
+                values = parsed.sweep_string_iterator() if parsed.is_discrete_sweep() else None
+                firsts += [override] if values is None else [f"{key}={value}" for value in values][:1]
+        yield hydra.compose(arguments.config_name, firsts, return_hydra_config=True)
+
+
+def config_asks_for_sweep(argv: list[str]) -> bool:
+    """By `hydra.mode` in a YAML file."""
+    arguments = parse([*argv, "--multirun"])
+    if not (arguments.config_dir or any(each.startswith("hydra.searchpath") for each in arguments.overrides)):
+        return False
+    with suppress(HydraException), first_job(arguments) as first:  # running it will say what is wrong
+        return bool(first.hydra.mode == RunMode.MULTIRUN)
+    return False
+
+
+def explain(error: Exception, arguments: Arguments) -> str:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, typed = error.missing_cfg_file.rpartition("/")
+        if group == "hydra/launcher" and (package := LAUNCHERS.get(typed)):
+            return f"hydra/launcher={typed} is not installed: pip install {package}"
+        return f"there is no {group} {typed!r}. {suggest(typed, error.options)}"
+    if isinstance(error, OverrideParseException) and "=" not in error.override:
+        return f"{error.override!r} is neither a command nor of the form key=value. Try --help."
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        return f"there is no key {unknown[1]!r}. {_advice(unknown[1], arguments)}"
+    return " ".join(str(error).partition("Config search path")[0].split())
+
+
+def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
+    """The override in Hydra's grammar, which rejects `~/x`, brackets and non-ASCII letters unless they are quoted."""
+    key, equals, value = override.partition("=")
+    if not equals or (key == "model.name" and MANY_NAMES.search(value)):
+        return override
+    names = key.lstrip("+").split(".")
+    is_text = key.lstrip("+").startswith("device.env.") or names[-1] in TEXT_NAMES
+    if key.startswith(OPEN_ENDED) or (
+        names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)
+    ):
+        key = f"++{key}"
+    try:
+        [parsed] = OverridesParser.create().parse_overrides([override])
+        # Outside a sweep, commas and brackets in a path or a text are part of it.
+        is_plain = sweep or not (parsed.is_sweep_override() or isinstance(parsed.value(), list | dict))
+        if is_plain or not (is_text or names[-1] in declared_names(["path", "str"], config_dir)):
+            return f"{key}={value}"
+    except HydraException:
+        pass
+    parts = value.split(",") if sweep else [value]
+    return f"{key}={','.join(map(quoted, parts))}"
+
+
+def _advice(key: str, arguments: Arguments) -> str:
+    # A sweep's first options stand for the others.
+    choices = [
+        override for override in arguments.overrides if override.partition("=")[0] in (*GROUPS, "hydra/launcher")
+    ]
+    with first_job(dataclasses.replace(arguments, overrides=choices)) as first:
+        keys = {
+            k
+            for k in _keys(without_declarations(OmegaConf.to_container(first)))
+            if k.startswith("hydra.") == key.startswith("hydra.")
+        }
+    if key in keys:
+        return f"Not every {key.partition('.')[0]} of this sweep has it."
+    return suggest(key, keys | set(GROUPS))
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in node.items():
+        if isinstance(value, dict) and value:
+            yield from _keys(value, f"{prefix}{name}.")
+        elif name != "_target_":
+            yield prefix + name

@@ -1,0 +1,220 @@
+"""The config's types. A device, model or dataset may have further keys, which it declares itself."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+
+from runner.config.declarations import TYPES, AbsolutePath, ExistingPath, KeyType
+from runner.errors import InvalidInput, suggest
+from runner.protocol.job import Mode, Plugin, ScaleMetric
+from runner.protocol.optimizer import Optimizer
+from runner.protocol.result import flattened
+
+T = TypeVar("T", bound=BaseModel)
+
+# Beyond these a job would fill the memory or overflow a counter, long after it had started.
+LIMITS = {
+    **dict.fromkeys(("batch_size", "mode.eval_batch_size", "mode.global_batch_size", "model.num_classes"), 2**24),
+    **dict.fromkeys(("mode.steps", "mode.epochs", "mode.compare_steps", "mode.checkpoint_every"), 10**12),
+    **dict.fromkeys(("device.threads", "device.index", "data.workers", "mode.replicas"), 2**12),
+    "mode.device_iterations": 2**20,
+}
+
+
+# The last part of the names of keys that hold a path or text, Hydra's `dir` among them.
+TEXT_NAMES = {"known_failures", "executable", "cache_dir", "path", "checkpoint", "resume", "python", "activate", "dir"}
+PLUGIN_GROUPS = ("device", "model", "data")
+_KEY_TYPES = TypeAdapter(dict[str, KeyType])
+
+EnvironmentValue = Annotated[
+    str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)
+]
+
+
+class _PluginConfig(BaseModel):
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    target: str = Field(alias="_target_")
+    declared_types: dict[str, KeyType] = Field({}, alias="_types_")
+    declared_libraries: list[str] = Field([], alias="_libraries_")
+
+    def plugin(self, name: str, shared: type[BaseModel]) -> Plugin:
+        return Plugin(name, self.target, self.model_dump(exclude=set(shared.model_fields), exclude_unset=True))
+
+
+class SharedDeviceKeys(_PluginConfig):
+    python: str | None
+    activate: str | None
+    env: dict[str, EnvironmentValue | None]
+    index: NonNegativeInt | None
+    threads: PositiveInt | None
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "mixed"] | None
+    options: dict[str, Any]
+    stand_in: str | None
+    allow_fallback: bool
+    exclusive: bool
+    warm: bool
+
+
+class SharedModelKeys(_PluginConfig):
+    pretrained: bool
+    checkpoint: ExistingPath | None
+    checkpoint_key: str | None
+    cache_dir: AbsolutePath | None
+    fp8: bool
+    scale_metric: ScaleMetric
+    scale: Annotated[int, Field(ge=-31, le=31)]
+
+
+class ModelConfig(SharedModelKeys):
+    name: str | None = None
+    factory: str | None = None
+    input_shape: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
+    num_classes: PositiveInt | None = None
+
+
+class SharedDataKeys(_PluginConfig):
+    workers: NonNegativeInt
+    on_error: Literal["stop", "skip"]
+
+
+class DataConfig(SharedDataKeys):
+    path: ExistingPath | None = None
+
+
+class Handling(BaseModel):
+    """How a job is recorded, and what a sweep does with it. These hold for an invalid job too."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    tracking: bool = True
+    fail_fast: bool = False
+    retry_failed: bool = False
+    known_failures: str | None = None
+
+
+class Config(Handling):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    device: SharedDeviceKeys
+    model: ModelConfig
+    data: DataConfig
+    mode: Mode
+    optimizer: Optimizer
+    batch_size: PositiveInt
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    timeout: PositiveFloat | None
+    executable: AbsolutePath | None
+    cache_dir: AbsolutePath | None
+    cache_limit_gb: PositiveFloat
+    profile: bool
+    locate: bool
+
+    def declared_types(self) -> dict[str, KeyType]:
+        """By dotted key."""
+        declared = {group: getattr(self, group).declared_types for group in PLUGIN_GROUPS}
+        return {f"{group}.{name}": kind for group, types in declared.items() for name, kind in types.items()}
+
+    @model_validator(mode="after")
+    def _epochs_are_passes_over_the_data(self) -> Self:
+        if self.mode.name == "train" and self.mode.epochs and self.mode.repeat_batch:
+            raise ValueError("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
+        return self
+
+    @model_validator(mode="after")
+    def _a_reloaded_file_has_its_weights(self) -> Self:
+        if self.mode.reload and not self.mode.export_weights:
+            raise ValueError("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
+        return self
+
+    @model_validator(mode="after")
+    def _device_iterations_are_whole(self) -> Self:
+        if not self.mode.trains or (at_once := self.mode.device_iterations) == 1:
+            return self
+        for key in ("steps", "checkpoint_every"):
+            if (getattr(self.mode, key) or 0) % at_once:
+                raise ValueError(f"mode.{key} is no multiple of mode.device_iterations={at_once}")
+        if self.optimizer.warmup is not None:
+            raise ValueError("optimizer.warmup changes the rate with each step, which mode.device_iterations forbids")
+        return self
+
+    @model_validator(mode="after")
+    def _the_batch_divides_among_replicas(self) -> Self:
+        mode = self.mode
+        if not mode.trains:
+            return self
+        if mode.global_batch_size and mode.global_batch_size % (self.batch_size * mode.replicas):
+            raise ValueError(
+                f"mode.global_batch_size={mode.global_batch_size} is no multiple of batch_size={self.batch_size} "
+                f"times mode.replicas={mode.replicas}"
+            )
+        if mode.replicas % mode.nodes or mode.node_rank >= mode.nodes:
+            raise ValueError(f"mode.nodes={mode.nodes} must divide mode.replicas, and be above mode.node_rank")
+        if (mode.nodes > 1 or mode.rendezvous) and not re.fullmatch(r"[\w.-]+:\d{1,5}", mode.rendezvous or ""):
+            raise ValueError("mode.rendezvous must be the first node's address, as host:port")
+        return self
+
+
+def validate(values: Any) -> Config:
+    groups: dict[str, Any] = {group: (with_declared_keys(group, values.get(group)), ...) for group in PLUGIN_GROUPS}
+    config = _parsed(create_model("Config", __base__=Config, **groups), values)
+    limits = LIMITS | {key: kind.limit for key, kind in config.declared_types().items() if kind.limit}
+    given = dict(flattened(values))
+    for key, value in flattened(config.model_dump()):
+        if isinstance(given.get(key), bool) and not isinstance(value, bool | str):
+            raise InvalidInput(f"{key}={str(given[key]).lower()}: it should be a number")
+        if key in limits and (value or 0) > limits[key]:
+            raise InvalidInput(f"{key}={value}: the limit is {limits[key]:,}")
+    return config
+
+
+def with_declared_keys(group: str, values: Any) -> Any:
+    """The group's class, with a field for each key that the chosen option declares."""
+    try:
+        declared = _KEY_TYPES.validate_python(values.get(TYPES, {}) if isinstance(values, dict) else {})
+    except ValidationError as invalid:
+        raise InvalidInput(f"{group}.{TYPES}.{_complaint(invalid.errors()[0])}") from invalid
+    fields: dict[str, Any] = {name: (kind.annotation(), None) for name, kind in declared.items()}
+    shared: Any = Config.model_fields[group].annotation
+    return create_model(group, __base__=shared, **fields) if fields else shared
+
+
+def validate_handling(values: Mapping[str, Any]) -> Handling:
+    return _parsed(Handling, {key: values[key] for key in Handling.model_fields if key in values})
+
+
+def _parsed(kind: type[T], values: Any) -> T:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as invalid:
+        raise InvalidInput("; ".join(map(_complaint, invalid.errors()))) from invalid
+
+
+def _complaint(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if key == "experiment":
+        return "an experiment's file must have `# @package _global_` as its first line"
+    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        groups = {"mode": Mode, "optimizer": Optimizer}
+        keys = [f"{group}.{field.name}" for group, kind in groups.items() for field in dataclasses.fields(kind)]
+        return f"there is no key {key!r}. {suggest(key, [*Config.model_fields, *keys])}"
+    if error["type"] == "value_error":
+        return ": ".join(filter(None, [key, str(error["ctx"]["error"])]))
+    if error["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key}={error['input']}: {error['msg'].replace('Input should', 'it should')}"

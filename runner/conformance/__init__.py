@@ -1,1 +1,0 @@
-"""`mode=conformance`: whether a device keeps the promises of runner/devices/base.py, and of its features."""

@@ -1,0 +1,156 @@
+"""From a live executable to one file, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from runner import __version__
+from runner.devices.base import Device, Executable
+from runner.errors import InvalidInput, JobError, describe
+from runner.executables import archive, skeleton
+from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, Randomness, blaming_manifest
+from runner.protocol.job import Plugin
+from runner.protocol.optimizer import Schedule
+from runner.step import State, Step, Tensors, signature, snapshot, with_unread_weights
+from runner.storage.checkpoint import flat_tensors, state_from
+from runner.storage.files import SCRATCH
+from runner.storage.secrets import SECRETS
+from runner.storage.weights import WeightsFile, misfit
+
+PROGRAM, STATE, SAMPLE = "program", "state.safetensors", "sample.safetensors"
+
+
+def device_facts(plugin: Plugin, device: Device) -> DeviceFacts:
+    settings = device.settings
+    keys = {"precision": settings.precision, "options": settings.options, **plugin.options}
+    versions = {"runner": __version__, "torch": str(torch.__version__), **device.versions()}
+    return DeviceFacts(plugin.name, keys, list(device.run_time_keys), settings.exporter, versions)
+
+
+def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, randomness: Randomness) -> Manifest:
+    return Manifest(
+        target="train" if step.training else "infer",
+        device=dataclasses.replace(device, keys=_without_secrets(device.keys)),
+        model=model,
+        inputs=skeleton.specs_of(step.sample),
+        weights=skeleton.weight_specs(step),
+        has_weights=False,
+        optimizer=step.optimizer,
+        step=0,
+        seed=step.seed,
+        root=step.root,
+        micro_batches=step.micro_batches,
+        replicas=step.replicas,
+        device_iterations=step.device_iterations,
+        is_random=randomness.is_random,
+        stays_random=randomness.stays_random,
+    )
+
+
+def _without_secrets(keys: dict[str, Any]) -> dict[str, Any]:
+    """Left out, and not masked, since the keys are applied again at load."""
+    nested = {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in keys.items()}
+    return {name: value for name, value in nested.items() if SECRETS.masked(value, f"device.{name}") == value}
+
+
+def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, weights: bool) -> None:
+    """With `weights`, the executable's live state goes along."""
+    constants = {name: x for name, x in step.weights().items() if manifest.weights[name].role == "constant"}
+    state = with_unread_weights(executable.read_state(), step) if weights else State(snapshot(constants))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as temporary:
+        folder = Path(temporary)
+        (folder / PROGRAM).mkdir()
+        executable.save(folder / PROGRAM, alone=weights)
+        safetensors.torch.save_file(flat_tensors(state), str(folder / STATE))
+        if weights and manifest.model.input_shape is None:  # no dataset could make such a batch
+            safetensors.torch.save_file(snapshot(step.sample), str(folder / SAMPLE))
+        stored = dataclasses.asdict(dataclasses.replace(manifest, has_weights=weights, step=state.step))
+        if not manifest.model.task:  # so that release 0.1.0 can read the file too
+            del stored["model"]["task"]
+        archive.pack(path, stored, folder)
+
+
+@dataclass(frozen=True)
+class ExecutableFile:
+    """An executable's file, unpacked and checked."""
+
+    path: Path
+    folder: Path
+    manifest: Manifest
+    state: State  # without `has_weights`, the constants alone
+    sample: Tensors  # zeros, unless the file has the batch
+
+    @classmethod
+    def unpack(cls, path: Path, folder: Path) -> ExecutableFile:
+        manifest = Manifest.of(archive.unpack(path, folder), path)
+        try:
+            state = state_from(safetensors.torch.load_file(str(folder / STATE)), manifest.step)
+            stored = safetensors.torch.load_file(str(folder / SAMPLE)) if (folder / SAMPLE).exists() else {}
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InvalidInput(f"{path} is damaged: {describe(error)}") from error
+        with blaming_manifest(path):
+            sample, weights = skeleton.zeros(manifest.inputs), skeleton.zeros(manifest.weights)
+            listed = weights if manifest.has_weights else {name: weights[name] for name in state.weights}
+            if faults := misfit(state.weights, listed, "the manifest") or misfit(stored or sample, sample, "it"):
+                raise ValueError(faults)
+        return cls(path, folder, manifest, state, {key: stored.get(key, blank) for key, blank in sample.items()})
+
+    def model(self) -> nn.Module:
+        """Its tensors, without its code."""
+        with blaming_manifest(self.path):
+            return skeleton.shell(self.manifest.weights, self.state.weights)
+
+    def step(self, sample: Tensors | None = None, model: nn.Module | None = None) -> Step:
+        manifest = self.manifest
+        return Step(
+            skeleton.under(manifest.root, model or self.model()),
+            sample or self.sample,
+            manifest.optimizer,
+            Schedule(manifest.optimizer.lr if manifest.optimizer else 0.0),
+            seed=manifest.seed,
+            root=manifest.root,
+            micro_batches=manifest.micro_batches,
+            replicas=manifest.replicas,
+            device_iterations=manifest.device_iterations,
+            has_code=False,
+        )
+
+    def require_fit(self, step: Step) -> None:
+        if (inputs := signature(step.sample)) != signature(self.sample):
+            raise InvalidInput(f"{self.path} was compiled for {signature(self.sample)}, but this job has {inputs}")
+        if faults := misfit(step.weights(), skeleton.zeros(self.manifest.weights), "the executable"):
+            raise InvalidInput(f"{self.path} was compiled for another model. This one's tensors are {faults}")
+
+    def load(self, device: Device, step: Step, folder: Path) -> Executable:
+        """With the step's weights. Its optimizer is fresh."""
+        try:
+            return device.load(step, self.folder / PROGRAM, folder)
+        except JobError:
+            raise
+        except Exception as error:
+            then, now = self.manifest.device.versions, device.versions()
+            changed = [f"{name} {then.get(name)}, not {now[name]}" for name in now if then.get(name) != now[name]]
+            cause = f". It was compiled with {' and '.join(changed)}" if changed else ""
+            raise InvalidInput(f"{self.path} does not load: {describe(error)}{cause}") from error
+
+    def weights(self) -> WeightsFile:
+        if not self.manifest.has_weights:
+            raise InvalidInput(
+                f"{self.path} holds a program without weights; name them with model= or model.checkpoint"
+            )
+        return WeightsFile(self.path, self.state.weights, self.manifest.model.class_ids)
+
+    @property
+    def optimizer_state(self) -> State:
+        """With the step number. Writing it to a loaded executable continues the saved training run."""
+        return State({}, self.state.slots, self.state.step)

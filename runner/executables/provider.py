@@ -1,0 +1,75 @@
+"""The one place that provides a job's programs: from its executable file, the cache or the compiler."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+from typing import Sequence
+
+from runner.devices.base import Device, Executable
+from runner.errors import listing
+from runner.executables.cache import Cache
+from runner.executables.key import cache_key
+from runner.executables.model_exec import ExecutableFile, device_facts
+from runner.protocol.events import Reporter, Update
+from runner.protocol.job import Job, Plugin
+from runner.protocol.result import Check, Evidence, Provenance
+from runner.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class Programs:
+    def __init__(self, job: Job, plugin: Plugin, device: Device, report: Reporter, file: ExecutableFile | None) -> None:
+        self.facts = device_facts(plugin, device)
+        self.compile_error: Exception | None = None  # of the job's own step
+        self._job, self._device, self._report, self._file = job, device, report, file
+        caches = not file and "executables" in device.features
+        self._cache = Cache(Path(job.cache_dir), job.cache_limit_gb) if job.cache_dir and caches else None
+        self._main_step: Step | None = None
+        self._main_key: str | None = None
+
+    def main(self, step: Step) -> Executable:
+        """The program of the job's own step. Its time and its fallbacks are reported."""
+        self._main_step, started = step, time.perf_counter()
+        try:
+            executable, cache_hit = self._obtain(step, "train" if step.training else "infer")
+        except Exception as error:
+            self.compile_error = error if getattr(error, "verdict", "error") == "error" else None
+            raise
+        evidence: Evidence = "lowered" if self._device.only_lowers else "compiled"
+        seconds = time.perf_counter() - started
+        self._report.send(Update(evidence=evidence, cache_hit=cache_hit, metrics={"compile_s": seconds}))
+        self._report_fallbacks(executable.fallbacks)
+        return executable
+
+    def further(self, step: Step, name: str, recipe: str | None = None) -> Executable:
+        """Another program. `recipe` says how its operators differ from the main one's, which makes its key cheap."""
+        derivation = None if recipe is None or not self._main_key else f"{self._main_key} {name} {recipe}"
+        return self._obtain(step, name, derivation)[0]
+
+    def _obtain(self, step: Step, name: str, derivation: str | None = None) -> tuple[Executable, bool]:
+        """Also says whether it came from the cache."""
+        (folder := Path(self._job.folder, "compile", name)).mkdir(parents=True)
+        if self._file and step is self._main_step:
+            self._report.stage("compile", f"Loading {self._file.path.name}")
+            return self._file.load(self._device, step.copy(), folder), False
+        self._report.stage("compile", f"Compiling the {name} step")
+        if not self._cache:
+            return self._device.compile(step.copy(), folder), False
+        key = cache_key(step, self._device, self.facts, self._job.model, derivation)
+        self._main_key = key if step is self._main_step else self._main_key
+        if executable := self._cache.load(key, self._device, step, folder):
+            return executable, True
+        executable = self._device.compile(step.copy(), folder)
+        self._cache.store(key, executable)
+        return executable, False
+
+    def _report_fallbacks(self, fallbacks: Sequence[str]) -> None:
+        reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None
+        if reason:
+            log.warning(reason)
+            self._report.provenance(Provenance(fallbacks=list(fallbacks)))
+        if not self._job.allow_fallback:
+            self._report.check("no_fallback", Check(not fallbacks, len(fallbacks), 0, reason))

@@ -1,0 +1,1 @@
+"""The machine and the Python process that a job runs in."""

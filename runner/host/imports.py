@@ -1,0 +1,60 @@
+"""From the dotted names in a config to Python objects."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+import sysconfig
+from typing import Any, Callable, TypeVar, cast
+
+from runner.errors import InvalidInput, JobError, suggest
+from runner.host import gc_tuning
+from runner.protocol.job import Plugin
+
+T = TypeVar("T")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+def is_installed(file: str) -> bool:
+    """Whether a module's file is a library's, which its version stands for, and not the user's."""
+    return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def source_file(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def resolve(dotted: str, missing_package: type[JobError] = InvalidInput) -> Any:
+    """The object named `module.attribute`. `missing_package` is raised if the module imports what is not installed."""
+    module_name, _, attribute = dotted.replace(":", ".").rpartition(".")
+    if not module_name or module_name.startswith("."):
+        raise InvalidInput(f"{dotted!r} is not of the form module.name")
+    try:
+        with gc_tuning.uncollected():
+            module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if f"{module_name}.".startswith(f"{error.name}."):
+            raise InvalidInput(
+                f"cannot find {dotted}: there is no module {error.name} in the working directory, "
+                "a --config-dir or the installed packages"
+            ) from error
+        raise missing_package(f"{dotted} needs the package {error.name}, which {sys.executable} lacks") from error
+    if not hasattr(module, attribute):
+        public = [name for name in dir(module) if not name.startswith("_")]
+        raise InvalidInput(f"{module_name} has no {attribute}. {suggest(attribute, public)}")
+    return getattr(module, attribute)
+
+
+def instantiate(
+    plugin: Plugin, kind: Callable[..., T], *arguments: object, missing_package: type[JobError] = InvalidInput
+) -> T:
+    target = resolve(plugin.target, missing_package)
+    if not (isinstance(target, type) and issubclass(target, cast(type, kind))):
+        raise InvalidInput(f"{plugin.target} is not a subclass of {kind.__module__}.{kind.__name__}")
+    try:
+        inspect.signature(target).bind(*arguments, **plugin.options)
+    except TypeError as error:
+        raise InvalidInput(f"the config of {plugin.name} does not fit {plugin.target}: {error}") from error
+    return cast(T, target(*arguments, **plugin.options))

@@ -1,0 +1,56 @@
+"""What the worker runs on."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import platform
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Sequence
+
+import torch
+
+from runner.protocol.job import WORKER_PACKAGES
+from runner.protocol.result import Provenance
+
+
+def load_libraries(names: Sequence[str]) -> None:
+    for name in names:
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+def library_versions(declared: Sequence[str]) -> dict[str, str]:
+    """Of the packages that every worker needs, and of the `declared` ones that the job has loaded so far."""
+    loaded = [name for name in ("runner", *WORKER_PACKAGES, *declared) if name in sys.modules]
+    versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
+    return {"python": platform.python_version(), **versions}
+
+
+def hardware(threads: int | None) -> Provenance:
+    processor = _read_proc("cpuinfo", "model name") or platform.machine()
+    return Provenance(hardware=processor, platform=platform.platform(), threads=threads or torch.get_num_threads())
+
+
+def peak_rss_mb() -> float:
+    """Of the whole worker, the reference included."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def _read_proc(file: str, field: str) -> str | None:
+    path = Path("/proc", file)
+    found = re.search(rf"^{field}\s*: (.+)", path.read_text(), re.MULTILINE) if path.exists() else None
+    return found[1] if found else None
+
+
+def memory() -> int:
+    """The host's bytes, or its container's. Not the free ones, so that a job is treated alike in every run."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

@@ -1,0 +1,170 @@
+"""The loop of training steps, with its checkpoints and its answer to a signal."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import signal
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Iterator
+
+from runner.data import BatchSource
+from runner.devices.base import Executable, Outcome
+from runner.errors import CannotWrite, InvalidInput
+from runner.modes.timing import record_timing
+from runner.modes.trial import Trial
+from runner.protocol.events import Reporter, Steps, Training, Update
+from runner.protocol.result import Provenance
+from runner.step import GRADIENT_NORM, lacks_optimizer_state, with_unread_weights
+from runner.storage.checkpoint import Checkpoint, read_checkpoint
+from runner.workload.base import Workload
+
+SEND_EVERY_S = 0.1  # which is all that a crash can lose
+log = logging.getLogger(__name__)
+
+
+def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
+    """Read before compiling, so that a wrong one costs no time."""
+    if trial.job.mode.resume is None:
+        return None
+    checkpoint, steps = read_checkpoint(Path(trial.job.mode.resume).expanduser()), trial.work.steps
+    checkpoint.require_fit(trial.work.step.initial_state())
+    if len(checkpoint.losses) >= steps:
+        raise InvalidInput(
+            f"mode.resume has taken {len(checkpoint.losses)} steps, and this job ends after {steps}; "
+            "raise mode.steps or mode.epochs, which count from the start"
+        )
+    for key, value in _course(trial).items():
+        if checkpoint.course.get(key, value) != value:
+            log.warning(f"This is no exact continuation: {key} was {checkpoint.course[key]}, and is now {value}.")
+    resumed: dict[str, str | int] = {"from": trial.job.mode.resume, "step": checkpoint.state.step}
+    trial.report.provenance(Provenance(resumed=resumed, resumable=Path(trial.job.mode.resume) == trial.folder))
+    return checkpoint
+
+
+def run_steps(trial: Trial, executable: Executable, source: BatchSource, checkpoint: Checkpoint | None) -> list[float]:
+    """Returns the loss of each step, those in the checkpoint included."""
+    work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
+    start, earlier = (checkpoint.state, checkpoint.losses) if checkpoint else (work.start, [])
+    if checkpoint or start.step:
+        executable.write_state(start)
+        report.send(Steps(0, {"loss": earlier}))
+    report.stage("run", "Training")
+    offset = start.step - len(earlier)
+    log, started = StepLog(work, report, earlier, offset), time.perf_counter()
+    with deferred_interruption(report) as interrupted:
+        for steps in _runs_between_checkpoints(len(earlier), work.steps, every):
+            try:
+                outcomes = executable.run(dataclasses.replace(source, start=offset + len(log.losses)), steps)
+                _log_until_stopped(outcomes, log, interrupted, work.step.device_iterations)
+            finally:
+                log.send()
+            if not math.isfinite(log.losses[-1]):  # it never recovers
+                break
+            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses) and len(log.losses) < work.steps
+            report.provenance(Provenance(resumable=can_resume))
+            if interrupted.is_set():
+                advice = f"to go on after step {len(log.losses)}, add mode.resume={trial.folder}"
+                raise KeyboardInterrupt(advice if can_resume else "")
+    report.send(Update(metrics={"loss": log.losses[-1], "run_s": time.perf_counter() - started}))
+    record_timing(trial, log.seconds)
+    return log.losses
+
+
+def _log_until_stopped(outcomes: Iterator[Outcome], log: StepLog, interrupted: threading.Event, at_once: int) -> None:
+    for outcome in outcomes:
+        log.add(outcome)
+        if not math.isfinite(log.losses[-1]) or (interrupted.is_set() and len(log.losses) % at_once == 0):
+            return
+
+
+def _runs_between_checkpoints(done: int, total: int, every: int | None) -> Iterator[int]:
+    """The number of steps in each. A device's state can be read only between two runs."""
+    while done < total:
+        steps = min(every - done % every, total - done) if every else total - done
+        yield steps
+        done += steps
+
+
+class StepLog:
+    """Sends the steps to the supervisor in groups. One event for each would take longer than a small step."""
+
+    def __init__(self, work: Workload, report: Reporter, earlier: list[float], offset: int) -> None:
+        """`earlier` holds the losses that are reported already. The schedule is `offset` steps ahead of them."""
+        self._work, self._report, self._offset = work, report, offset
+        self.losses = list(earlier)
+        self.seconds: list[float] = []
+        self._norms: list[float] = []
+        self._sent, self._due = len(earlier), 0.0
+
+    def add(self, outcome: Outcome) -> None:
+        self.losses.append(outcome.outputs["loss"].item())
+        self.seconds.append(outcome.seconds)
+        if GRADIENT_NORM in outcome.outputs:
+            self._norms.append(outcome.outputs[GRADIENT_NORM].item())
+        if time.perf_counter() > self._due:
+            self.send()
+
+    def send(self) -> None:
+        work, first, done = self._work, self._sent, len(self.losses)
+        if first == done:
+            return
+        seconds = self.seconds[first - done :]
+        metrics = {
+            "loss": self.losses[first:],
+            "learning_rate": [work.step.schedule.rate(self._offset + index) for index in range(first, done)],
+            "step_ms": [1000 * each for each in seconds],
+            "step_samples_per_s": [work.feed.batch_size / each for each in seconds],
+        }
+        self._report.send(Steps(first, {**metrics, GRADIENT_NORM: self._norms} if self._norms else metrics))
+        self._report.progress(f"Training, loss {self.losses[-1]:.4g}", done, work.steps)
+        self._sent, self._norms, self._due = done, [], time.perf_counter() + SEND_EVERY_S
+
+
+@contextmanager
+def deferred_interruption(report: Reporter) -> Iterator[threading.Event]:
+    """A scheduler may signal the worker itself, beside its supervisor. The block must stop once the event is set."""
+    asked = threading.Event()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+    previous = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
+    report.send(Training(True))
+    try:
+        yield asked
+    finally:
+        report.send(Training(False))
+        if not asked.is_set():  # otherwise the worker is on its way out, and a second signal would cut that short
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> bool:
+    """Returns whether a run can go on from it."""
+    state = executable.read_state()
+    if any(tensor.isnan().any() for tensor in state.weights.values()):  # it would replace the last that is of use
+        return False
+    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _course(trial))
+    try:
+        checkpoint.save(trial.folder)
+    except CannotWrite as error:
+        with suppress(CannotWrite, OSError):
+            checkpoint.save(elsewhere := Path(tempfile.mkdtemp(prefix="runner-")))
+            error.args = (f"{error}. Step {len(losses)} is saved elsewhere; to go on, add mode.resume={elsewhere}",)
+        raise
+    return not lacks_optimizer_state(state, trial.work.step)
+
+
+def _course(trial: Trial) -> dict[str, Any]:
+    work = trial.work
+    return {
+        **{f"optimizer.{key}": value for key, value in dataclasses.asdict(trial.job.optimizer).items()},
+        "the schedule's length": work.steps if trial.job.optimizer.warmup is not None else None,
+        "seed": trial.job.seed,
+        "batch_size": work.feed.batch_size,
+        "mode.repeat_batch": work.repeat_batch,
+        "the data": work.feed.dataset.description,
+    }

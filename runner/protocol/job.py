@@ -1,0 +1,157 @@
+"""One job as plain data: what the supervisor hands to the worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from runner.protocol.optimizer import Optimizer
+
+Exporter = Literal["fx2onnx", "legacy"]
+Target = Literal["infer", "train"]
+ScaleMetric = Literal["amax", "manual_scale", "mse"]
+LEGACY_EXPORTER_VARIABLE = "MNCORE_USE_LEGACY_ONNX_EXPORTER"  # MLSDK's own switch, read when Python starts
+DEVICE_MODES = ("check", "conformance")  # they bring their own models, and read no model or data keys
+# What every worker needs, by import name and by the name to install.
+WORKER_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
+DEFAULT_BATCH_SIZE = 8
+GROUPS = ("device", "model", "mode", "data", "optimizer")
+# Config keys that say how a job is run, and leave its result as it is.
+INCIDENTAL = (
+    "timeout",
+    "tracking",
+    "cache_dir",
+    "cache_limit_gb",
+    "fail_fast",
+    "retry_failed",
+    "known_failures",
+    "device.exclusive",
+    "device.warm",
+    "mode.checkpoint_every",
+)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A device, model or dataset: the class to build, and the config keys that are its own."""
+
+    name: str
+    target: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """The keys that all devices share. None leaves the choice to the device."""
+
+    index: int | None = None
+    precision: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for the compiler
+    exporter: Exporter = "fx2onnx"
+    threads: int | None = None  # on the host
+    compile_only: bool = False  # nothing will run
+    offline: bool = False  # and the hardware need not be there
+    profile: bool = False  # a profile will be asked for, which some compilers must know
+
+
+@dataclass(frozen=True)
+class WeightsSource:
+    pretrained: bool = False
+    checkpoint: str | None = None
+    cache_dir: str | None = None
+    checkpoint_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Fp8:
+    scale_metric: ScaleMetric
+    scale: int  # for `manual_scale`: tensors are multiplied by two to this power before they are rounded
+
+
+@dataclass(frozen=True)
+class Mode:
+    """All modes share these keys, so that a sweep can cross modes. The metadata holds their ranges."""
+
+    name: Literal["infer", "train", "compile", "check", "conformance"]
+    exporter: Exporter = "fx2onnx"
+    target: Target = "infer"  # of `compile`
+    export_weights: bool = True
+    save_executable: bool = False
+    reload: bool = False
+    compare_steps: int | None = field(default=None, metadata={"gt": 0})
+    steps: int | None = field(default=None, metadata={"gt": 0})
+    epochs: int | None = field(default=None, metadata={"gt": 0})
+    repeat_batch: bool | None = None
+    eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
+    min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
+    tolerance: float | None = field(default=None, metadata={"ge": 0})
+    layers: bool | None = None  # None: true
+    require: Literal["matched"] | None = None
+    checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: at the end alone; 0: never
+    resume: str | None = None
+    global_batch_size: int | None = field(default=None, metadata={"gt": 0})
+    device_iterations: int = field(default=1, metadata={"gt": 0})
+    replicas: int = field(default=1, metadata={"gt": 0})  # on all nodes together
+    nodes: int = field(default=1, metadata={"gt": 0})
+    node_rank: int = field(default=0, metadata={"ge": 0})
+    rendezvous: str | None = None  # host:port on the first node
+
+    @property
+    def trains(self) -> bool:
+        """Whether the job's model gets a training step."""
+        return (self.target if self.name == "compile" else self.name) == "train"
+
+
+@dataclass(frozen=True)
+class Job:
+    device: Plugin
+    settings: DeviceSettings
+    stand_in: Plugin | None  # runs the job if the machine has no trace of the device
+    allow_fallback: bool
+    model: Plugin | None  # None where an executable comes without it
+    weights: WeightsSource
+    fp8: Fp8 | None  # of the model's linear layers
+    data: Plugin
+    data_workers: int
+    mode: Mode
+    optimizer: Optimizer
+    batch_size: int
+    seed: int
+    folder: str
+    import_paths: list[str]
+    main_versions: dict[str, str]  # of the supervisor's environment, whichever interpreter runs the worker
+    executable: str | None = None
+    cache_dir: str | None = None
+    cache_limit_gb: float = 0.0
+    locate: bool = False
+    skip_damaged: bool = False
+    chose_batch_size: bool = False  # it is not merely the default
+    env: dict[str, str | None] = field(default_factory=dict)  # device.env, which the worker has been started with
+    libraries: list[str] = field(default_factory=list)  # whose versions matter to the model and the data
+    local_rank: int = 0  # among the replicas of this node
+
+    @property
+    def replicas(self) -> int:
+        return self.mode.replicas if self.mode.trains else 1
+
+    @property
+    def micro_batches(self) -> int:
+        """In each update, over all replicas."""
+        total = self.mode.global_batch_size if self.mode.trains else None
+        return total // self.batch_size if total else self.replicas
+
+    @property
+    def follows_another_node(self) -> bool:
+        return self.replicas > 1 and self.mode.node_rank > 0
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> Job:
+        fields = json.loads(text)
+        parts: dict[str, Any] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
+        parts.update(settings=DeviceSettings, weights=WeightsSource, fp8=Fp8, mode=Mode, optimizer=Optimizer)
+        return cls(**{**fields, **{key: part(**fields[key]) for key, part in parts.items() if fields[key]}})

@@ -1,0 +1,199 @@
+"""What a job found: the content of result.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Iterator, Literal, Mapping, TypedDict
+
+from runner.errors import Phase, Stage, Verdict
+from runner.protocol.job import INCIDENTAL
+
+FORMAT = 1
+
+TENSORS = "tensors.csv"
+# The checks that compile a program of their own, with the modes that run them. Each is the function `check` in the
+# module of its name under runner/checks.
+ISOLATED_CHECKS = {"layers": ("infer", "train"), "update": ("train",), "randomness": ("train",)}
+COMPARISONS = ("parity", *ISOLATED_CHECKS)  # if one of these fails, the evidence is not `matched`
+LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
+
+Evidence = Literal["matched", "ran", "compiled", "lowered"]
+
+EXIT_CODES: dict[Verdict, int] = {
+    "passed": 0,
+    "failed": 1,
+    "invalid": 2,
+    "unavailable": 3,
+    "error": 4,
+    "crashed": 4,
+    "timeout": 4,
+    "mismatch": 5,
+    "interrupted": 130,
+    "skipped": 0,
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool | None
+    value: float | None = None
+    limit: float | None = None
+    reason: str | None = None  # why it failed or was not run; on a pass, what `value` measures
+    notes: list[str] = field(default_factory=list)  # what it left out, or did differently
+    largest_error: float | None = None  # these three are relative L2 errors, over all the tensors that it judged
+    widest_limit: float | None = None
+    median_limit: float | None = None
+
+    @classmethod
+    def not_run(cls, reason: str) -> Check:
+        return cls(passed=None, reason=reason)
+
+
+@dataclass(frozen=True)
+class Placement:
+    requested: str
+    executed_on: str | None = None
+    stand_in: bool = False
+
+
+@dataclass(frozen=True)
+class Crash:
+    """What is left of a worker that died or hung."""
+
+    signal: str | None
+    exit_status: int | None
+    stack: str
+    stderr_tail: list[str]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A module that was tried alone."""
+
+    module: str
+    type: str
+    wrong: bool | None  # None if it could not be judged
+    error: float | None = None  # as parity measures it
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Located:
+    module: str  # as `named_modules` gives it; empty for the whole model
+    type: str
+    phase: Phase | None
+    error: float | None  # None where it does not compile, or gives no finite values
+    alone: bool  # false if it is only the smallest wrong module around parts that are each right
+    message: str
+    tried: list[Suspect] = field(default_factory=list)
+
+
+class WeightsProvenance(TypedDict):
+    source: str
+    sha256: str
+    woken: bool  # parameters that start at zero were given random values
+
+
+class DataProvenance(TypedDict, total=False):
+    source: str
+    examples: int
+    batch_size: int
+    first_batch_sha256: str
+    evaluated_on: str
+    skipped: list[str]
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The core's entries in a result's `provenance`. A device adds its own `details` beside them."""
+
+    hardware: str | None = None
+    platform: str | None = None
+    threads: int | None = None
+    arithmetic: str | None = None
+    weights: WeightsProvenance | None = None
+    data: DataProvenance | None = None
+    seed: int | None = None
+    asked_batch_size: int | None = None  # if the data has a batch size of its own
+    fp8_layers: int | None = None
+    executable: dict[str, str] | None = None  # the path of the file that ran, and the versions that compiled it
+    fallbacks: list[str] | None = None
+    resumed: dict[str, str | int] | None = None  # from which checkpoint, and at which step
+    resumable: bool | None = None  # the job's folder has a checkpoint to continue from
+    timed_steps: int | None = None
+    beside_other_jobs: bool | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> Provenance:
+        return cls(**{each.name: result.provenance.get(each.name) for each in dataclasses.fields(cls)})
+
+    def entries(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass
+class Result:
+    device: Placement
+    model: str
+    mode: str
+    format: int = FORMAT
+    verdict: Verdict = "crashed"  # until the worker says otherwise
+    evidence: Evidence | None = None
+    stage: Stage | None = "setup"
+    message: str | None = None
+    checks: dict[str, Check] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    losses: list[float] = field(default_factory=list)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    crash: Crash | None = None
+    located: Located | None = None
+    loss_curves: dict[str, list[float]] = field(default_factory=dict)
+    profile: list[dict[str, Any]] = field(default_factory=list)
+    executable: str | None = None  # the file that the job wrote
+    cache_hit: bool = False
+    mlflow_run_id: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    known_failure: str | None = None  # the reason that a sweep's list gives
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def asked_config(self) -> dict[str, Any]:
+        """By which a job is known before it runs. `config` has the true size of a batch that the model brings."""
+        asked = Provenance.of(self).asked_batch_size
+        return self.config if asked is None else {**self.config, "batch_size": asked}
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a config or of a result's provenance, by dotted key."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A result's config by the keys of the command line, `device` and the other groups among them."""
+    return {**config.get("choice", {}), **dict(flattened({k: v for k, v in config.items() if k != "choice"}))}
+
+
+def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that make a job what it is. A null counts as absent, so that a release can add keys."""
+    return {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL and value is not None}
+
+
+def without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [without_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

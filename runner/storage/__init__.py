@@ -1,0 +1,1 @@
+"""Reading and writing files: atomically, with versions, and without secrets."""

@@ -1,0 +1,81 @@
+"""All that a training run needs to go on, in one safetensors file, so that it is replaced whole or not at all.
+
+The step number is also the place in the schedule and in the data and, with the seed, the random state.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from runner.errors import InvalidInput, describe
+from runner.step import State, Tensors
+from runner.storage.weights import fingerprint, misfit, require_checksum, save_tensors
+
+FORMAT = 1
+METADATA_KEY = "runner_checkpoint"
+FOLDER, FILE = "checkpoint", "state.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    state: State
+    losses: list[float]
+    course: dict[str, Any]  # what decides the steps to come, by config key
+
+    def save(self, folder: Path) -> None:
+        tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), **flat_tensors(self.state)}
+        ours = {"format": FORMAT, "step": self.state.step, "course": self.course, "sha256": fingerprint(tensors)}
+        save_tensors(folder / FOLDER / FILE, tensors, {METADATA_KEY: json.dumps(ours)})
+
+    def require_fit(self, expected: State) -> None:
+        stored, wanted = ({**state.weights, **state.slots} for state in (self.state, expected))
+        if faults := misfit(stored, wanted, "this job"):
+            raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
+
+
+def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
+    """`path` is the file, its folder, or the job's output folder."""
+    file = next((each for each in (path / FOLDER / FILE, path / FILE, path) if each.is_file()), None)
+    if file is None:
+        raise InvalidInput(f"{key}: there is no checkpoint in {path}")
+    try:
+        with safetensors.safe_open(str(file), "pt") as opened:
+            metadata = opened.metadata() or {}
+        if METADATA_KEY not in metadata:
+            raise InvalidInput(f"{file} holds weights alone; to start from them, use model.checkpoint")
+        ours = json.loads(metadata[METADATA_KEY])
+        if ours["format"] > FORMAT:
+            raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
+        tensors = safetensors.torch.load_file(str(file))
+        require_checksum(file, tensors, ours.get("sha256"))
+        return Checkpoint(state_from(tensors, ours["step"]), tensors["losses"].tolist(), ours["course"])
+    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise InvalidInput(f"cannot read the checkpoint {file}: {describe(error)}") from error
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(str(path), "pt") as opened:
+            return METADATA_KEY in (opened.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def flat_tensors(state: State) -> Tensors:
+    parts = {"weights": state.weights, "slots": state.slots}
+    return {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+
+
+def state_from(tensors: Tensors, step: int) -> State:
+    return State(under_prefix(tensors, "weights/"), under_prefix(tensors, "slots/"), step)
+
+
+def under_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}

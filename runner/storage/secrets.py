@@ -1,0 +1,105 @@
+"""Keeping passwords and tokens out of whatever is stored or shown."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any, Iterable, Iterator
+from urllib.parse import unquote
+
+MASK = "***"
+SECRET_NAME = re.compile(
+    r"token(?!izer|s\b)|secret|passw|passphrase|credential|key|auth|cookie|licen[cs]e|(?<![a-z])(pat|pwd|pass|sig)\b",
+    re.IGNORECASE,
+)
+# Of the variables that are merely inherited, of which many have a harmless `KEY` or `AUTH` in their names.
+_INHERITED_SECRET = re.compile("token(?!izer)|secret|passw|api_?key", re.IGNORECASE)
+_IN_URI = re.compile(
+    r"(?<=://)[^/\s:@]*:(?P<password>[^/\s]+)(?=@)|(?<=://)(?P<token>[^/\s:@]+)(?=@)"
+    r"|[?&;][\w.-]*(token|secret|passw|pwd|credential|key|sig)[\w.-]*=(?P<parameter>[^&;\s'\"]+)",
+    re.IGNORECASE,
+)
+_KNOWN_TOKEN = re.compile(
+    r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})\b"
+)
+SHORTEST_SOUGHT = 6  # a shorter value would match ordinary words and numbers; it is masked beside its name alone
+
+
+class Secrets:
+    """The values that this process has seen and must not pass on."""
+
+    def __init__(self) -> None:
+        self._values: set[str] = set()
+        self._names: set[str] = set()
+
+    def learn_from_process(self, arguments: Iterable[str]) -> None:
+        for name, value in os.environ.items():
+            self._learn(value, whole=bool(_INHERITED_SECRET.search(name)))
+        for key, _, value in (argument.lstrip("+").partition("=") for argument in arguments):
+            for part in (value, *value.split(",")):  # a sweep may vary it
+                self.learn({key: part.strip("'\"")})
+
+    def learn(self, config: Any, key: str = "") -> None:
+        """From a config, whose keys may be dotted."""
+        if isinstance(config, dict):
+            for name, value in config.items():
+                self.learn(value, f"{key}.{name}".lstrip("."))
+        elif config is not None:
+            self._learn(str(config), whole=is_secret(key))
+            self._names.update([key.rpartition(".")[2]] if is_secret(key) else [])
+
+    def scrub(self, text: str) -> str:
+        for value in sorted(self._values, key=len, reverse=True):
+            text = text.replace(value, MASK)
+        for name in self._names:
+            text = re.sub(rf"(\b{re.escape(name)}['\"]?(=|: ))\S+", rf"\1'{MASK}'", text)
+        return _KNOWN_TOKEN.sub(MASK, _IN_URI.sub(_without_secret, text))
+
+    def masked(self, tree: Any, key: str = "") -> Any:
+        """A config, or any other JSON."""
+        if isinstance(tree, dict):
+            return {name: self.masked(value, f"{key}.{name}".lstrip(".")) for name, value in tree.items()}
+        if tree is not None and is_secret(key):
+            return MASK
+        if isinstance(tree, list):
+            return [self.masked(item, key) for item in tree]
+        return self.scrub(tree) if isinstance(tree, str) else tree
+
+    def _learn(self, text: str, *, whole: bool) -> None:
+        found = [text] if whole else []
+        found += [match[str(match.lastgroup)] for match in _IN_URI.finditer(text) if match.lastgroup != "token"]
+        self._values.update(each for value in found for each in (value, unquote(value)) if len(each) >= SHORTEST_SOUGHT)
+
+
+def is_secret(key: str) -> bool:
+    """By a dotted key of the config. All that lies under a secret name counts too."""
+    return key.startswith("device.") and bool(SECRET_NAME.search(key))
+
+
+def _without_secret(match: re.Match[str]) -> str:
+    return match[0][: match.start(str(match.lastgroup)) - match.start()] + MASK
+
+
+SECRETS = Secrets()
+
+
+@contextlib.contextmanager
+def library_logs_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(_Scrubbing())
+    logging.captureWarnings(True)
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+class _Scrubbing(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return SECRETS.scrub(super().format(record))

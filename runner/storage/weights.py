@@ -1,0 +1,128 @@
+"""Files of weights: safetensors, which we also write, and torch's own, read without running their pickles."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from runner.errors import InvalidInput, describe, listing
+from runner.step import Tensors, snapshot
+from runner.storage.files import atomically
+from runner.storage.torch_files import read_state_dict
+
+FORMAT = 1
+METADATA_KEY = "runner"
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path | str  # as messages name it
+    tensors: Tensors
+    classes: list[str] | None = None  # what the head's outputs stand for
+    source: str | None = None  # where cached weights first came from
+
+    def load_into(self, model: nn.Module, *, new_head: int | None = None, advice: str = "") -> None:
+        """Load every tensor or refuse. The tensors of a head with `new_head` outputs may keep their fresh values."""
+        own = model.state_dict()
+        unstored = dict(model.named_buffers()).keys() - own.keys()  # a device's state has these, a state dict has not
+        tensors = {name: x for name, x in _under_names_of(own, self.tensors).items() if name not in unstored}
+        reshaped = {name for name, tensor in tensors.items() if name in own and own[name].shape != tensor.shape}
+        tensors.update({name: own[name] for name in reshaped if own[name].shape[:1] == (new_head,)})
+        loaded = {own[name].data_ptr() for name in tensors if name in own}  # a tied tensor may be stored once
+        optional = {name for name, x in own.items() if x.data_ptr() in loaded or name.endswith("num_batches_tracked")}
+        wanted = {name: tensor for name, tensor in own.items() if name in tensors or name not in optional}
+        if faults := misfit(tensors, wanted, "the model"):
+            raise InvalidInput(f"{self.path} does not fit the model. Tensors {faults}. {advice}")
+        model.load_state_dict(tensors, strict=False)
+
+
+def misfit(given: Tensors, wanted: Tensors, owner: str) -> str:
+    """How the names and shapes of `given` differ from those that `owner` wants; empty if they do not."""
+    faults = {
+        "missing": list(wanted.keys() - given.keys()),
+        f"not in {owner}": list(given.keys() - wanted.keys()),
+        "of another shape": [
+            f"{name} {list(given[name].shape)} ({owner}'s is {list(tensor.shape)})"
+            for name, tensor in wanted.items()
+            if name in given and given[name].shape != tensor.shape
+        ],
+    }
+    return "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
+
+
+def read_weights(path: Path, key: str | None = None) -> WeightsFile:
+    """`key` chooses among the state dicts of a torch file."""
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
+        if is_safetensors and key:
+            raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
+        return _read_safetensors(path) if is_safetensors else WeightsFile(path, _unprefixed(read_state_dict(path, key)))
+    except (OSError, EOFError, RuntimeError, ValueError, LookupError, safetensors.SafetensorError) as error:
+        raise InvalidInput(f"cannot read weights from {path}: {describe(error)}") from error
+
+
+def save_weights(
+    path: Path, model: nn.Module, *, classes: Sequence[str] | None = None, source: str | None = None
+) -> None:
+    tensors = snapshot(model.state_dict())
+    ours = {"format": FORMAT, "classes": list(classes) if classes else None, "source": source}
+    save_tensors(path, tensors, {"format": "pt", METADATA_KEY: json.dumps({**ours, "sha256": fingerprint(tensors)})})
+
+
+def save_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    with atomically(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # as the umask has it. safetensors would let the owner alone read it
+        safetensors.torch.save_file(tensors, str(partial), metadata)
+        partial.chmod(mode)
+
+
+def require_checksum(path: Path, tensors: Tensors, stored: str | None) -> None:
+    """A file of an earlier release has none."""
+    if stored and stored != fingerprint(tensors):
+        raise InvalidInput(f"{path} is damaged: its tensors do not have the checksum that was saved with them")
+
+
+def fingerprint(tensors: Tensors) -> str:
+    """SHA-256 of the names and values, whatever file they came from."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _read_safetensors(path: Path) -> WeightsFile:
+    with safetensors.safe_open(str(path), "pt") as file:
+        ours = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
+    if ours.get("format", FORMAT) > FORMAT:
+        raise InvalidInput(f"{path} has format {ours['format']}, from a newer runner; this one reads up to {FORMAT}")
+    tensors = safetensors.torch.load_file(str(path))
+    require_checksum(path, tensors, ours.get("sha256"))
+    return WeightsFile(path, _unprefixed(tensors), ours.get("classes"), ours.get("source"))
+
+
+def _under_names_of(own: Tensors, tensors: Tensors) -> Tensors:
+    """Without a prefix that every name has, such as `model.`, as far as that makes them fit."""
+    first = next(iter(tensors), "")
+    prefixes = [first[: place + 1] for place, letter in enumerate(first) if letter == "."]
+    lengths = [0, *(len(prefix) for prefix in prefixes if all(name.startswith(prefix) for name in tensors))]
+    cut = max(lengths, key=lambda length: sum(name[length:] in own for name in tensors))
+    return {name[cut:]: tensor for name, tensor in tensors.items()}
+
+
+def _unprefixed(tensors: Tensors) -> Tensors:
+    """Without the prefixes that DataParallel and torch.compile add."""
+    for prefix in ("module.", "_orig_mod."):
+        if tensors and all(name.startswith(prefix) for name in tensors):
+            return _unprefixed({name[len(prefix) :]: tensor for name, tensor in tensors.items()})
+    return tensors

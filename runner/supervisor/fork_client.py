@@ -1,0 +1,110 @@
+"""Starting a worker as a fork of a parent that has the libraries loaded. runner/worker/warm.py is the other side."""
+
+import atexit
+import json
+import math
+import select
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from runner.config.plan import Launch
+from runner.supervisor.signals import POLL_S, Interruption
+from runner.supervisor.spawn import BOOT, Channels, Worker
+
+KEPT = 4  # parents, one for each environment in use; each holds torch in memory
+LEAST_IMPORT_S = 60.0  # a short timeout is meant for the job, not for the imports
+ANSWER_S = 30.0
+
+_parents: dict[str, "_Parent"] = {}
+
+
+def fork(launch: Launch, task: str, channels: Channels, interruption: Interruption) -> Worker | None:
+    """None if this worker has to be spawned."""
+    if not launch.warm or launch.python or launch.activate or sys.platform != "linux":
+        return None
+    key = json.dumps([launch.env, launch.import_paths], sort_keys=True)
+    for _ in range(2):  # the second time with a new parent in place of a dead one
+        parent = _parents[key] = _parents.pop(key) if key in _parents else _Parent(launch, interruption)
+        if len(_parents) > KEPT:
+            _parents.pop(next(iter(_parents))).stop()
+        if not parent.was_ready:  # a spawned worker will show what is wrong, if anything is
+            return None
+        if worker := parent.fork(task, channels):
+            return worker
+        _parents.pop(key).stop()
+    return None
+
+
+@atexit.register
+def stop_parents() -> None:
+    while _parents:
+        _parents.popitem()[1].stop()
+
+
+class _Parent:
+    def __init__(self, launch: Launch, interruption: Interruption) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [launch.interpreter, *BOOT, str(theirs.fileno()), "warm", *launch.import_paths],
+                env=launch.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + max(launch.timeout or math.inf, LEAST_IMPORT_S)
+        answer = None
+        while answer is None and not interruption.signal and time.monotonic() < deadline:
+            answer = _receive(self._control, POLL_S)
+        self.was_ready = bool(answer)
+        if not self.was_ready:
+            self.stop()
+
+    def fork(self, task: str, channels: Channels) -> Worker | None:
+        try:
+            socket.send_fds(self._control, [task.encode()], channels)
+        except OSError:
+            return None
+        pid = int(_receive(self._control, ANSWER_S) or 0)
+        return _Forked(pid, self._control) if pid > 1 else None  # else the status of a child that never got so far
+
+    def stop(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class _Forked:
+    def __init__(self, pid: int, control: socket.socket) -> None:
+        self.pid, self._control = pid, control
+        self.returncode: int | None = None  # stays None if the parent dies first
+
+    def has_ended(self, within: float = 0) -> bool:
+        if self.returncode is not None:
+            return True
+        status = _receive(self._control, within)
+        if status == b"":
+            time.sleep(min(within, POLL_S))
+            return not _is_running(self.pid)
+        self.returncode = None if status is None else int(status)
+        return status is not None
+
+
+def _receive(control: socket.socket, seconds: float) -> bytes | None:
+    """None if nothing came in time, and no bytes if the other side is gone."""
+    try:
+        return control.recv(64) if select.select([control], [], [], seconds)[0] else None
+    except ConnectionError:
+        return b""
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

@@ -1,0 +1,43 @@
+"""Taking turns between processes. The locks are the kernel's, so one that is killed releases its own."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from runner.supervisor.signals import POLL_S, Interruption
+
+
+def machine_lock(name: str) -> Path:
+    """One that all jobs of this user on this machine share."""
+    return Path(tempfile.gettempdir(), f"runner-{os.getuid()}-{name}.lock")
+
+
+@contextmanager
+def turn(
+    locks: Sequence[Path], interruption: Interruption, on_wait: Callable[[], object] = lambda: None
+) -> Iterator[bool]:
+    """Hold any one of `locks`. Yields False, holding none, if the wait was interrupted."""
+    held = _first_free(locks)
+    if locks and not held:
+        on_wait()
+    while locks and not held and not interruption.signal:
+        time.sleep(POLL_S)
+        held = _first_free(locks)
+    try:
+        yield bool(held) or not locks
+    finally:
+        if held:
+            held.release()
+
+
+def _first_free(paths: Sequence[Path]) -> FileLock | None:
+    for lock in map(FileLock, paths):
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+            return lock
+    return None

@@ -1,0 +1,69 @@
+"""Starting a worker in a new interpreter."""
+
+import subprocess
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from runner.config.plan import Launch
+from runner.errors import DeviceUnavailable
+
+BOOT = ("-u", "-X", "faulthandler", str(Path(__file__).parent.parent / "worker" / "boot.py"))
+ACTIVATION_FAILED, NOT_FOUND = 78, 127
+# The script and the command arrive as arguments, so the shell never parses them.
+ACTIVATE = f'_script=$1 _worker=("${{@:2}}"); set --; . "$_script" || exit {ACTIVATION_FAILED}; exec "${{_worker[@]}}"'
+
+
+class Channels(NamedTuple):
+    """The descriptors that a worker is given."""
+
+    stdout: int
+    stderr: int
+    events: int
+    job: int
+    lifeline: int
+
+
+class Worker(Protocol):
+    """A process that leads a group of its own."""
+
+    pid: int
+    returncode: int | None
+
+    def has_ended(self, within: float = 0) -> bool: ...
+
+
+class Spawned(subprocess.Popen[bytes]):
+    def has_ended(self, within: float = 0) -> bool:
+        try:
+            self.wait(within)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+
+def spawn(launch: Launch, task: str, channels: Channels) -> Worker:
+    command = [launch.interpreter, *BOOT, str(channels.events), task, str(channels.job)]
+    if launch.activate:
+        script = Path(launch.activate).expanduser().absolute()
+        if not script.is_file():
+            raise DeviceUnavailable(f"device.activate: there is no file {script}")
+        command = ["bash", "-c", ACTIVATE, "bash", str(script), *command]
+    try:
+        return Spawned(
+            command,
+            env=launch.environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=channels.stdout,
+            stderr=channels.stderr,
+            pass_fds=(channels.events, channels.job, channels.lifeline),
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise DeviceUnavailable(f"cannot start the worker with {command[0]}: {error.strerror}") from error
+
+
+def blame_activation(launch: Launch, returncode: int | None, stderr: str) -> None:
+    """Given a worker that died without a word, raise if its activation script is the cause."""
+    if launch.activate and returncode in (ACTIVATION_FAILED, NOT_FOUND):
+        last_words = stderr.strip().rpartition("\n")[2] or "it printed nothing"
+        raise DeviceUnavailable(f"device.activate={launch.activate} gave no working Python: {last_words}")

@@ -1,0 +1,70 @@
+"""The file of known failures and skips."""
+
+import fnmatch
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import InvalidInput, suggest
+from runner.protocol.result import EXIT_CODES, Result, settings_of
+from runner.storage.files import read_text
+
+FAILURES = set(EXIT_CODES) - {"passed", "interrupted", "skipped"}
+
+
+@dataclass(frozen=True)
+class Known:
+    """One entry. Each key of `selects` is a config key, with the wildcards of which its value must match one."""
+
+    place: str
+    selects: dict[str, list[str]]
+    reason: str
+    skip: bool
+    verdicts: list[str]  # the failures that it excuses; all, if empty
+
+    def selects_job(self, result: Result) -> bool:
+        values = {key: [_spelled(value)] for key, value in settings_of(result.asked_config).items()}
+        values["model"].append(result.model)  # as reports name it
+        return all(
+            any(fnmatch.fnmatchcase(value, pattern) for value in values.get(key, []) for pattern in patterns)
+            for key, patterns in self.selects.items()
+        )
+
+    def applies_to(self, result: Result) -> bool:
+        fails_as_known = not self.verdicts or result.verdict in ("passed", *self.verdicts)
+        return result.verdict != "interrupted" and fails_as_known and self.selects_job(result)
+
+
+def read_known(path: Path) -> list[Known]:
+    try:
+        entries = yaml.safe_load(read_text(path)) or []
+    except yaml.YAMLError as error:
+        raise InvalidInput(f"{path} is not valid YAML (a wildcard may need quotes): {error}") from error
+    if not isinstance(entries, list):
+        raise InvalidInput(f"{path} must be a list of entries such as: - {{model.name: vit_*, reason: ...}}")
+    return [_entry(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, start=1)]
+
+
+def _entry(fields: Any, place: str) -> Known:
+    if not isinstance(fields, dict) or not str(fields.get("reason") or "").strip():
+        raise InvalidInput(f"{place} needs a reason")
+    reason, skip = " ".join(str(fields.pop("reason")).split()), fields.pop("skip", False)
+    if not isinstance(skip, bool):
+        raise InvalidInput(f"{place}: skip is {skip!r}, but must be true or false")
+    verdicts = _listed(fields.pop("verdict", []))
+    for verdict in set(verdicts) - FAILURES:
+        raise InvalidInput(f"{place}: {verdict!r} is not the verdict of a failure. {suggest(verdict, FAILURES)}")
+    if not fields:
+        raise InvalidInput(f"{place} would match every job; add a key such as model.name or device")
+    return Known(place, {key: _listed(value) for key, value in settings_of(fields).items()}, reason, skip, verdicts)
+
+
+def _listed(value: Any) -> list[str]:
+    return [_spelled(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _spelled(value: Any) -> str:
+    """As on the command line."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,102 @@
+"""One job of a sweep, in whichever process the launcher gives it."""
+
+import dataclasses
+import functools
+import os
+import threading
+from dataclasses import dataclass
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from runner.protocol.result import Provenance, Result
+from runner.reports.progress import Progress
+from runner.storage.results import NOT_RUN, PENDING, RESULT, write_result
+from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
+from runner.supervisor.locks import turn
+from runner.supervisor.signals import Interruption
+from runner.supervisor.supervise import Assignment, Conditions, supervise
+from runner.sweep import resume
+from runner.sweep.journal import FAIL_FAST, Journal, Note, State
+from runner.sweep.known_failures import Known
+from runner.sweep.sharing import Sharing
+from runner.tracking.sweep_run import ParentRun
+
+JOB_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What each job is told. Launchers pickle it."""
+
+    journal: Journal
+    parent_run: ParentRun
+    sharing: Sharing
+    known: list[Known]
+
+    def explain(self, result: Result) -> str | None:
+        return next((known.reason for known in self.known if known.applies_to(result)), None)
+
+
+def run_member(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
+    if sweep.sharing.kind in ("joblib", "submitit_local"):
+        _die_with_sweep(sweep.journal)
+    job, number = Assignment.of(config), HydraConfig.get().job.num
+    scrub_hydras_files(job.folder.parent)  # now, in case the sweep is killed
+    # The folder's lock keeps out a twin of this job, or this job itself from a sweep that was killed.
+    with (
+        Interruption(sweep.journal.signal) as interruption,
+        turn([job.folder / JOB_LOCK], interruption),
+        turn(sweep.sharing.seats, interruption),
+    ):
+        if not (interruption.signal or sweep.journal.stopped_by()):
+            conditions = Conditions(interruption, progress, sweep.sharing.threads, sweep.parent_run, sweep.explain)
+            sweep.journal.write(number, Note(job.folder, _settle(sweep, job, number, conditions)))
+        # On a cluster, one job may be cancelled alone.
+        if interruption.signal and sweep.sharing.kind in ("in_process", "joblib"):
+            sweep.journal.stop(interruption.signal)
+
+
+def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) -> State:
+    remove_leftovers(job.folder)
+    if (job.folder / RESULT).exists():
+        (job.folder / PENDING).unlink(missing_ok=True)
+    if skip := next((known for known in sweep.known if known.skip and known.selects_job(job.result)), None):
+        skipped = dataclasses.replace(job.result, verdict="skipped", stage=None, known_failure=skip.reason)
+        write_result(skipped, job.folder / NOT_RUN)
+        return "not_run"
+    decision, result = resume.decide(job, conditions)
+    if decision == "hold":
+        write_result(dataclasses.replace(result, known_failure=sweep.explain(result)), job.folder / NOT_RUN)
+        return "not_run"
+    (job.folder / NOT_RUN).unlink(missing_ok=True)
+    if decision == "reuse":
+        if result.known_failure != sweep.explain(result):
+            write_result(dataclasses.replace(result, known_failure=sweep.explain(result)), job.folder / RESULT)
+        return "reused"
+
+    if decision == "continue" and job.plan:
+        mode = dataclasses.replace(job.plan.job.mode, resume=str(job.folder))
+        plan = dataclasses.replace(job.plan, job=dataclasses.replace(job.plan.job, mode=mode))
+        job = dataclasses.replace(job, plan=plan)
+    result.provenance |= Provenance(beside_other_jobs=sweep.sharing.beside_others).entries()
+    write_result(
+        dataclasses.replace(result, verdict="interrupted", message="it has not finished"), job.folder / PENDING
+    )
+    sweep.journal.write(number, Note(job.folder, "started"))
+    supervise(job, conditions)
+    (job.folder / PENDING).unlink()
+    if result.exit_code and not result.known_failure and job.handling.fail_fast:
+        sweep.journal.stop(conditions.interruption.signal or FAIL_FAST)
+    return "ran"
+
+
+@functools.cache
+def _die_with_sweep(journal: Journal) -> None:
+    """A launcher's processes would outlive a sweep that is killed, and go on with their jobs."""
+
+    def watch() -> None:
+        journal.wait_for_sweep_to_exit()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

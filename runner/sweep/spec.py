@@ -1,0 +1,53 @@
+"""From a command line to the sweep that it asks for."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.command_line import Arguments, quoted
+from runner.config.declarations import without_declarations
+from runner.config.plan import default_launch, plain_config
+from runner.config.schema import validate_handling
+from runner.errors import InvalidInput
+from runner.storage.secrets import SECRETS
+from runner.sweep import model_names
+from runner.sweep.run import Order
+
+# Each job reads these from its own config, but only one value can hold for the sweep.
+UNSWEEPABLE = ("known_failures", "tracking", "hydra.")
+
+
+def make_spec(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments]:
+    """`first` is the first job's config. Also returns the arguments for Hydra, with the names spelled out."""
+    SECRETS.learn({"device": without_declarations(OmegaConf.to_container(first.device))})
+    overrides = [_with_model_names(override, first) for override in arguments.overrides]
+    in_config = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    values = {
+        override.key_or_group: list(override.sweep_string_iterator()) if override.is_discrete_sweep() else [""]
+        for override in parser.parse_overrides([*in_config, *overrides])
+    }
+    if not (jobs := math.prod(map(len, values.values()))):
+        raise InvalidInput(f"this sweep has no jobs: {min(values, key=lambda key: len(values[key]))} matches nothing")
+    swept = SECRETS.masked({key: ",".join(each) for key, each in values.items() if each[1:]})
+    for key in swept:
+        if key.startswith(UNSWEEPABLE):
+            raise InvalidInput(f"{key} takes one value for the whole sweep")
+    folder = Path(first.hydra.sweep.dir).expanduser().absolute()
+    handling = validate_handling(plain_config(first, first.hydra.runtime.choices))
+    known = Path(handling.known_failures).expanduser() if handling.known_failures else None
+    pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
+    return Order(folder, jobs, swept, first.hydra.launcher, known, handling.tracking), dataclasses.replace(
+        arguments, overrides=pinned
+    )
+
+
+def _with_model_names(override: str, first: DictConfig) -> str:
+    key, _, value = override.partition("=")
+    if key != "model.name" or not model_names.needs_expanding(value):
+        return override
+    return f"{key}={','.join(map(quoted, model_names.expand(value, default_launch(first))))}"

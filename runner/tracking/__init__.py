@@ -1,0 +1,1 @@
+"""Recording jobs and sweeps in MLflow."""

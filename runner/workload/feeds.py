@@ -1,0 +1,93 @@
+"""A job's data as batches, with the labels that its model's head takes, and the number of steps that follows."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+
+import numpy as np
+
+from runner.data import DataRequest, Dataset, Feed
+from runner.errors import InvalidInput, listing
+from runner.host.imports import instantiate
+from runner.host.machine import memory
+from runner.model import Model
+from runner.protocol.job import Job
+from runner.tasks.base import Classes
+from runner.tasks.classification import labels_for_head
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 12
+MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
+
+
+def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
+    different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
+    size = batch_size or job.batch_size * (job.micro_batches if training else 1)
+    if (needed := 4 * size * math.prod(model.inputs.shape)) > memory():
+        shape = list(model.inputs.shape)
+        raise InvalidInput(f"a batch of {size} inputs of shape {shape} takes {needed / 1e9:.3g} GB, beyond the memory")
+    request = DataRequest(model.inputs, training, size, different_batches, job.seed, job.skip_damaged)
+    dataset = instantiate(job.data, Dataset, request)
+    if training and dataset.repeat_batch and size * different_batches > MOST_EXAMPLES:
+        raise InvalidInput(f"mode.steps times the batch's size is above {MOST_EXAMPLES:,}, the limit for made-up data")
+    if dataset.skipped:
+        log.warning(
+            f"{len(dataset.skipped)} of {len(dataset) + len(dataset.skipped)} files in {dataset.description} are left "
+            f"out, and count in no accuracy: {listing(dataset.skipped, shown=3)}"
+        )
+    if not len(dataset):
+        raise InvalidInput(f"there are no examples in {dataset.description}")
+    size = dataset.batch_size or size
+    if training and size % job.micro_batches:
+        raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
+    if training and len(dataset) < size:
+        log.warning(f"With {len(dataset)} examples and batches of {size}, each batch holds some of them twice.")
+    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
+
+
+def with_labels(job: Job, feed: Feed, classes: Classes) -> Feed:
+    labels = labels_for_head(feed.dataset, classes)
+    if feed.training and labels is None:
+        if not repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
+            raise InvalidInput(
+                f"training needs a folder for each class in {feed.dataset.description}; "
+                "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
+            )
+        # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.
+        labels = np.resize(np.random.RandomState(job.seed).permutation(len(classes.ids)), len(feed.dataset)).tolist()
+    return dataclasses.replace(feed, labels=labels)
+
+
+def repeats_batch(job: Job, dataset: Dataset) -> bool:
+    if job.mode.repeat_batch is None:
+        return dataset.repeat_batch and not job.mode.epochs
+    return job.mode.repeat_batch
+
+
+def count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
+    if not feed.training:
+        return job.mode.steps or (DEFAULT_STEPS if repeat_batch else feed.batches_in(1))
+    if job.mode.steps and not job.mode.epochs:
+        return job.mode.steps
+    steps, at_once = feed.batches_in(job.mode.epochs) if job.mode.epochs else DEFAULT_STEPS, job.mode.device_iterations
+    return -(-steps // at_once) * at_once
+
+
+def wants_evaluation(job: Job, feed: Feed) -> bool:
+    asked = bool(job.mode.epochs) or job.mode.min_accuracy is not None
+    return asked and feed.training and feed.dataset.labels is not None
+
+
+def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes) -> Feed | None:
+    held_out = open_feed(job, model, False, job.mode.eval_batch_size)
+    labels = labels_for_head(held_out.dataset, classes)
+    if held_out.dataset.description == feed.dataset.description:
+        log.warning(
+            "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
+        )
+    if held_out.dataset.labels is None:
+        log.warning(f"There is no evaluation after training: {held_out.dataset.description} has no folders of classes.")
+    return None if labels is None else dataclasses.replace(held_out, labels=labels)

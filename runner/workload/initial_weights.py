@@ -1,0 +1,84 @@
+"""Build the network with the weights that the job names, and never with others."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from runner.errors import InvalidInput
+from runner.executables import archive
+from runner.executables.model_exec import ExecutableFile
+from runner.model import Model
+from runner.protocol.job import Job
+from runner.storage.checkpoint import is_checkpoint, read_checkpoint
+from runner.storage.files import SCRATCH
+from runner.storage.weights import WeightsFile, read_weights, save_weights
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def read_named_weights(job: Job, model: Model) -> WeightsFile | None:
+    """Those of `model.checkpoint`, if it is set."""
+    if job.weights.checkpoint:
+        return model.adapt(_read_any(Path(job.weights.checkpoint), job.weights.checkpoint_key, Path(job.folder)))
+    if job.weights.checkpoint_key:
+        raise InvalidInput("model.checkpoint_key chooses within a file; name that with model.checkpoint")
+    return None
+
+
+def _read_any(path: Path, key: str | None, scratch: Path) -> WeightsFile:
+    """Of a file of weights, a training run's checkpoint or its folder, or an executable."""
+    if key and (path.is_dir() or archive.is_executable(path)):
+        raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
+    if path.is_dir() or (is_checkpoint(path) and not key):
+        return WeightsFile(path, read_checkpoint(path, "model.checkpoint").state.weights)
+    if not archive.is_executable(path):
+        return read_weights(path, key)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=scratch) as folder:
+        return ExecutableFile.unpack(path, Path(folder)).weights()
+
+
+def build_network(
+    job: Job, model: Model, num_classes: int | None, checkpoint: WeightsFile | None, *, new_head: bool
+) -> tuple[nn.Module, str]:
+    """The network, and where its weights come from."""
+    seed_everything(job.seed)
+    if checkpoint:
+        network = model.build(num_classes, pretrained=False)
+        advice = "If its head has another size, set model.num_classes."
+        checkpoint.load_into(network, new_head=num_classes if new_head else None, advice=advice)
+        return network, str(checkpoint.path)
+
+    cached = _cache_file(job, num_classes)
+    if cached and cached.exists():
+        network, stored = model.build(num_classes, pretrained=False), read_weights(cached)
+        stored.load_into(network, advice="If the model has changed, delete this file.")
+        return network, stored.source or str(cached)
+
+    source = model.pretrained_source if job.weights.pretrained else model.initial_source
+    if source is None:
+        raise InvalidInput("this model has no pretrained weights; set model.pretrained=false or model.checkpoint")
+    network = model.build(num_classes, pretrained=job.weights.pretrained)
+    if cached:
+        save_weights(cached, network, source=source)
+    return network, source
+
+
+def _cache_file(job: Job, num_classes: int | None) -> Path | None:
+    if job.weights.cache_dir is None or job.model is None:
+        return None
+    # The main environment's versions, so that the workers of all vendors share one entry.
+    key = [job.model.target, job.model.options, num_classes, job.weights.pretrained, job.seed, job.main_versions]
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return Path(job.weights.cache_dir, f"{job.model.name}-{digest[:16]}.safetensors")
