@@ -19,7 +19,7 @@ from runner.storage.images import read_rgb
 log = logging.getLogger(__name__)
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# Pillow may be unable to read these. To pass over them in silence would change an accuracy.
+# Pillow may be unable to read these. Ignoring them silently would change an accuracy.
 SUFFIXES |= {".dng", ".heic", ".heif", ".jp2", ".jxl"}
 HELD_OUT = ("val", "validation", "valid", "test")
 
@@ -80,15 +80,13 @@ def _fault(file: Path) -> str | None:
 
 
 def _split(root: Path, training: bool) -> Path:
-    folders = (
-        {each.name for each in root.iterdir() if each.is_dir() and _visible(each.name)} if root.is_dir() else set()
-    )
+    folders = {each.name for each in root.glob("*") if each.is_dir() and _visible(each.name)}
     held_out = [root / name for name in HELD_OUT if name in folders]
     if "train" not in folders:
         has_images = any(each.suffix.lower() in SUFFIXES for each in root.iterdir()) if held_out else False
         return held_out[0] if held_out and len(held_out) == len(folders) and not has_images else root
     if not held_out and len(folders) > 1:
-        return root  # a class of things on rails
+        return root  # `train` is one of the classes
     return held_out[0] if held_out and not training else root / "train"
 
 

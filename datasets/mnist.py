@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import http.client
 import math
 import os
-import urllib.request
 from pathlib import Path
 from typing import Sequence
+from urllib.request import urlopen
 
 import torch
 
 from runner.data import DataRequest, Dataset
-from runner.errors import InvalidInput, describe
+from runner.errors import InvalidInput, raising
 from runner.step import Tensors
 from runner.storage.files import atomically
 
@@ -74,11 +73,8 @@ def _download(name: str) -> Path:
     path, url = cache / "runner" / "mnist" / f"{name}.gz", f"{MIRROR}{name}.gz"
     if not path.exists():
         advice = "Name a folder of MNIST's files with data.path"
-        try:
-            with urllib.request.urlopen(url, timeout=30) as response:
-                content = response.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise InvalidInput(f"cannot download {url} ({describe(error)}). {advice}") from error
+        with raising(InvalidInput, f"cannot download {url}", advice=advice), urlopen(url, timeout=30) as response:
+            content = response.read()
         if hashlib.md5(content).hexdigest() != MD5[name]:
             raise InvalidInput(f"{url} does not have its published checksum. {advice}")
         with atomically(path) as partial:

@@ -25,7 +25,7 @@ class Samples(Images):
             self.files = [self.files[index % self._photos] for index in range(max(self._photos, request.batch_size))]
 
     def image(self, index: int) -> Image.Image:
-        """Beyond the photographs themselves, seeded crops of them."""
+        """An index beyond the photographs gives a seeded crop of one."""
         photo = super().image(index)
         if index < self._photos:
             return photo

@@ -12,8 +12,7 @@ from tokenizers import BertWordPieceTokenizer
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, listing
 from runner.step import Tensors
-from runner.storage.downloads import download
-from runner.storage.files import read_text
+from runner.storage.files import download, read_text
 from runner.tasks.masked_lm import as_example, text_spec, with_mask_weights
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -40,9 +39,7 @@ class Text(Dataset):
             self._passages = [[tokenizer.encode(text).ids]]
         else:
             room = self._spec.sequence_length - 3
-            documents = (
-                tokenizer.encode_batch(lines, add_special_tokens=False) for lines in _documents(Path(str(path)))
-            )
+            documents = (tokenizer.encode_batch(each, add_special_tokens=False) for each in _documents(Path(str(path))))
             self._passages = [p for lines in documents for p in _passages([line.ids for line in lines], room)]
 
     def __len__(self) -> int:
@@ -108,7 +105,7 @@ def _passages(sentences: list[list[int]], room: int) -> list[list[list[int]]]:
 
 
 def _halves(passage: list[list[int]], generator: np.random.RandomState) -> tuple[list[int], list[int]]:
-    """Split between two sentences or, if there is but one, within it."""
+    """Split between two sentences or, if there is only one, within it."""
     tokens = [token for sentence in passage for token in sentence]
     ends = np.cumsum([len(sentence) for sentence in passage])[:-1]
     at = int(generator.choice(ends)) if len(ends) else generator.randint(1, len(tokens))

@@ -54,7 +54,7 @@ class Records:
         return _length(os.pread(self._file.fileno(), HEADER.size, offset), self.path, offset)
 
     def _unpack(self) -> None:
-        """A record at a time, so that what is no TFRecord is refused at its first bytes."""
+        """One record at a time, so that a file of another format is refused at its first bytes."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         with gzip.open(self.path) as packed:
@@ -111,7 +111,7 @@ def _length(header: bytes, path: Path, offset: int) -> int:
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """Of a protobuf message whose fields all have a length, as an Example's do."""
+    """The numbers and contents of a protobuf message's fields. In an Example they are all length-delimited."""
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)

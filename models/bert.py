@@ -47,10 +47,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         batch, length, hidden = x.shape
-        query, key, value = (
-            project(x).view(batch, length, self.heads, -1).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
+        projections = (project(x) for project in (self.query, self.key, self.value))
+        query, key, value = (each.view(batch, length, self.heads, -1).transpose(1, 2) for each in projections)
         scores = query @ key.transpose(2, 3) * (hidden // self.heads) ** -0.5 + padding
         return (self.dropout(scores.softmax(-1)) @ value).transpose(1, 2).reshape(batch, length, hidden)
 
@@ -123,7 +121,7 @@ class BertForPretraining(nn.Module):
         for layer in self.bert.encoder.layer:
             x = checkpoint(layer, x, padding, use_reentrant=False) if recompute else layer(x, padding)
 
-        # The decoder is most of the work, so it sees the masked positions alone.
+        # The decoder is most of the work, so it runs only on the masked positions.
         masked = x.gather(1, masked_lm_positions[..., None].expand(-1, -1, x.shape[-1])).flatten(0, 1)
         logits = self.cls.predictions(masked, self.bert.embeddings.word_embeddings.weight)
         sentence_logits = self.cls.seq_relationship(self.bert.pooler.dense(x[:, 0]).tanh())

@@ -9,14 +9,13 @@ from torch import nn
 
 from runner.errors import InvalidInput
 from runner.model import InputSpec, Model, TextSpec
-from runner.storage.downloads import download
-from runner.storage.files import write_text
+from runner.storage.files import download, write_text
 from runner.storage.weights import WeightsFile, read_weights, save_weights
 
 from . import bert
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-REDUNDANT = ("cls.predictions.decoder.", "bert.embeddings.position_ids")  # tied to others, and an input here
+REDUNDANT = ("cls.predictions.decoder.", "bert.embeddings.position_ids")  # tied weights, and a buffer we do not have
 
 
 class Bert(Model):
@@ -46,9 +45,8 @@ class Bert(Model):
         network = bert.BertForPretraining(self._size, self.recomputes)
         if pretrained:
             advice = "Name a local file with model.checkpoint, or use random weights with model.pretrained=false"
-            self.adapt(read_weights(download(str(self.pretrained_source), "model.safetensors", advice))).load_into(
-                network
-            )
+            file = download(str(self.pretrained_source), "model.safetensors", advice)
+            self.adapt(read_weights(file)).load_into(network)
         return network
 
     def adapt(self, weights: WeightsFile) -> WeightsFile:

@@ -35,10 +35,8 @@ class Custom(Model):
             return made, None
         if isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], nn.Module) and _is_batch(made[1]):
             return made[0], {key: tensor.detach() for key, tensor in made[1].items()}
-        raise InvalidInput(
-            f"{self._name}() must return an nn.Module, or a pair of one and a dict of tensors, "
-            f"not {type(made).__name__}"
-        )
+        wanted = "an nn.Module, or a pair of one and a dict of tensors"
+        raise InvalidInput(f"{self._name}() must return {wanted}, not {type(made).__name__}")
 
 
 def _is_batch(batch: object) -> bool:

@@ -9,7 +9,7 @@ import torch
 from timm.data import resolve_data_config
 from torch import nn
 
-from runner.errors import InvalidInput, describe, suggest
+from runner.errors import InvalidInput, describe, raising, suggest
 from runner.model import InputSpec, Model
 
 
@@ -52,9 +52,6 @@ def _registered_config(name: str) -> dict[str, Any]:
 
 def _config_from_source(name: str) -> dict[str, Any]:
     """`hf-hub:` or `local-dir:`. timm reads the config as it builds the model, which takes no memory on `meta`."""
-    try:
-        with torch.device("meta"):
-            model: Any = timm.create_model(name)
-    except Exception as error:
-        raise InvalidInput(f"timm cannot read {name}: {describe(error)}") from error
+    with raising(InvalidInput, f"timm cannot read {name}"), torch.device("meta"):
+        model: Any = timm.create_model(name)
     return {**model.pretrained_cfg, "num_classes": model.num_classes}

@@ -26,14 +26,14 @@ from runner.reports.sweep import commands
 from runner.storage.secrets import SECRETS
 from runner.supervisor import devices
 from runner.supervisor.signals import Interruption
-from runner.supervisor.supervise import Assignment, Conditions, supervise
+from runner.supervisor.supervise import ComposedJob, JobContext, supervise
 from runner.sweep import model_names
 from runner.sweep.run import run_sweep
 from runner.sweep.spec import make_spec
-from runner.tracking import sync, ui
+from runner.tracking.commands import sync, ui
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
-COMMANDS = {"ui": ui.main, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync.main}
+COMMANDS = {"ui": ui, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync}
 
 
 def main() -> int:
@@ -50,14 +50,14 @@ def main() -> int:
     except KeyboardInterrupt:
         return EXIT_CODES["interrupted"]
     except JobError as error:
-        terminal.mistake(describe(error))
+        terminal.print_error(describe(error))
         return EXIT_CODES[error.verdict]
     except OSError as error:
         advice = ". If it is an output folder, set hydra.run.dir or hydra.sweep.dir to one that you can write to"
         plain = f"{error.filename}: {error.strerror}{advice}" if error.filename else str(error)
-        terminal.mistake(describe(error) if advice_on_writing(error) else plain)
+        terminal.print_error(describe(error) if advice_on_writing(error) else plain)
         return EXIT_CODES["error"]
-    except Exception:  # a fault of ours; Python's own exit code would read as a failed check
+    except Exception:  # a bug of ours. Python's own exit code, 1, would mean a failed check
         print(SECRETS.scrub(traceback.format_exc()), file=sys.stderr)
         return EXIT_CODES["error"]
 
@@ -70,8 +70,8 @@ def _run_jobs(argv: list[str]) -> int:
         if arguments.only_asks or not arguments.sweep:
             return _run_one(arguments)
         with command_line.first_job(arguments) as first:
-            order, arguments = make_spec(arguments, first)
-        return run_sweep(order, functools.partial(_run_hydra, arguments))
+            spec, arguments = make_spec(arguments, first)
+        return run_sweep(spec, functools.partial(_run_hydra, arguments))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise InvalidInput(command_line.explain(error, arguments)) from error
 
@@ -82,10 +82,10 @@ def _run_one(arguments: Arguments) -> int:
     def run_job(config: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise InvalidInput("this config asks for a sweep; add -m")
-        job = Assignment.of(config)
+        job = ComposedJob.of(config)
         try:
             with Interruption() as interruption, Progress() as progress:
-                supervise(job, Conditions(interruption, progress))
+                supervise(job, JobContext(interruption, progress))
         except CannotWrite:
             terminal.summarize(job.result, job.folder)
             raise

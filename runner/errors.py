@@ -6,7 +6,8 @@ import difflib
 import errno
 import os
 import re
-from typing import Iterable, Literal
+from contextlib import contextmanager
+from typing import Iterable, Iterator, Literal
 
 # No result.json says `skipped`: a sweep notes such a job in another file.
 Verdict = Literal[
@@ -34,7 +35,7 @@ class DeviceUnavailable(JobError):
 
 
 class DeviceAbsent(DeviceUnavailable):
-    """This machine has no trace of the device. Only this permits a stand-in."""
+    """This machine has neither the device nor its SDK. Only this error permits a stand-in."""
 
 
 class VersionMismatch(JobError):
@@ -53,13 +54,24 @@ class ExportError(JobError):
     stage: Stage | None = "export"
 
 
+@contextmanager
+def raising(kind: type[JobError], message: str, *causes: type[Exception], advice: str = "") -> Iterator[None]:
+    """Turns the block's errors of the types `causes` into `kind`. The default is any that is not one of ours."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, causes) if causes else not isinstance(error, (JobError, MemoryError)):
+            raise kind(f"{message}: {describe(error)}" + (f". {advice}" if advice else "")) from error
+        raise
+
+
 def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
     return printable(_described(error))
 
 
 def printable(text: str) -> str:
-    """A file's name may hold bytes that are no UTF-8, which no database or font takes."""
+    """Escape the bytes of a file name that are not UTF-8, since databases and fonts reject them."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -74,7 +86,7 @@ def _described(error: BaseException) -> str:
 
 
 def advice_on_writing(error: BaseException) -> str | None:
-    """By the system's own words, which safetensors and compilers pass on in errors of their own."""
+    """For a full or read-only disk. It matches the system's text, which libraries pass on in their own errors."""
     advice = {
         "Free some space, or set hydra.run.dir to another disk": (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
         "Work in a folder that you can write to, or set hydra.run.dir to one": (errno.EROFS,),
@@ -86,7 +98,7 @@ def advice_on_writing(error: BaseException) -> str | None:
     return None
 
 
-def gist(message: str) -> str:
+def normalized_message(message: str) -> str:
     """A failure's message without its place, advice and numbers, which differ from one model to the next."""
     message = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", message)
     message = re.sub(r" (Try mode\.exporter=|The other exporter).*", "", message)

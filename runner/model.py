@@ -16,8 +16,8 @@ from runner.storage.weights import WeightsFile
 
 @dataclass(frozen=True)
 class TextSpec:
-    """Of a model that takes Google's pretraining examples. In inference it returns `logits`, a row for each mask slot,
-    and `sentence_logits`."""
+    """The input of a model that takes Google's pretraining examples. In inference it returns `sentence_logits`, and
+    `logits` with a row for each mask slot."""
 
     sequence_length: int
     mask_tokens: int

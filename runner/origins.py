@@ -14,14 +14,8 @@ from torch import nn
 
 from runner.errors import Phase
 
-_OURS = Path(__file__).parent
-_NOT_THE_USERS = (
-    f"{Path(torch.__file__).parent}/",
-    *(f"{_OURS / folder}/" for folder in ("export", "devices", "checks")),
-    __file__,
-    contextlib.__file__,
-    "<",
-)
+_OUR_FOLDERS = [f"{Path(__file__).parent / folder}/" for folder in ("export", "devices", "checks")]
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", *_OUR_FOLDERS, __file__, contextlib.__file__, "<")
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class OriginTracker:
         return Origin(self.module, "forward", f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
 
     def origin_in_dispatch(self) -> Origin:
-        """Within a TorchDispatchMode. An operator of the backward pass takes that of the one it differentiates."""
+        """Call within a TorchDispatchMode. A backward operator gets the origin of its forward operator."""
         if autograd_node := torch._C._current_autograd_node():
             forward = self._by_autograd_node.get(autograd_node._sequence_nr(), Origin())
             return dataclasses.replace(forward, phase="backward")

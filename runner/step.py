@@ -38,9 +38,9 @@ class Step:
     seed: int = 0
     root: str = ""  # where the user's model sits inside `module`
     micro_batches: int = 1  # equal parts of each batch, whose gradients are averaged into one update
-    replicas: int = 1  # among which those are divided; the first one's buffers count
+    replicas: int = 1  # the micro-batches are divided among them. The first one's buffers are kept
     device_iterations: int = 1  # updates for each call from the host
-    has_code: bool = True  # false for a loaded executable's, whose module holds the tensors and cannot be called
+    has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
 
     @property
     def training(self) -> bool:
@@ -79,6 +79,11 @@ class Step:
         parts = {key: x.chunk(self.micro_batches) if x.ndim else [x] * self.micro_batches for key, x in batch.items()}
         return [dict(zip(parts, tensors)) for tensors in zip(*parts.values())]
 
+    def one_pass(self, batch: Tensors | None = None) -> Step:
+        """This step for one replica and one iteration, on `batch` or on the sample's first micro-batch."""
+        sample = batch or self.split(self.sample)[0]
+        return dataclasses.replace(self, sample=sample, micro_batches=1, replicas=1, device_iterations=1)
+
     def initial_state(self) -> State:
         slots = self.optimizer.slots if self.optimizer else ()
         zeros = {slot_name(name, slot): torch.zeros_like(p) for name, p in self.trainable().items() for slot in slots}
@@ -107,7 +112,7 @@ def with_unread_weights(state: State, step: Step) -> State:
 
 
 def merged(outputs: Sequence[Tensors]) -> Tensors:
-    """Those of a whole batch, from its micro-batches': the mean of the loss and other numbers, and all rows."""
+    """Combine the outputs of micro-batches: the loss and other scalars are averaged, and rows are concatenated."""
     if len(outputs) == 1:
         return outputs[0]
     parts = {key: [each[key] for each in outputs] for key in outputs[0]}
@@ -124,10 +129,7 @@ def signature(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     """Contiguous copies on the host."""
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    return {name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
 
 
 def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:

@@ -9,7 +9,7 @@ import pytest
 from runner import cli
 from runner.errors import InvalidInput
 from runner.protocol.events import Steps
-from runner.tracking import sync
+from runner.tracking.commands import sync
 from runner.tracking.job_run import Tracker
 from runner.tracking.store import tracking_uri
 from tests.support import colour_folders, command, custom, plan, read_result
@@ -70,7 +70,7 @@ def test_a_deleted_experiment_is_named_with_the_way_out(mlflow, monkeypatch):
     mlflow.delete_experiment(number := mlflow.create_experiment("deleted"))
     store_sweep("out", [made_up()])
     with pytest.raises(InvalidInput, match=f"mlflow experiments restore --experiment-id {number}"):
-        sync.main(["out"])
+        sync(["out"])
 
 
 @pytest.mark.parametrize("name", ["my%20runs", "what? #1"])

@@ -11,19 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from torch import Tensor, nn
 
-from runner.api.device_config import device_named
+import runner
 from runner.api.torch_settings import TorchSettings
 from runner.checks.reference import Reference
 from runner.data import BatchSource
 from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
 from runner.devices.profiling import Profile
-from runner.errors import InvalidInput
+from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.executables import model_exec
 from runner.executables.manifest import Manifest, ModelFacts, Randomness
 from runner.executables.model_exec import ExecutableFile
+from runner.host.imports import instantiate
+from runner.protocol.job import DeviceSettings, Plugin
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors, assign, snapshot
 from runner.storage.weights import WeightsFile
@@ -32,7 +35,7 @@ from runner.storage.weights import WeightsFile
 class Compiled:
     """One step on a device. Given an optimizer, each call trains. It is a context manager that closes it."""
 
-    profile: Profile | None = None  # of three steps on the sample, if `compile` was asked for one
+    profile: Profile | None = None  # measured over three steps, if `compile` was given profile=True
 
     def __init__(self, device: Device, step: Step, manifest: Manifest, folder: Path, own: TorchSettings) -> None:
         self._own = own
@@ -61,7 +64,7 @@ class Compiled:
         executable.write_state(State(snapshot(self._step.weights()), step=executable.read_state().step))
 
     def save(self, path: str | Path, *, weights: bool = True) -> None:
-        """With `weights`, the file holds the state as it is now, the optimizer's too, and is enough alone."""
+        """With `weights`, the file holds the state as it is now, the optimizer's too, and needs no model."""
         features.require(self._device, self._manifest.device.name, ["executables"])
         model_exec.save(Path(path).expanduser(), self._live(), self._step, self._manifest, weights=weights)
 
@@ -104,10 +107,8 @@ def compile(  # noqa: A001
         reference = Reference(step)
         plugin, found = device_named(device, device_keys, profile=profile)
         features.require(found, device, features.needed_by(step))
-        facts, randomness = (
-            model_exec.device_facts(plugin, found),
-            Randomness(reference.is_random, reference.stays_random),
-        )
+        facts = model_exec.device_facts(plugin, found)
+        randomness = Randomness(reference.is_random, reference.stays_random)
         manifest = model_exec.manifest_of(step, facts, ModelFacts(type(module).__name__), randomness)
         found.open()
         compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
@@ -168,3 +169,29 @@ def _on_host(tensors: Mapping[str, Tensor]) -> Tensors:
 def _release(device: Device, folder: Path) -> None:
     device.close()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+FOLDER = next(folder for root in runner.__path__ if (folder := Path(root, "conf", "device")).is_dir())
+SETTINGS = ("index", "precision", "options", "exporter", "threads")
+NOT_FOR_THE_CLASS = ("_types_", "python", "activate", "env", "stand_in", "allow_fallback", "exclusive", "warm")
+
+
+def device_named(name: str, keys: Mapping[str, Any], *, profile: bool = False) -> tuple[Plugin, Device]:
+    if name not in (names := [file.stem for file in FOLDER.glob("*.yaml")]):
+        raise InvalidInput(f"there is no device {name!r}. {suggest(str(name), names)}")
+    own = {key: value for key, value in _read(name).items() if key not in NOT_FOR_THE_CLASS}
+    target = own.pop("_target_")
+    for key in keys.keys() - {*own, *SETTINGS}:
+        raise InvalidInput(f"the device {name} has no key {key!r}. {suggest(key, [*own, *SETTINGS])}")
+    own.update(keys)
+    settings = DeviceSettings(**{key: own.pop(key) for key in SETTINGS if key in own}, profile=profile)
+    if settings.exporter not in ("fx2onnx", "legacy"):
+        raise InvalidInput(f"there is no exporter {settings.exporter!r}; there are fx2onnx and legacy")
+    plugin = Plugin(name, target, own)
+    return plugin, instantiate(plugin, Device, settings, missing_package=DeviceUnavailable)
+
+
+def _read(name: str) -> dict[str, Any]:
+    own = yaml.safe_load((FOLDER / f"{name}.yaml").read_text(encoding="utf-8"))
+    bases = [_read(base) for base in own.pop("defaults", []) if base != "_self_"]
+    return {key: value for keys in (*bases, own) for key, value in keys.items()}

@@ -35,14 +35,14 @@ _SETTINGS: list[Setting] = [
 
 
 class TorchSettings:
-    """Those of one compiled step."""
+    """The settings that one compiled step runs under."""
 
     def __init__(self) -> None:
         self._changed: dict[Setting, Any] = {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """What the block changes holds again in the next block, and not between them. Generators are put back."""
+        """A change made in one block applies to later blocks, but never outside. Random generators are restored."""
         callers = _read()
         with torch.random.fork_rng(devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())):
             _write(self._changed)

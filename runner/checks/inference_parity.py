@@ -29,7 +29,7 @@ class InferenceParity:
         self.failed_batch: Tensors | None = None  # the first
 
     def add(self, batch: Tensors, outputs: Tensors, names: dict[int, str]) -> Tensors:
-        """Compare one batch, and return the reference's outputs. `names` has the logits' rows but for padding."""
+        """Compare one batch, and return the reference's outputs. `names` has each row that is not padding."""
         self._batches += 1
         reference, before = self._reference, self._buffers()
         expected, after = reference.run(batch), self._buffers()
@@ -66,7 +66,7 @@ class InferenceParity:
         return expected
 
     def add_buffers(self, executable: Executable) -> None:
-        """After the batches. If either side has changed a buffer, both start again and take two steps."""
+        """Call after the last batch. If either side has changed a buffer, both restart and two steps are compared."""
         step = self._reference.step
         initial = snapshot(dict(step.model.named_buffers()))
         if not initial:

@@ -1,21 +1,29 @@
-"""What the checks share that compile a program of their own: what they are given, and how they name wrong layers."""
+"""What the checks share that compile a program of their own: their input, reading gradients, and naming wrong layers.
+
+A device shows gradients only through its update. So a step whose gradients are needed gets plain SGD.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Callable, ContextManager
+from typing import Callable, ContextManager, Iterator
+
+import torch
 
 from runner.checks.judging import Finding, Rules, worst_first
+from runner.checks.rounding import Format
+from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
-from runner.step import Step
+from runner.protocol.optimizer import Optimizer, Schedule
+from runner.step import State, Step, Tensors
 
 OUTSIDE = "(loss)"  # in place of a module's name: the code around a classifier
 
 
 # Compiles a step that is derived from the job's, and frees it after the block. It takes a name for the program, and
-# a text that tells it from any other of that name.
+# a text that distinguishes it from others of that name in the cache.
 Compile = Callable[[Step, str, str], ContextManager[Executable]]
 
 
@@ -25,7 +33,7 @@ class CheckInput:
     compile: Compile
     rules: Rules
     is_random: bool  # the model draws random numbers
-    loss_alone: bool  # Device.trains_with_loss_alone
+    loss_only: bool  # Device.trains_with_loss_alone
     can_reset: bool  # the optimizer's state can be read and set
     executable: Executable | None = None  # the job's own program
     matched: bool = False  # all comparisons so far have passed
@@ -37,11 +45,42 @@ def name_wrong_layers(step: Step, finding: Finding) -> Finding:
     check, modules = finding.check, dict(step.model.named_modules())
     if check.passed is not False:
         return finding
-    complaints: dict[str, str] = {}
+    reasons: dict[str, str] = {}
     for each in worst_first([each for each in finding.comparisons if not each.passed]):
         name = each.subject.module
         layer = "the loss" if name == OUTSIDE else f"{name or 'the model'} ({type(modules[name]).__name__})"
-        complaints.setdefault(f"{layer} {each.subject.phase}", each.complaint())
-    first, *others = (f"{layer}: {complaint}" for layer, complaint in complaints.items())
-    reason = first + (f"; also wrong: {listing(list(complaints)[1:], shown=3)}" if others else "")
+        reasons.setdefault(f"{layer} {each.subject.phase}", each.complaint())
+    first, *others = (f"{layer}: {complaint}" for layer, complaint in reasons.items())
+    reason = first + (f"; also wrong: {listing(list(reasons)[1:], shown=3)}" if others else "")
     return dataclasses.replace(finding, check=dataclasses.replace(check, reason=reason, notes=[*others, *check.notes]))
+
+
+# A power of two, so that the product is exact, and so large that the weight's old value hardly disturbs it.
+RATE, HALF_RATE = 2.0**20, 2.0**6
+
+
+@dataclass(frozen=True)
+class Reading:
+    outputs: Tensors
+    gradients: Tensors  # of the parameters that the device can read back
+    buffers: Tensors  # after the step
+
+
+def with_plain_sgd(step: Step, number_format: Format) -> Step:
+    if not step.training:
+        return step
+    rate = HALF_RATE if number_format.name == "fp16" else RATE  # which would overflow
+    return dataclasses.replace(step, optimizer=Optimizer("sgd", rate), schedule=Schedule(rate))
+
+
+def read_steps(executable: Executable, step: Step, *, randomness: bool = False) -> Iterator[Reading]:
+    """Yields one reading for each step, always from the initial weights. `step` must come from `with_plain_sgd`."""
+    initial, trainable = {name: x.detach() for name, x in step.weights().items()}, step.trainable()
+    buffers, rate = [name for name, _ in step.model.named_buffers()], step.schedule.peak
+    while True:
+        [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=randomness)
+        after = executable.read_state() if trainable or buffers else State({})
+        moved = {name: x.to(torch.promote_types(x.dtype, torch.float32)) for name, x in after.weights.items()}
+        gradients = {name: moved[name].sub_(initial[name]).div_(-rate) for name in moved if name in trainable}
+        yield Reading(outcome.outputs, gradients, {name: after.weights[name] for name in buffers if name in moved})
+        executable.write_state(State({name: initial[name] for name in moved}, step=after.step))

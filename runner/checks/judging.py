@@ -40,8 +40,8 @@ FLOORS: dict[Kind, Errors] = {
 }
 FORMAT_FLOOR_MULTIPLES = Errors(1, 1, 4)
 NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies more between reruns than a norm does
-BLIND = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
-BLIND_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
+UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
+UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
 
 _PHRASES: dict[Kind, str] = {
@@ -172,7 +172,7 @@ def compare(
     `reruns` yields the reference's tensors in the device's arithmetic. A limit grows with the largest error of any
     rerun, and never depends on the device's tensors. So drawing reruns only while some tensor is beyond its limit gives
     the verdict of drawing them all. `always_rerun` draws the first for every tensor, to learn each one's limit.
-    None stands for a device held against itself, whose noise cannot be measured apart from its faults.
+    None means that a device is compared with itself, so its noise cannot be separated from its faults.
     """
     measured, exact = {}, set()
     for subject in expected:
@@ -221,12 +221,12 @@ def _limited(
     """`noise.l2` is a distance. A tensor smaller than `negligible` only has to be as small on the device."""
     size, underflow = measured.size, rules.format.smallest
     unresolved = resolution.norm + underflow * math.sqrt(math.prod(measured.shape))
-    if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces the limits of the whole step alone
+    if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces only parity's limits
         allowed = rules.tolerance * size + unresolved
         return Comparison(subject, measured, max(allowed, negligible * (size < negligible)), judged=size > 0, when=when)
     allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved
-    if allowed >= BLIND * size or size < negligible:
-        allowed = max(BLIND_MULTIPLE * allowed, negligible * (size < negligible))
+    if allowed >= UNJUDGED_LIMIT * size or size < negligible:
+        allowed = max(UNJUDGED_MULTIPLE * allowed, negligible * (size < negligible))
         return Comparison(subject, measured, allowed, judged=False, when=when)
     scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
     element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
@@ -237,11 +237,9 @@ def _limited(
 def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
     """It passes if no tensor is beyond its limit and any could be judged. The others are listed."""
     judged = [each for each in comparisons if each.judged]
-    # What is zero on both sides, such as the change of a frozen weight, is no loss.
+    # A tensor that should be zero, such as the change of a frozen weight, is not listed as unjudged.
     unjudged = {each.subject for each in comparisons if each.measured.size} - {each.subject for each in judged}
-    notes = (
-        [] if rules.tolerance is None else [f"the limit is mode.tolerance={rules.tolerance:g}, not the measured one"]
-    )
+    notes = [] if rules.tolerance is None else [f"the limit is mode.tolerance={rules.tolerance:g}, not a measured one"]
     if judged and unjudged:
         notes.append(f"too small to judge beside rounding to {rules.format.name}: {listing(unjudged, shown=2)}")
 
@@ -252,7 +250,7 @@ def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
         named = max(judged, key=lambda each: each.severities.l2)
         reason = f"nearest its limit: {named.subject}{named.when}"
     else:
-        return Finding(Check(None, reason=_why_blind(unjudged, rules.format), notes=notes), comparisons)
+        return Finding(Check(None, reason=_why_unjudged(unjudged, rules.format), notes=notes), comparisons)
     measure_shown = next((number for number, each in enumerate(named.severities) if each > 1), 0)
     check = Check(not failures, named.errors[measure_shown], named.limits[measure_shown], reason, notes)
     return Finding(_with_extremes(check, judged), comparisons)
@@ -267,9 +265,8 @@ def _with_extremes(check: Check, judged: Sequence[Comparison]) -> Check:
         return check
     largest = max(math.inf if math.isnan(each.errors.l2) else each.errors.l2 for each in judged)
     limits = [each.limits.l2 for each in judged]
-    return dataclasses.replace(
-        check, largest_error=largest, widest_limit=max(limits), median_limit=statistics.median(limits)
-    )
+    widest, median = max(limits), statistics.median(limits)
+    return dataclasses.replace(check, largest_error=largest, widest_limit=widest, median_limit=median)
 
 
 def _median_size(measured: Mapping[Subject, Measurement], kind: str) -> float:
@@ -277,7 +274,7 @@ def _median_size(measured: Mapping[Subject, Measurement], kind: str) -> float:
     return statistics.median(sizes or [0.0])
 
 
-def _why_blind(unjudged: set[Subject], number_format: Format) -> str:
+def _why_unjudged(unjudged: set[Subject], number_format: Format) -> str:
     if not unjudged:
         return "the reference's outputs are all zero, so a match would show nothing"
     advice = "a larger batch_size or trained weights" if number_format.name == "fp32" else "device.precision=fp32"

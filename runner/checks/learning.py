@@ -1,16 +1,59 @@
-"""`loss_decreased` and `accuracy`: whether training achieved anything."""
+"""The checks of a whole training run: `loss_curve`, `loss_decreased` and `accuracy`."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
-from typing import Sequence
+from typing import Callable, Iterable, Sequence
 
+import torch
+
+from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
+from runner.checks.reference import Reference
+from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import State, Tensors
+
+CURVE = Subject("curve", "loss")
+
+
+def compare_curves(
+    executable: Executable,
+    reference: Reference,
+    rules: Rules,
+    source: BatchSource,
+    steps: int,
+    progress: Callable[[str, int, int], None],
+) -> tuple[Finding, dict[str, list[float]]]:
+    """Train the device and the reference independently, from the step's weights and with randomness off."""
+
+    def collect(side: str, losses: Iterable[torch.Tensor]) -> list[float]:
+        curve: list[float] = []
+        for loss in losses:
+            curve.append(float(loss))
+            progress(f"Training {side} for comparison", len(curve), steps)
+        return curve
+
+    def train_reference(rounding: Rounding | None = None) -> list[float]:
+        reference.write_state(reference.step.initial_state())
+        batches, rate = enumerate(itertools.islice(source.open(), steps)), reference.step.schedule.rate
+        return collect("eager PyTorch", (reference.run(batch, rate(n), rounding)["loss"] for n, batch in batches))
+
+    with executable.restoring_state():
+        outcomes = executable.run(source, steps, randomness=False)
+        curves = {"device": collect("the device", (outcome.outputs["loss"] for outcome in outcomes))}
+    curves["reference"] = train_reference()
+    reruns = (_observe(train_reference(rounding)) for rounding in roundings(rules.format))
+    return conclude(compare(_observe(curves["device"]), _observe(curves["reference"]), reruns, rules), rules), curves
+
+
+def _observe(losses: list[float]) -> Observed:
+    return {CURVE: lambda: torch.tensor(losses, dtype=torch.float64)}
+
 
 SMALLEST_FALL = 1e-3  # of the loss: far above rounding, far below any learning
 RANDOM_REPEATS = 16
@@ -45,9 +88,7 @@ def loss_decreased(before: Sequence[float], after: Sequence[float], losses: Sequ
     limit = max(SMALLEST_FALL * abs(start), STANDARD_ERRORS * spread)
     if start - end > limit:
         return Check(True, start - end, limit, f"the loss fell from {start:.4g} to {end:.4g}")
-    return Check(
-        False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, which is no fall beyond noise"
-    )
+    return Check(False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, so it did not clearly fall")
 
 
 def accuracy(top1: float, minimum: float) -> Check:

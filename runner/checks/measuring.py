@@ -64,7 +64,7 @@ def measure(actual: Tensor, expected: Tensor) -> Measurement:
 
 
 def norm(x: Tensor) -> float:
-    """Of the finite elements."""
+    """The L2 norm of the finite elements."""
     return float(_flat(x).double().nan_to_num(0.0, 0.0, 0.0).norm())
 
 

@@ -1,4 +1,4 @@
-"""Eager PyTorch on a copy of the model: what every device is held against."""
+"""The reference: eager PyTorch on a copy of the model. Every device is compared with it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Reference:
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
-        """A run with rounding repeats the last one without, so it finds the model's own counters as that one did."""
+        """A run with rounding repeats the last exact run, so the model's Python counters are first reset to match."""
         executable = self._executable
         if rounding is None:
             self._attributes = [(module, _numbers_in(module)) for module in executable.step.module.modules()]
@@ -71,7 +71,7 @@ class _Rounded(EagerExecutable):
 
 @contextmanager
 def on_the_host(module: nn.Module, arithmetic: ContextManager[Any]) -> Iterator[None]:
-    """For passes through `module` in one of the arithmetics of rounding.py."""
+    """Runs the block's passes through `module` in one of the arithmetics of rounding.py."""
     with _own_threads(), _decomposed(module, arithmetic):
         yield
 

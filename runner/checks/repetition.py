@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Iterator
 
@@ -19,19 +20,19 @@ from runner.step import State, Step, Tensors, lacks_optimizer_state
 
 
 @dataclass(frozen=True)
-class Taken:
+class StepResult:
     outputs: Tensors
     after: State
 
 
-def take_step(executable: Executable, step: Step, before: State, *, randomness: bool = False) -> Taken:
-    """On the sample, from `before`, which is the executable's state and is again afterwards."""
+def take_step(executable: Executable, step: Step, before: State, *, randomness: bool = False) -> StepResult:
+    """Take one step on the sample. `before` must be the executable's current state, and is restored afterwards."""
     schedule = Schedule(_rate(step, before))
     source = BatchSource.repeating(step.sample)
     *_, outcome = executable.run(source, step.device_iterations, schedule=schedule, randomness=randomness)
     after = executable.read_state() if step.training else State({})
     executable.write_state(before)
-    return Taken(outcome.outputs, after)
+    return StepResult(outcome.outputs, after)
 
 
 def repeatable(
@@ -40,19 +41,20 @@ def repeatable(
     """Also returns the step's outputs."""
     before = executable.read_state()
     first, second = (take_step(executable, step, before) for _ in range(2))
-    return agreement(step, before, first, second, rules.format, reference), first.outputs
+    return agreement(step, before, first, second, rules, reference), first.outputs
 
 
 def agreement(
-    step: Step, before: State, first: Taken, second: Taken, number_format: Format, reference: Reference | None = None
+    step: Step, before: State, first: StepResult, second: StepResult, rules: Rules, reference: Reference | None = None
 ) -> Finding:
-    """Within parity's limits, since sums on a parallel device may come in another order each time."""
+    """Compare two steps within parity's limits, since a parallel device may sum in another order each time."""
     ones, others = ({**taken.outputs, **taken.after.weights, **taken.after.slots} for taken in (first, second))
     if ones.keys() != others.keys():
         return Finding(Check(False, reason=f"only one of the two has {min(ones.keys() ^ others.keys())}"))
     if all(_same_bits(tensor, others[name]) for name, tensor in ones.items()):
         return Finding(Check(True, 0.0, reason="the same, bit for bit", largest_error=0.0))
-    view, rules, notes = StepView(step, before, first.after), Rules(number_format), []
+    view, number_format, notes = StepView(step, before, first.after), rules.format, []
+    rules = dataclasses.replace(rules, tolerance=None)
     actual, expected = (view.observe(taken.outputs, taken.after) for taken in (second, first))
     if not reference and number_format.is_narrow and step.training:
         expected = {subject: x for subject, x in expected.items() if subject.kind in ("output", "buffer")}
@@ -79,7 +81,7 @@ def _with_noise(
 
 
 def _rate(step: Step, before: State) -> float:
-    """Zero if the optimizer's state cannot be put back, since that would tell the second step from the first."""
+    """Zero if the optimizer's state cannot be restored, because the second step would then differ from the first."""
     return RATES[step.optimizer.name] if step.optimizer and not lacks_optimizer_state(before, step) else 0.0
 
 

@@ -24,7 +24,7 @@ class Format:
     bits: int  # of the mantissa, without the hidden bit
     floor: float = 0.0  # a relative error that a few roundings in one direction explain, as of a constant factor
     smallest: float = 0.0  # the least number above zero, where values of a model may fall below it
-    block: int = 1  # so many operands of a product share one exponent, and then have no hidden bit
+    block: int = 1  # this many operands of a product share one exponent, and have no hidden bit
 
     @property
     def is_narrow(self) -> bool:
@@ -49,7 +49,7 @@ _MOVES = ("clone", "copy", "cat", "stack", "_to_copy", "_unsafe_view", "_local_s
 
 
 def format_of(step: Step, arithmetic: Arithmetic) -> Format:
-    """The device's, or that of the model's own weights where it is coarser."""
+    """The device's format, or the format of the model's weights if that is coarser."""
     own = [HALF_TYPES[x.dtype] for x in step.model.parameters() if x.dtype in HALF_TYPES]
     return min([FORMATS[arithmetic], *own], key=lambda each: each.bits)
 
@@ -168,7 +168,7 @@ def _computes(func: Any) -> bool:
 
 @functools.lru_cache(None)
 def _sums(func: Any) -> bool:
-    """Or may. An elementwise operator is right to the last digit or two in its own type."""
+    """Whether the operator may add up many terms. An elementwise one is accurate enough in its own type."""
     takes_lists = any("List[Tensor]" in str(each.type) for each in func._schema.arguments)
     return _computes(func) and not (func._schema.is_mutable or takes_lists or torch.Tag.pointwise in func.tags)
 

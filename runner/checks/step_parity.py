@@ -29,9 +29,11 @@ class StepView:
 
     def __init__(self, step: Step, before: State, expected: State) -> None:
         self._step, self._before = step, before
-        self._emphasis = _emphasis(step, expected)
+        self._gradient_weights = _gradient_weights(step, expected)
         self.resolutions = {
-            self._subject(name): Resolution.of(tensor * self._emphasis[name] if name in self._emphasis else tensor)
+            self._subject(name): Resolution.of(
+                tensor * self._gradient_weights[name] if name in self._gradient_weights else tensor
+            )
             for name, tensor in expected.weights.items()
         }
 
@@ -48,7 +50,7 @@ class StepView:
 
     def _change(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         plain = _number(tensor) - _number(self._before.weights[name])
-        return plain * self._emphasis[name] if name in self._emphasis else plain
+        return plain * self._gradient_weights[name] if name in self._gradient_weights else plain
 
     def _subject(self, name: str) -> Subject:
         owner, _, attribute = name.rpartition(".")
@@ -61,7 +63,7 @@ def with_missing(outputs: Tensors, required: Iterable[str]) -> Tensors:
     return {**{key: torch.empty(0, 0, 0, 0, 0, 0) for key in required}, **outputs}
 
 
-def _emphasis(step: Step, state: State) -> Tensors:
+def _gradient_weights(step: Step, state: State) -> Tensors:
     """Adam moves a weight as far for a gradient that is only noise, so each change counts by its gradient's size."""
     second_moments = {name: state.slots.get(slot_name(name, "exp_avg_sq")) for name in step.trainable()}
     return {name: moment.sqrt() for name, moment in second_moments.items() if moment is not None and moment.any()}
@@ -71,17 +73,17 @@ def _number(x: torch.Tensor) -> torch.Tensor:
     return x if x.is_floating_point() or x.is_complex() else x.long()
 
 
-def training_parity(executable: Executable, reference: Reference, rules: Rules, *, loss_alone: bool = False) -> Finding:
+def training_parity(executable: Executable, reference: Reference, rules: Rules, *, loss_only: bool = False) -> Finding:
     """Leaves the executable as it found it, as far as its state can be written.
 
-    `loss_alone` says that the device returns no other output.
+    `loss_only` says that the device returns no other output.
     """
     step = reference.step
-    original, woken = _without_copies(executable.read_state(), step), zero_init_replacements(step)
-    executable.write_state(State(woken, step=original.step))
+    original, replacements = _sharing_memory(executable.read_state(), step), zero_init_replacements(step)
+    executable.write_state(State(replacements, step=original.step))
     reference.write_state(step.initial_state())
-    reference.write_state(State(woken))
-    comparisons = compare_steps(executable, reference, rules, loss_alone=loss_alone)
+    reference.write_state(State(replacements))
+    comparisons = compare_steps(executable, reference, rules, loss_only=loss_only)
     executable.write_state(original)
     whole = reference.live_state()
     unread = {*whole.weights, *whole.slots} - {*original.weights, *original.slots}
@@ -89,26 +91,26 @@ def training_parity(executable: Executable, reference: Reference, rules: Rules, 
     if finding.check.passed and unread.issuperset(step.trainable()):
         finding = dataclasses.replace(finding, check=Check.not_run("the device cannot read back any parameter"))
     notes = [f"the device cannot read back {listing(unread)}"] if unread else []
-    return finding.noting([*notes, *["the device returns no output but the loss"] * loss_alone])
+    return finding.noting([*notes, *["the device returns no output but the loss"] * loss_only])
 
 
 def compare_steps(
-    executable: Executable, reference: Reference, rules: Rules, *, loss_alone: bool = False
+    executable: Executable, reference: Reference, rules: Rules, *, loss_only: bool = False
 ) -> list[Comparison]:
     """It stops after a step that fails, since the next would start from wrong state."""
     comparisons: list[Comparison] = []
     for _ in range(STEPS):
         if all(each.passed for each in comparisons):
-            comparisons += _compare_step(executable, reference, rules, loss_alone)
+            comparisons += _compare_step(executable, reference, rules, loss_only)
     return comparisons
 
 
-def _compare_step(executable: Executable, reference: Reference, rules: Rules, loss_alone: bool) -> list[Comparison]:
+def _compare_step(executable: Executable, reference: Reference, rules: Rules, loss_only: bool) -> list[Comparison]:
     step = reference.step
     rate = RATES[step.optimizer.name] if step.optimizer else 0.0
     read = executable.read_state()
     # What the device cannot read back, the reference carries on by itself.
-    carried = _beyond(read, reference.live_state())
+    carried = _unread(read, reference.live_state())
     known_slots = {name: tensor for name, tensor in read.slots.items() if name in reference.live_state().slots}
     before = State({**read.weights, **carried.weights}, {**known_slots, **carried.slots}, read.step)
 
@@ -118,8 +120,8 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
 
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
     expected_outputs, expected_after = run_reference(None)
-    carried = _beyond(read, expected_after)
-    required = ["loss"] if loss_alone else expected_outputs.keys() - {GRADIENT_NORM}
+    carried = _unread(read, expected_after)
+    required = ["loss"] if loss_only else expected_outputs.keys() - {GRADIENT_NORM}
     view = StepView(step, before, expected_after)
     comparisons = compare(
         view.observe(with_missing(outcome.outputs, required), executable.read_state()),
@@ -134,15 +136,15 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
     return comparisons
 
 
-def _beyond(read: State, whole: State) -> State:
+def _unread(read: State, whole: State) -> State:
     """A copy of the tensors of `whole` that `read` lacks."""
     weights = {name: tensor for name, tensor in whole.weights.items() if name not in read.weights}
     slots = {name: tensor for name, tensor in whole.slots.items() if name not in read.slots}
     return State(snapshot(weights), snapshot(slots))
 
 
-def _without_copies(state: State, step: Step) -> State:
-    """The same values in next to no memory: as a rule they are the step's own weights, and slots of zeros."""
+def _sharing_memory(state: State, step: Step) -> State:
+    """The same values in almost no memory: usually they equal the step's own weights, and the slots are zero."""
     own = {name: tensor.detach() for name, tensor in step.weights().items()}
     weights = {name: own[name] if torch.equal(own[name], x) else x for name, x in state.weights.items()}
     slots = {name: x if x.any() else x.new_zeros(()).expand(x.shape) for name, x in state.slots.items()}

@@ -1,4 +1,4 @@
-"""`update`: the optimizer alone.
+"""`update`: tests the optimizer by itself.
 
 A second program has the model's parameters and the job's optimizer, but a loss whose gradients are its inputs. So no
 error of a forward or backward pass blurs the comparison, and each term of the update can be made to stand out.
@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.checks.gradients import one_pass, read_steps, with_plain_sgd
-from runner.checks.isolated import CheckInput
+from runner.checks.isolated import CheckInput, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rules, Subject, compare, conclude
 from runner.checks.step_parity import RATES
 from runner.data import BatchSource
@@ -33,7 +32,7 @@ class Stage(NamedTuple):
     when: str
     number: int
     schedule: Schedule
-    norm: float  # of the gradients, roughly. Zero leaves the weight decay alone
+    norm: float  # of the gradients, roughly. With zero, only the weight decay acts
 
 
 class GivenGradients(nn.Module):
@@ -47,7 +46,7 @@ class GivenGradients(nn.Module):
         gradients, terms = {}, []
         for p in (p for p in self.module.parameters() if p.requires_grad):
             kind = (*map(int, p.shape), p.dtype)
-            if kind not in gradients:  # one product serves all of a kind, which is quicker to trace
+            if kind not in gradients:  # parameters of one shape share a product, which is quicker to trace
                 gradients[kind] = _outer(p, rows, columns)
             terms.append((p * gradients[kind]).sum())
         return {"loss": sum(terms[1:], terms[0])}
@@ -56,7 +55,7 @@ class GivenGradients(nn.Module):
 def check(given: CheckInput) -> Finding:
     job_step, rules, can_reset = given.step, given.rules, given.can_reset
     step = dataclasses.replace(
-        one_pass(job_step),
+        job_step.one_pass(),
         module=GivenGradients(job_step.module),
         root=f"module.{job_step.root}".rstrip("."),
         sample=_seeded_factors(job_step, rules),
@@ -74,9 +73,7 @@ def check(given: CheckInput) -> Finding:
             again = conclude(_compare_stages(executable, step, stages, own, rules), rules)
         if again.check.passed:
             return again.noting(["the device computes other gradients than it is given; these are its own"])
-    return finding.noting(
-        [] if can_reset else ["the optimizer's state cannot be read or set, so the weights alone count"]
-    )
+    return finding.noting([] if can_reset else ["the optimizer's state cannot be read or set, so only weights count"])
 
 
 def _stages(step: Step, can_reset: bool) -> list[Stage]:

@@ -1,4 +1,4 @@
-"""Weights under which every part of an untrained model shows in its outputs.
+"""Weights with which every part of an untrained model affects its outputs.
 
 Initialisers set many scales to zero or nearly, which hides whole branches, and BatchNorm's initial statistics let
 activations fade until the outputs no longer depend on the input. A wrong device would pass on such a model.
@@ -11,28 +11,28 @@ import torch
 
 from runner.step import Step, Tensors, assign, snapshot
 
-DORMANT_BELOW = 0.01
-WOKEN_SIZE = 0.1
+NEAR_ZERO = 0.01
+REPLACEMENT_SIZE = 0.1
 
 
 def zero_init_replacements(step: Step) -> Tensors:
     """Seeded values for each parameter that is one tiny number throughout."""
     generator = np.random.RandomState(step.seed)
-    woken = {}
+    replacements = {}
     for name, parameter in step.model.named_parameters():
         values = parameter.detach().flatten()
-        if not (len(values) and abs(values[0]) < DORMANT_BELOW and (values == values[0]).all()):
+        if not (len(values) and abs(values[0]) < NEAR_ZERO and (values == values[0]).all()):
             continue
         if sum(length > 1 for length in parameter.shape) > 1:
-            drawn = generator.normal(0, min(WOKEN_SIZE, parameter[0].numel() ** -0.5), len(values))
+            drawn = generator.normal(0, min(REPLACEMENT_SIZE, parameter[0].numel() ** -0.5), len(values))
         else:
-            drawn = generator.uniform(WOKEN_SIZE / 2, WOKEN_SIZE * 2, len(values))
-        woken[name] = torch.tensor(drawn, dtype=parameter.dtype).reshape(parameter.shape)
-    return woken
+            drawn = generator.uniform(REPLACEMENT_SIZE / 2, REPLACEMENT_SIZE * 2, len(values))
+        replacements[name] = torch.tensor(drawn, dtype=parameter.dtype).reshape(parameter.shape)
+    return replacements
 
 
 def randomize_zero_init(step: Step) -> None:
-    """Wake the model's dormant parameters, and give its BatchNorm layers the statistics of the sample."""
+    """Give random values to parameters that start at zero, and the sample's statistics to BatchNorm layers."""
     assign(step.weights(), zero_init_replacements(step))
     calibrated = step.copy()
     for module in calibrated.module.modules():

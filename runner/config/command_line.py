@@ -29,17 +29,13 @@ from runner.protocol.job import GROUPS as JOB_GROUPS
 from runner.storage.files import read_text
 
 GROUPS = (*JOB_GROUPS, "experiment")
-LAUNCHERS = {
-    "joblib": "hydra-joblib-launcher",
-    "submitit_local": "hydra-submitit-launcher",
-    "submitit_slurm": "hydra-submitit-launcher",
-}
+LAUNCHERS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}  # with their plug-ins
 OPEN_ENDED = ("device.env", "device.options")
 MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra's own refuses UTF-16, and overlooks a header behind a byte order mark. Its registry wants the same name."""
+    """Hydra's class refuses UTF-16, and misses a header after a byte order mark. The registry needs the same name."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
@@ -105,7 +101,7 @@ def first_job(arguments: Arguments) -> Iterator[DictConfig]:
 
 
 def config_asks_for_sweep(argv: list[str]) -> bool:
-    """By `hydra.mode` in a YAML file."""
+    """Whether a YAML file sets `hydra.mode` to MULTIRUN."""
     arguments = parse([*argv, "--multirun"])
     if not (arguments.config_dir or any(each.startswith("hydra.searchpath") for each in arguments.overrides)):
         return False
@@ -117,8 +113,8 @@ def config_asks_for_sweep(argv: list[str]) -> bool:
 def explain(error: Exception, arguments: Arguments) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, typed = error.missing_cfg_file.rpartition("/")
-        if group == "hydra/launcher" and (package := LAUNCHERS.get(typed)):
-            return f"hydra/launcher={typed} is not installed: pip install {package}"
+        if group == "hydra/launcher" and typed in LAUNCHERS:
+            return f"hydra/launcher={typed} is not installed: pip install hydra-{LAUNCHERS[typed]}-launcher"
         return f"there is no {group} {typed!r}. {suggest(typed, error.options)}"
     if isinstance(error, OverrideParseException) and "=" not in error.override:
         return f"{error.override!r} is neither a command nor of the form key=value. Try --help."
@@ -134,9 +130,8 @@ def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
         return override
     names = key.lstrip("+").split(".")
     is_text = key.lstrip("+").startswith("device.env.") or names[-1] in TEXT_NAMES
-    if key.startswith(OPEN_ENDED) or (
-        names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)
-    ):
+    in_declared_dict = names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)
+    if key.startswith(OPEN_ENDED) or in_declared_dict:
         key = f"++{key}"
     try:
         [parsed] = OverridesParser.create().parse_overrides([override])
@@ -151,16 +146,11 @@ def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
 
 
 def _advice(key: str, arguments: Arguments) -> str:
-    # A sweep's first options stand for the others.
-    choices = [
-        override for override in arguments.overrides if override.partition("=")[0] in (*GROUPS, "hydra/launcher")
-    ]
+    # For a sweep, only the first option of each group is looked at.
+    choices = [each for each in arguments.overrides if each.partition("=")[0] in (*GROUPS, "hydra/launcher")]
     with first_job(dataclasses.replace(arguments, overrides=choices)) as first:
-        keys = {
-            k
-            for k in _keys(without_declarations(OmegaConf.to_container(first)))
-            if k.startswith("hydra.") == key.startswith("hydra.")
-        }
+        config = without_declarations(OmegaConf.to_container(first))
+        keys = {each for each in _keys(config) if each.startswith("hydra.") == key.startswith("hydra.")}
     if key in keys:
         return f"Not every {key.partition('.')[0]} of this sweep has it."
     return suggest(key, keys | set(GROUPS))

@@ -1,6 +1,6 @@
 """What a plug-in's YAML file declares: the types of its keys, and the libraries whose versions matter.
 
-The declarations are in YAML because the supervisor cannot import a plug-in's class. They are no part of a job's config.
+The declarations are in YAML because the supervisor cannot import a plug-in's class. They are not part of the config.
 """
 
 import re

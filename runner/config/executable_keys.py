@@ -17,7 +17,7 @@ from runner.config.declarations import DECLARATIONS, LIBRARIES
 from runner.config.schema import SharedModelKeys
 from runner.errors import InvalidInput
 from runner.executables import archive
-from runner.executables.manifest import Manifest, blaming_manifest
+from runner.executables.manifest import Manifest, reading_manifest
 
 ALWAYS_FREE = ("seed", "optimizer.lr", "optimizer.warmup", "model.pretrained")
 
@@ -32,7 +32,7 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
         return composed, run
     path, typed = Path(str(composed.executable)).expanduser(), typed_keys(run)
     manifest = Manifest.of(archive.read_manifest(path), path)
-    with blaming_manifest(path):
+    with reading_manifest(path):
         TypeAdapter(Manifest).validate_json(json.dumps(dataclasses.asdict(manifest)), strict=True)
         groups, settings = _groups(manifest), _settings(manifest)
         free = {*ALWAYS_FREE, *(f"device.{key}" for key in manifest.device.run_time_keys)}
@@ -44,20 +44,15 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
     if "model" not in typed:
         own = {key: value for key, value in config.model.items_ex(resolve=False) if f"model.{key}" in typed}
         shared = {key: config.model[key] for key in (*SharedModelKeys.model_fields, LIBRARIES) if key in config.model}
-        config.model = {
-            "_target_": "",
-            **shared,
-            **({} if manifest.model.choice else {"name": manifest.model.name}),
-            **own,
-        }
+        name = {} if manifest.model.choice else {"name": manifest.model.name}
+        config.model = {"_target_": "", **shared, **name, **own}
         run.runtime.choices["model"] = manifest.model.choice or "custom"
     else:
-        # The code that is imported is the user's choice. Another option of the group must come to the same model.
+        # Only the user chooses which code is imported. If they chose another option, it must give the same model.
         chosen = run.runtime.choices["model"]
         code = {"model._target_", *["model.factory"] * (chosen != "custom")}
-        typed |= {
-            key for key in settings if key in code or (key.startswith("model.") and chosen != manifest.model.choice)
-        }
+        is_another = chosen != manifest.model.choice
+        typed |= {key for key in settings if key in code or (is_another and key.startswith("model."))}
     for key, stored in settings.items():
         if not any(name == key or name.startswith(f"{key}.") for name in typed):
             OmegaConf.update(config, key, _as_text(stored), merge=False, force_add=True)

@@ -22,21 +22,13 @@ from runner.config import schema
 from runner.config.declarations import without_declarations
 from runner.config.executable_keys import typed_keys
 from runner.errors import InvalidInput, describe, suggest
-from runner.protocol.job import (
-    DEFAULT_BATCH_SIZE,
-    DEVICE_MODES,
-    GROUPS,
-    LEGACY_EXPORTER_VARIABLE,
-    DeviceSettings,
-    Fp8,
-    Job,
-    Plugin,
-    WeightsSource,
-)
+from runner.protocol import job as protocol
+from runner.protocol.job import Job, Plugin
 from runner.protocol.result import decisive_settings
 
 OmegaConf.register_new_resolver(
-    "runner.default_exporter", lambda: "legacy" if os.environ.get(LEGACY_EXPORTER_VARIABLE) == "1" else "fx2onnx"
+    "runner.default_exporter",
+    lambda: "legacy" if os.environ.get(protocol.LEGACY_EXPORTER_VARIABLE) == "1" else "fx2onnx",
 )
 OmegaConf.register_new_resolver(
     "runner.default_cache", lambda: str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner"))
@@ -75,7 +67,7 @@ class Plan:
     job: Job
     launch: Launch
     resolved: dict[str, Any]  # the config, with the option chosen for each group
-    board: str | None  # on which jobs take turns
+    board: str | None  # names the lock of a device that runs one job at a time
     path_keys: list[str]  # that plug-ins declare
 
 
@@ -85,13 +77,13 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     resolved = _resolve(composed)
     config, choices = schema.validate(_without_helpers(resolved, composed, run)), run.runtime.choices
     device, model = config.device, config.model
-    # Someone who has set up an environment for the device, or brings its program, or checks it, wants the device.
-    wants_device = device.python or device.activate or config.executable or config.mode.name in DEVICE_MODES
+    # No stand-in is used if the user has set up the device's environment, gives an executable, or tests the device.
+    wants_device = device.python or device.activate or config.executable or config.mode.name in protocol.DEVICE_MODES
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
     has_model = not config.executable or "model" in typed_keys(run)
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
-        settings=DeviceSettings(
+        settings=protocol.DeviceSettings(
             index=device.index,
             precision=device.precision,
             options=device.options,
@@ -104,8 +96,8 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,
         model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
-        weights=WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
-        fp8=Fp8(model.scale_metric, model.scale) if model.fp8 else None,
+        weights=protocol.WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
+        fp8=protocol.Fp8(model.scale_metric, model.scale) if model.fp8 else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
         data_workers=config.data.workers,
         mode=config.mode,
@@ -120,7 +112,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         cache_limit_gb=config.cache_limit_gb,
         locate=config.locate,
         skip_damaged=config.data.on_error == "skip",
-        chose_batch_size="batch_size" in typed_keys(run) or config.batch_size != DEFAULT_BATCH_SIZE,
+        chose_batch_size="batch_size" in typed_keys(run) or config.batch_size != protocol.DEFAULT_BATCH_SIZE,
         env=device.env,
         libraries=[name for group in (device, model, config.data) for name in group.declared_libraries],
     )
@@ -133,19 +125,19 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
 
 
 def _without_helpers(resolved: dict[str, Any], composed: DictConfig, run: HydraConf) -> dict[str, Any]:
-    """A key of the user's own is there to be interpolated. One that nothing refers to is likely a mistyped one."""
+    """Drop the user's own top-level keys that are interpolated elsewhere. Any other is refused as a likely typo."""
     text = "".join(OmegaConf.to_yaml(part) for part in (composed, run))
     helpers = set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)\s*[.\[,}]", text)) - schema.Config.model_fields.keys()
     return {key: value for key, value in resolved.items() if key not in helpers}
 
 
 def default_launch(first: DictConfig) -> Launch:
-    """In the main environment, and so that its warm parent is likely to serve the job `first` too."""
+    """A worker in the main environment, set up so that the job `first` can probably share its warm parent."""
     return Launch(env=_exporter_switch(first.mode.exporter), import_paths=import_paths(first.hydra), warm=True)
 
 
 def _exporter_switch(exporter: str) -> dict[str, str | None]:
-    return {LEGACY_EXPORTER_VARIABLE: "1" if exporter == "legacy" else None}
+    return {protocol.LEGACY_EXPORTER_VARIABLE: "1" if exporter == "legacy" else None}
 
 
 def import_paths(run: HydraConf) -> tuple[str, ...]:
@@ -153,7 +145,7 @@ def import_paths(run: HydraConf) -> tuple[str, ...]:
 
 
 def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, Any]:
-    """As far as it resolves, so that an invalid job can be named too."""
+    """The config, resolved as far as possible, so that an invalid job can be named too."""
 
     def plain(key: Any) -> Any:
         try:
@@ -162,10 +154,8 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, 
         except OmegaConfBaseException:
             return cast(dict[str, Any], OmegaConf.to_container(composed))[key]
 
-    return {
-        "choice": _chosen(choices),
-        **{str(key): without_declarations(plain(key)) for key in composed if key != "hydra"},
-    }
+    values = {str(key): without_declarations(plain(key)) for key in composed if key != "hydra"}
+    return {"choice": _chosen(choices), **values}
 
 
 def _job_folder(root: DictConfig) -> str:
@@ -174,13 +164,13 @@ def _job_folder(root: DictConfig) -> str:
     digest = hashlib.sha256(json.dumps(decisive_settings(config), sort_keys=True).encode()).hexdigest()
     chosen = config["choice"]
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
-    if config.get("executable"):  # which knows the rest
+    if config.get("executable"):  # the file determines the model, mode and device
         name = Path(str(config["executable"])).stem
     return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"
 
 
 def _chosen(choices: Mapping[str, str]) -> dict[str, str]:
-    return {group: choices[group] for group in GROUPS}
+    return {group: choices[group] for group in protocol.GROUPS}
 
 
 @functools.cache
@@ -202,11 +192,7 @@ def _stand_in(name: str) -> Plugin:
     try:
         device = hydra.compose("config", [f"device='{name}'"]).device
     except MissingConfigException as error:
-        raise InvalidInput(
-            f"device.stand_in: there is no device {name!r}. {suggest(name, error.options or [])}"
-        ) from None
-    return (
-        schema.with_declared_keys("device", values := _resolve(device))
-        .model_validate(values)
-        .plugin(name, schema.SharedDeviceKeys)
-    )
+        advice = suggest(name, error.options or [])
+        raise InvalidInput(f"device.stand_in: there is no device {name!r}. {advice}") from None
+    values = _resolve(device)
+    return schema.with_declared_keys("device", values).model_validate(values).plugin(name, schema.SharedDeviceKeys)

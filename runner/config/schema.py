@@ -5,19 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    create_model,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from runner.config.declarations import TYPES, AbsolutePath, ExistingPath, KeyType
 from runner.errors import InvalidInput, suggest
@@ -39,11 +28,9 @@ LIMITS = {
 # The last part of the names of keys that hold a path or text, Hydra's `dir` among them.
 TEXT_NAMES = {"known_failures", "executable", "cache_dir", "path", "checkpoint", "resume", "python", "activate", "dir"}
 PLUGIN_GROUPS = ("device", "model", "data")
-_KEY_TYPES = TypeAdapter(dict[str, KeyType])
+_KEY_TYPES = pydantic.TypeAdapter(dict[str, KeyType])
 
-EnvironmentValue = Annotated[
-    str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)
-]
+EnvironmentValue = Annotated[str, pydantic.BeforeValidator(lambda x: str(x).lower() if isinstance(x, bool) else x)]
 
 
 class _PluginConfig(BaseModel):
@@ -97,8 +84,8 @@ class DataConfig(SharedDataKeys):
     path: ExistingPath | None = None
 
 
-class Handling(BaseModel):
-    """How a job is recorded, and what a sweep does with it. These hold for an invalid job too."""
+class RunPolicy(BaseModel):
+    """How a job is recorded, and what a sweep does with it. These apply to an invalid job too."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -108,7 +95,7 @@ class Handling(BaseModel):
     known_failures: str | None = None
 
 
-class Config(Handling):
+class Config(RunPolicy):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     device: SharedDeviceKeys
@@ -172,7 +159,7 @@ class Config(Handling):
 
 def validate(values: Any) -> Config:
     groups: dict[str, Any] = {group: (with_declared_keys(group, values.get(group)), ...) for group in PLUGIN_GROUPS}
-    config = _parsed(create_model("Config", __base__=Config, **groups), values)
+    config = _parsed(pydantic.create_model("Config", __base__=Config, **groups), values)
     limits = LIMITS | {key: kind.limit for key, kind in config.declared_types().items() if kind.limit}
     given = dict(flattened(values))
     for key, value in flattened(config.model_dump()):
@@ -187,25 +174,25 @@ def with_declared_keys(group: str, values: Any) -> Any:
     """The group's class, with a field for each key that the chosen option declares."""
     try:
         declared = _KEY_TYPES.validate_python(values.get(TYPES, {}) if isinstance(values, dict) else {})
-    except ValidationError as invalid:
-        raise InvalidInput(f"{group}.{TYPES}.{_complaint(invalid.errors()[0])}") from invalid
+    except pydantic.ValidationError as invalid:
+        raise InvalidInput(f"{group}.{TYPES}.{_error_message(invalid.errors()[0])}") from invalid
     fields: dict[str, Any] = {name: (kind.annotation(), None) for name, kind in declared.items()}
     shared: Any = Config.model_fields[group].annotation
-    return create_model(group, __base__=shared, **fields) if fields else shared
+    return pydantic.create_model(group, __base__=shared, **fields) if fields else shared
 
 
-def validate_handling(values: Mapping[str, Any]) -> Handling:
-    return _parsed(Handling, {key: values[key] for key in Handling.model_fields if key in values})
+def validate_policy(values: Mapping[str, Any]) -> RunPolicy:
+    return _parsed(RunPolicy, {key: values[key] for key in RunPolicy.model_fields if key in values})
 
 
 def _parsed(kind: type[T], values: Any) -> T:
     try:
         return kind.model_validate(values)
-    except ValidationError as invalid:
-        raise InvalidInput("; ".join(map(_complaint, invalid.errors()))) from invalid
+    except pydantic.ValidationError as invalid:
+        raise InvalidInput("; ".join(map(_error_message, invalid.errors()))) from invalid
 
 
-def _complaint(error: Any) -> str:
+def _error_message(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
     if key == "experiment":
         return "an experiment's file must have `# @package _global_` as its first line"

@@ -1,4 +1,4 @@
-"""The plug-in type of a device. Modes and checks know devices through this file alone."""
+"""The plug-in type of a device. Modes and checks use devices only through this file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Feature = Literal[
     "device_iterations",
     "resume",  # the optimizer's state can be read and written
     "recompute",  # torch.utils.checkpoint saves memory
-    "fp8",  # it computes the emulation in runner/fp8.py exactly, custom gradients included
+    "fp8",  # it computes the emulation in runner/workload/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
     "executables",  # Executable.save and Device.load
     "profile",  # Executable.profile
@@ -72,7 +72,7 @@ class Executable(ABC):
         """Between runs: set the step number and the tensors that `state` holds. The others keep their values."""
 
     def save(self, folder: Path, *, alone: bool) -> None:
-        """Write what `Device.load` needs, but for the state. `alone`: it may be loaded without the model's code."""
+        """Write what `Device.load` needs, except the state. `alone`: it may be loaded without the model's code."""
         raise NotImplementedError
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
@@ -80,7 +80,7 @@ class Executable(ABC):
         raise NotImplementedError
 
     def operators(self) -> list[Span]:
-        """Those of the program, without times, if the device knows where they come from."""
+        """The program's operators, without times, if the device knows where they come from."""
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -119,7 +119,7 @@ class HostDriven(Executable):
 class Device(ABC):
     """Built from the shared settings and the keys of its YAML file.
 
-    The constructor raises DeviceUnavailable if the device cannot be used. Only `open` takes hold of it.
+    The constructor raises DeviceUnavailable if the device cannot be used. It must not acquire it: `open` does.
     """
 
     arithmetic: Arithmetic = "fp32"
@@ -139,14 +139,14 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, step: Step, folder: Path) -> Executable:
-        """The step's module is the device's to keep or alter. `folder`, new and empty, is for the compiler's files."""
+        """The device may keep or change the step's module. `folder` is new and empty, for the compiler's files."""
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
         """As `compile`, from the files that `Executable.save` wrote into `saved`. The weights are the step's."""
         raise NotImplementedError
 
     def compiled_in(self, step: Step) -> Any:
-        """For the cache's key, as JSON: what a program holds beyond its operators. By default, all that it might."""
+        """The values that are compiled into a program, as JSON, for the cache's key. The default assumes all are."""
         return [fingerprint({name: x.detach() for name, x in step.weights().items()}), step.seed, vars(step.schedule)]
 
     def close(self) -> None:  # noqa: B027

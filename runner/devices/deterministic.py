@@ -22,10 +22,10 @@ from runner.step import Step
 
 def without_randomness(step: Step) -> Step:
     """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
-    calm = step.copy()
-    calm.module.forward = functools.partial(_call_with_means, calm.module.forward)
-    _zero_dropouts(calm.module)
-    return calm
+    deterministic = step.copy()
+    deterministic.module.forward = functools.partial(_call_with_means, deterministic.module.forward)
+    _zero_dropouts(deterministic.module)
+    return deterministic
 
 
 def generator_states() -> tuple[bytes, ...]:
@@ -34,7 +34,7 @@ def generator_states() -> tuple[bytes, ...]:
 
 
 def _call_with_means(forward: Callable[..., Any], **batch: Tensor) -> Any:
-    with _Means():
+    with _MeanOfDraws():
         return forward(**batch)
 
 
@@ -48,17 +48,17 @@ def _zero_dropouts(module: nn.Module) -> dict[nn.Dropout, float]:
 
 @contextmanager
 def switched_off(module: nn.Module) -> Iterator[None]:
-    """The same for the module itself, within the block."""
+    """Like `without_randomness`, but for the module itself and only within the block."""
     probabilities = _zero_dropouts(module)
     try:
-        with _Means():
+        with _MeanOfDraws():
             yield
     finally:
         for dropout, probability in probabilities.items():
             dropout.p = probability
 
 
-class _Means(TorchFunctionMode):
+class _MeanOfDraws(TorchFunctionMode):
     """Works on Python calls, above the level at which any vendor traces."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from runner.data import BatchSource
 from runner.devices.base import Arithmetic, Device, HostDriven, Span
-from runner.devices.eager_profile import Stopwatch
+from runner.devices.profiling import OperatorTimer
 from runner.errors import DeviceUnavailable, InvalidInput
 from runner.protocol.job import DeviceSettings
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
@@ -96,7 +96,7 @@ class EagerExecutable(HostDriven):
             return self.forward(**inputs)
 
     def _gradients(self, batch: Tensors) -> Tensors:
-        """Takes the part of each replica in turn, the first one last, since its buffers are those that count."""
+        """Computes each replica's share in turn. The first replica runs last, because its buffers are the ones kept."""
         buffers = snapshot(dict(self.step.model.named_buffers())) if self.step.replicas > 1 else {}
         outputs: list[Tensors] = []
         for replica in reversed(range(self.step.replicas)):
@@ -137,22 +137,22 @@ class EagerExecutable(HostDriven):
         return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
-        stopwatch = Stopwatch(self.step, self._place)
+        timer = OperatorTimer(self.step, self._place)
         with ExitStack() as stack:
             if self.step.training:
                 optimizer = self._optimizer
-                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: stopwatch.begin_update(optimizer)))
-                stack.enter_context(optimizer.register_step_post_hook(lambda *_: stopwatch.end_update()))
-            with stopwatch.origins.following(), stopwatch:
+                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: timer.begin_update(optimizer)))
+                stack.enter_context(optimizer.register_step_post_hook(lambda *_: timer.end_update()))
+            with timer.origins.following(), timer:
                 deque(self.run(source, steps), 0)
-        return stopwatch.spans
+        return timer.spans
 
     def read_state(self) -> State:
         live = self.live_state()
         return State(snapshot(live.weights), snapshot(live.slots), live.step)
 
     def live_state(self) -> State:
-        """No copy: the next step changes these tensors."""
+        """The state without copying it. The next step changes these tensors."""
         return State({name: x.detach() for name, x in self.step.weights().items()}, self._slots, self.step_number)
 
     def write_state(self, state: State) -> None:

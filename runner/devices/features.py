@@ -1,4 +1,4 @@
-"""Refusing, by name and before any compile, what a device lacks."""
+"""Refusing a job before it compiles, if it needs a feature that the device lacks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from runner.devices.base import Device, Feature
 from runner.errors import InvalidInput
 from runner.step import Step
 
-# How a user asks for each. A check does without "randomness_switch" unasked.
+# The key with which a user asks for each feature. Nobody asks for "randomness_switch": checks work without it.
 ASKED_BY: dict[Feature, str] = {
     "adamw": "optimizer=adamw",
     "warmup": "optimizer.warmup",
@@ -39,7 +39,7 @@ def needed_by(step: Step) -> list[Feature]:
 
 
 def require(device: Device, name: str, features: Iterable[Feature] = ()) -> None:
-    """These, and those that the device's own settings ask for."""
+    """Raise unless the device has these features, and those that its own settings need."""
     settings: dict[Feature, object] = {"profile": device.settings.profile, "threads": device.settings.threads}
     wanted = [*features, *(feature for feature, value in settings.items() if value)]
     if lacking := [ASKED_BY[feature] for feature in wanted if feature not in device.features]:

@@ -21,11 +21,8 @@ from runner.step import Step, Tensors
 log = logging.getLogger(__name__)
 
 # The frames after a graph break are the model's own code, which all its steps share.
-FOR_SHARED_FRAMES = {
-    "skip_nnmodule_hook_guards": False,
-    "recompile_limit": 1 << 16,
-    "accumulated_recompile_limit": 1 << 16,
-}
+_RECOMPILE_LIMITS = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 16)
+FOR_SHARED_FRAMES = {"skip_nnmodule_hook_guards": False, **_RECOMPILE_LIMITS}
 
 
 class Inductor(Eager):

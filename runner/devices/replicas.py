@@ -1,4 +1,4 @@
-"""Data parallelism over torch.distributed. Replica 0 runs the job; the others do as it says, and nothing else."""
+"""Data parallelism over torch.distributed. Replica 0 runs the job, and the others repeat its calls."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ import torch.distributed as dist
 
 from runner.devices.deterministic import switched_off
 from runner.devices.eager import AUTOCAST, HOST, Eager, EagerExecutable
-from runner.errors import DeviceUnavailable, describe
+from runner.errors import DeviceUnavailable, raising
 from runner.protocol.job import DeviceSettings, Mode
 from runner.step import State, Step, Tensors, merged, snapshot
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 JOIN_S = 900.0  # other nodes may have weights to download first
-PATIENCE = timedelta(days=20)  # the others wait while the first runs the reference. `timeout` bounds the job
+IDLE_TIMEOUT = timedelta(days=20)  # the others wait while the first runs the reference. `timeout` bounds the job
 
 
 def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: Callable[[], None]) -> None:
     """Returns once every replica is there."""
-    try:
+    place = mode.rendezvous or store_file
+    with raising(DeviceUnavailable, f"the replicas cannot meet at {place}", OSError, RuntimeError):
         store = _store(mode, rank, store_file)
         store.add("present", 1)
         deadline = time.monotonic() + JOIN_S
@@ -37,11 +38,7 @@ def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: C
             while_waiting()
             time.sleep(0.1)
         backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=mode.replicas, timeout=PATIENCE)
-    except (OSError, RuntimeError) as error:
-        raise DeviceUnavailable(
-            f"the replicas cannot meet at {mode.rendezvous or store_file}: {describe(error)}"
-        ) from error
+        dist.init_process_group(backend, store=store, rank=rank, world_size=mode.replicas, timeout=IDLE_TIMEOUT)
 
 
 def _store(mode: Mode, rank: int, store_file: Path) -> dist.Store:
@@ -81,7 +78,7 @@ class Replica(EagerExecutable):
 
     def _gradients(self, batch: Tensors) -> Tensors:
         outputs = merged(self._share(batch, self._rank))
-        # One that only some replicas' data reaches would otherwise leave them waiting for each other.
+        # A parameter may get a gradient on only some replicas. All must reduce the same ones, or they would deadlock.
         parameters = list(self.step.trainable().values())
         reached = torch.tensor([float(p.grad is not None) for p in parameters], device=self._place)
         dist.all_reduce(reached)

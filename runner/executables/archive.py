@@ -1,4 +1,4 @@
-"""The envelope of an executable: a zip file whose manifest.json gives a checksum for each of its other files."""
+"""The container of an executable: a zip file whose manifest.json gives a checksum for each of its other files."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import zipfile
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Iterator
+from typing import IO, Any, ContextManager, Iterator
 
-from runner.errors import InvalidInput, describe
+from runner.errors import InvalidInput, raising
 from runner.storage.files import atomically
 
 FORMAT = 1
@@ -34,7 +34,7 @@ def pack(path: Path, manifest: dict[str, Any], folder: Path) -> None:
 
 
 def is_executable(path: Path) -> bool:
-    """torch's own files are zip files too."""
+    """Looks for the manifest, because torch's own files are zip files too."""
     try:
         with zipfile.ZipFile(path) as archive:
             return MANIFEST in archive.namelist()
@@ -51,7 +51,7 @@ def unpack(path: Path, folder: Path) -> dict[str, Any]:
     """Returns the manifest. Only plain files are written, and only under `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     with _opened(path) as (archive, manifest):
-        with _blaming(path):
+        with _reading(path):
             members = [archive.getinfo(name) for name in manifest["sha256"].keys()]  # noqa: SIM118
         _require_room(path, sum(member.file_size for member in members), folder)
         for member in members:
@@ -75,7 +75,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     with file:
         if file.read(2) != b"PK":
             raise InvalidInput(f"{path} is no executable of runner's; mode=compile writes one as model.exec")
-        with _blaming(path):
+        with _reading(path):
             if not zipfile.is_zipfile(file):
                 raise InvalidInput(f"{path} is truncated: it ends after {file.seek(0, os.SEEK_END)} bytes")
             archive = zipfile.ZipFile(file)
@@ -89,18 +89,14 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
         yield archive, manifest
 
 
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Around reading alone: a disk that is full is no fault of the file's."""
-    try:
-        yield
-    except (*_UNREADABLE, AttributeError) as error:
-        raise InvalidInput(f"{path} is damaged: {describe(error)}") from error
+def _reading(path: Path) -> ContextManager[None]:
+    """Only for reading: a full disk does not mean that the file is damaged."""
+    return raising(InvalidInput, f"{path} is damaged")
 
 
 def _chunks(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:
     """zipfile yields no more than the size that the member declares."""
-    with _blaming(path), archive.open(member) as source:
+    with _reading(path), archive.open(member) as source:
         yield from iter(lambda: source.read(CHUNK), b"")
 
 

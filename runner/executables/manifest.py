@@ -1,14 +1,13 @@
-"""What an executable says of itself. The supervisor reads it too, so nothing here needs torch."""
+"""The manifest of an executable. The supervisor reads it too, so nothing here needs torch."""
 
 from __future__ import annotations
 
 import re
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Iterator, Literal, NamedTuple
+from typing import Any, ContextManager, Literal, NamedTuple
 
-from runner.errors import InvalidInput, describe
+from runner.errors import InvalidInput, raising
 from runner.protocol.job import Target
 from runner.protocol.optimizer import Optimizer
 
@@ -40,7 +39,7 @@ class DeviceFacts:
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """All that a job needs to feed the program and read its answers. Of one from `runner.compile`, the name alone."""
+    """All that a job needs to feed the program and read its answers. `runner.compile` sets only the name."""
 
     name: str
     choice: str | None = None  # of `model=`
@@ -87,7 +86,7 @@ class Manifest:
 
     @classmethod
     def of(cls, stored: dict[str, Any], path: Path) -> Manifest:
-        with blaming_manifest(path):
+        with reading_manifest(path):
             fields = {name: value for name, value in stored.items() if name not in ("format", "sha256")}
             fields.update(device=DeviceFacts(**stored["device"]), model=ModelFacts(**stored["model"]))
             fields["optimizer"] = stored["optimizer"] and Optimizer(**stored["optimizer"])
@@ -97,15 +96,11 @@ class Manifest:
 
 
 def _require_plain_names(keys: dict[str, Any]) -> None:
-    """With a dot or a bracket, one key could stand for another."""
+    """A name with a dot or a bracket could set another key than the one it seems to."""
     for name in keys:
         if not re.fullmatch(r"[\w-]+", name):
             raise ValueError(f"{name!r} is no name of a key")
 
 
-@contextmanager
-def blaming_manifest(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, LookupError, ValueError, AttributeError, RuntimeError) as error:
-        raise InvalidInput(f"the manifest of {path} is damaged: {describe(error)}") from error
+def reading_manifest(path: Path) -> ContextManager[None]:
+    return raising(InvalidInput, f"the manifest of {path} is damaged")

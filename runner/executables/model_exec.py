@@ -15,18 +15,19 @@ from torch import nn
 
 from runner import __version__
 from runner.devices.base import Device, Executable
-from runner.errors import InvalidInput, JobError, describe
+from runner.errors import InvalidInput, JobError, describe, raising
 from runner.executables import archive, skeleton
-from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, Randomness, blaming_manifest
+from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, Randomness, reading_manifest
 from runner.protocol.job import Plugin
 from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, signature, snapshot, with_unread_weights
 from runner.storage.checkpoint import flat_tensors, state_from
 from runner.storage.files import SCRATCH
 from runner.storage.secrets import SECRETS
-from runner.storage.weights import WeightsFile, misfit
+from runner.storage.weights import WeightsFile, describe_mismatch
 
 PROGRAM, STATE, SAMPLE = "program", "state.safetensors", "sample.safetensors"
+STEP_FIELDS = ("optimizer", "seed", "root", "micro_batches", "replicas", "device_iterations")  # a manifest has them too
 
 
 def device_facts(plugin: Plugin, device: Device) -> DeviceFacts:
@@ -44,26 +45,20 @@ def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, randomness: 
         inputs=skeleton.specs_of(step.sample),
         weights=skeleton.weight_specs(step),
         has_weights=False,
-        optimizer=step.optimizer,
         step=0,
-        seed=step.seed,
-        root=step.root,
-        micro_batches=step.micro_batches,
-        replicas=step.replicas,
-        device_iterations=step.device_iterations,
-        is_random=randomness.is_random,
-        stays_random=randomness.stays_random,
+        **{name: getattr(step, name) for name in STEP_FIELDS},
+        **randomness._asdict(),
     )
 
 
 def _without_secrets(keys: dict[str, Any]) -> dict[str, Any]:
-    """Left out, and not masked, since the keys are applied again at load."""
+    """Secrets are left out instead of masked, since the keys are applied again at load."""
     nested = {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in keys.items()}
     return {name: value for name, value in nested.items() if SECRETS.masked(value, f"device.{name}") == value}
 
 
 def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, weights: bool) -> None:
-    """With `weights`, the executable's live state goes along."""
+    """With `weights`, the file includes the executable's current state."""
     constants = {name: x for name, x in step.weights().items() if manifest.weights[name].role == "constant"}
     state = with_unread_weights(executable.read_state(), step) if weights else State(snapshot(constants))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,48 +82,39 @@ class ExecutableFile:
     path: Path
     folder: Path
     manifest: Manifest
-    state: State  # without `has_weights`, the constants alone
+    state: State  # without `has_weights`, only the constants
     sample: Tensors  # zeros, unless the file has the batch
 
     @classmethod
     def unpack(cls, path: Path, folder: Path) -> ExecutableFile:
         manifest = Manifest.of(archive.unpack(path, folder), path)
-        try:
+        with raising(InvalidInput, f"{path} is damaged", OSError, safetensors.SafetensorError):
             state = state_from(safetensors.torch.load_file(str(folder / STATE)), manifest.step)
             stored = safetensors.torch.load_file(str(folder / SAMPLE)) if (folder / SAMPLE).exists() else {}
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InvalidInput(f"{path} is damaged: {describe(error)}") from error
-        with blaming_manifest(path):
+        with reading_manifest(path):
             sample, weights = skeleton.zeros(manifest.inputs), skeleton.zeros(manifest.weights)
             listed = weights if manifest.has_weights else {name: weights[name] for name in state.weights}
-            if faults := misfit(state.weights, listed, "the manifest") or misfit(stored or sample, sample, "it"):
+            faults = describe_mismatch(state.weights, listed, "the manifest")
+            if faults := faults or describe_mismatch(stored or sample, sample, "it"):
                 raise ValueError(faults)
         return cls(path, folder, manifest, state, {key: stored.get(key, blank) for key, blank in sample.items()})
 
     def model(self) -> nn.Module:
-        """Its tensors, without its code."""
-        with blaming_manifest(self.path):
-            return skeleton.shell(self.manifest.weights, self.state.weights)
+        """A module with the model's tensors, but without its code."""
+        with reading_manifest(self.path):
+            return skeleton.module_from_specs(self.manifest.weights, self.state.weights)
 
     def step(self, sample: Tensors | None = None, model: nn.Module | None = None) -> Step:
         manifest = self.manifest
-        return Step(
-            skeleton.under(manifest.root, model or self.model()),
-            sample or self.sample,
-            manifest.optimizer,
-            Schedule(manifest.optimizer.lr if manifest.optimizer else 0.0),
-            seed=manifest.seed,
-            root=manifest.root,
-            micro_batches=manifest.micro_batches,
-            replicas=manifest.replicas,
-            device_iterations=manifest.device_iterations,
-            has_code=False,
-        )
+        module = skeleton.under(manifest.root, model or self.model())
+        schedule = Schedule(manifest.optimizer.lr if manifest.optimizer else 0.0)
+        shared = {name: getattr(manifest, name) for name in STEP_FIELDS}
+        return Step(module, sample or self.sample, schedule=schedule, has_code=False, **shared)
 
     def require_fit(self, step: Step) -> None:
         if (inputs := signature(step.sample)) != signature(self.sample):
             raise InvalidInput(f"{self.path} was compiled for {signature(self.sample)}, but this job has {inputs}")
-        if faults := misfit(step.weights(), skeleton.zeros(self.manifest.weights), "the executable"):
+        if faults := describe_mismatch(step.weights(), skeleton.zeros(self.manifest.weights), "the executable"):
             raise InvalidInput(f"{self.path} was compiled for another model. This one's tensors are {faults}")
 
     def load(self, device: Device, step: Step, folder: Path) -> Executable:
@@ -145,9 +131,7 @@ class ExecutableFile:
 
     def weights(self) -> WeightsFile:
         if not self.manifest.has_weights:
-            raise InvalidInput(
-                f"{self.path} holds a program without weights; name them with model= or model.checkpoint"
-            )
+            raise InvalidInput(f"{self.path} holds a program without weights; give model= or model.checkpoint")
         return WeightsFile(self.path, self.state.weights, self.manifest.model.class_ids)
 
     @property

@@ -9,8 +9,7 @@ from typing import Sequence
 
 from runner.devices.base import Device, Executable
 from runner.errors import listing
-from runner.executables.cache import Cache
-from runner.executables.key import cache_key
+from runner.executables.cache import Cache, cache_key
 from runner.executables.model_exec import ExecutableFile, device_facts
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job, Plugin

@@ -35,15 +35,15 @@ def weight_specs(step: Step) -> dict[str, Spec]:
 
 
 def zeros(specs: Mapping[str, Spec]) -> Tensors:
-    """As views of one number, which take no memory."""
+    """Zero tensors that are views of one number, so they take no memory."""
     made = {name: torch.zeros((), dtype=getattr(torch, spec.dtype)).expand(spec.shape) for name, spec in specs.items()}
     if sum(math.prod(x.shape) * x.element_size() for x in made.values()) > LARGEST_UNPACKED:
         raise ValueError(f"its tensors are above {LARGEST_UNPACKED >> 30} GiB")
     return made
 
 
-def shell(specs: Mapping[str, Spec], values: Tensors) -> nn.Module:
-    """Those that `values` lacks are zero."""
+def module_from_specs(specs: Mapping[str, Spec], values: Tensors) -> nn.Module:
+    """A module that holds these tensors. Those that `values` lacks are zero."""
     model, tensors = nn.Module(), {}
     for name, blank in zeros(specs).items():
         tensor, role = values[name] if name in values else blank.clone(), specs[name].role

@@ -33,8 +33,8 @@ class Convolution:
         )
 
     def gradients(self, x: Value, weight: Value, dy: Value) -> list[Value]:
-        """Of the input, the weight and the bias."""
-        if {*self.strides, *self.dilations, self.groups} == {1} and winograd.pays(x, weight):
+        """The gradients of the input, the weight and the bias."""
+        if {*self.strides, *self.dilations, self.groups} == {1} and winograd.is_faster(x, weight):
             return [*winograd.gradients(x, weight, dy, self.before), _per_channel(dy)]
         return [self.input_gradient(dy, weight, x.shape), self._weight_gradient(x, dy, weight.shape), _per_channel(dy)]
 
@@ -77,7 +77,7 @@ class Convolution:
         return arrays.flip(grouped, [3]).transpose(0, 2, 1, 3).reshape(self.groups * inputs, -1, *kernel)
 
     def _weight_gradient_by_product(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
-        """Gather each output position's patch, and multiply. Transposing is slow, so a large weight stays put."""
+        """Gather each output position's patch, and multiply. Transposing is slow, so the larger side is not."""
         (batch, inputs, *_), (outputs, _, *kernel) = x.shape, weight_shape
         padded = arrays.pad(x, self.before, self.after)
         corners = arrays.grid(dy.shape[2:], self.strides, padded.shape[2:])

@@ -223,11 +223,8 @@ class Graph:
 
     def _infer_outputs(self, proto: onnx.NodeProto, inputs: list[Value]) -> list[Value]:
         types = {x.name: _type(x.shape, x.dtype) for x in inputs}
-        known = {
-            x.name: numpy_helper.from_array(self.constants[x])
-            for x in inputs
-            if x in self.constants and x.size <= LARGEST_SHAPE_OPERAND
-        }
+        small = [x for x in inputs if x in self.constants and x.size <= LARGEST_SHAPE_OPERAND]
+        known = {x.name: numpy_helper.from_array(self.constants[x]) for x in small}
         try:
             schema = onnx.defs.get_schema(proto.op_type, OPSET)
             inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, known)

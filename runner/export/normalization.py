@@ -28,7 +28,7 @@ def inverse_deviation(variance: Value, eps: float) -> Value:
 def batch_norm_gradients(
     dy: Value, x: Value, weight: Value | None, mean: Value, inverse_deviation: Value, training: bool
 ) -> list[Value]:
-    """Of the input, the weight and the bias. In training the moments are the batch's, so they depend on `x`."""
+    """Returns those of the input, the weight and the bias. In training the moments depend on `x` too."""
     axes, count = [0, *range(2, x.rank)], x.size / x.shape[1]
     gain = arrays.along(inverse_deviation * weight if weight else inverse_deviation, 1, x.rank)
     inverse_deviation = arrays.along(inverse_deviation, 1, x.rank)
@@ -43,7 +43,7 @@ def batch_norm_gradients(
 def layer_norm_gradients(
     dy: Value, x: Value, weight: Value | None, mean: Value, inverse_deviation: Value, rank: int
 ) -> list[Value]:
-    """Of the input, the weight and the bias, where the last `rank` axes are normalized."""
+    """Returns those of the input, the weight and the bias, where the last `rank` axes are normalized."""
     outer, inner = range(x.rank - rank), range(x.rank - rank, x.rank)
     normalized = (x - mean) * inverse_deviation
     weighted = dy * weight if weight else dy
@@ -54,6 +54,5 @@ def layer_norm_gradients(
 def running_moments(running: Sequence[Value], batch: Sequence[Value], count: int, momentum: float) -> list[Value]:
     """torch's update, which unlike ONNX's takes the unbiased variance, and `momentum` as the new value's share."""
     shares = (momentum, momentum * count / max(count - 1, 1))
-    return [
-        old * (1 - momentum) + new.reshape(-1) * share for old, new, share in zip(running, batch, shares, strict=True)
-    ]
+    triples = zip(running, batch, shares, strict=True)
+    return [old * (1 - momentum) + new.reshape(-1) * share for old, new, share in triples]

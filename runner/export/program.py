@@ -59,9 +59,7 @@ class Program:
         changed = dict(computed.buffers)
         for name, value in changed.items():
             if (new := list(value.shape)) != (old := list(self.weights[name].shape)):
-                raise ExportError(
-                    f"buffer {name} changes its shape from {old} to {new}, but a step's shapes are static"
-                )
+                raise ExportError(f"buffer {name} changes its shape from {old} to {new}, but shapes must be static")
         outputs = {OUTPUT + key: value for key, value in computed.outputs.items()}
         if self.step.optimizer:
             with self.graph.at(Origin("", "update", f"{__file__}:{Program._update.__code__.co_firstlineno}")):

@@ -21,10 +21,8 @@ class Lstm:
         """Every hidden state, the last one, and the last cell state."""
         steps, (batch, hidden) = self.x.shape[0], self.h0.shape
         both_biases = arrays.pad(self.bias, [0], [4 * hidden])
-        w, r, b, h0, c0 = (
-            value.reshape(1, *value.shape)
-            for value in (self.input_weight, self.hidden_weight, both_biases, self.h0, self.c0)
-        )
+        operands = (self.input_weight, self.hidden_weight, both_biases, self.h0, self.c0)
+        w, r, b, h0, c0 = (value.reshape(1, *value.shape) for value in operands)
         y, h, c = self.x.graph.multi("LSTM", 3, self.x, w, r, b, None, h0, c0, hidden_size=hidden)
         return [y.reshape(steps, batch, hidden), h.reshape(batch, hidden), c.reshape(batch, hidden)]
 

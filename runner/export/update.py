@@ -34,7 +34,7 @@ def update(
 
 
 def clipped(gradients: Mapping[str, Value], max_norm: float) -> tuple[dict[str, Value], Value]:
-    """Also returns their norm before."""
+    """Also returns the norm before clipping."""
     squares = [arrays.total(g * g, range(g.rank), keep=False) for g in gradients.values()]
     norm = squares[0].apply("Sum", *squares[1:]).apply("Sqrt")
     scale = (max_norm / (norm + 1e-6)).apply("Min", 1.0)

@@ -1,7 +1,7 @@
 """Both gradients of a 3x3 convolution with a quarter of the products, by Winograd's minimal filtering, F(4x4, 3x3).
 
 The input's gradient is a convolution of `dy`, and the weight's is that convolution's adjoint applied to `x`, so the two
-share the transformed `dy`. The forward pass never comes here: its limits are too tight to spend on speed.
+share the transformed `dy`. The forward pass does not use this, since its limits are too tight for the extra error.
 """
 
 from collections.abc import Sequence
@@ -27,13 +27,13 @@ OF_TILE, OF_WINDOW = _evaluation(TILE), np.linalg.inv(_evaluation(WINDOW)).T
 OF_MIRRORED_KERNEL = _evaluation(KERNEL)[:, ::-1]
 
 
-def pays(x: Value, weight: Value) -> bool:
-    """Few channels leave no products to save, and few pixels do not repay transforming the weight."""
+def is_faster(x: Value, weight: Value) -> bool:
+    """With few channels or few pixels, the transforms cost more than they save."""
     return weight.shape[2:] == (KERNEL, KERNEL) and min(weight.shape[:2]) >= 16 and x.size // x.shape[1] >= 256
 
 
 def gradients(x: Value, weight: Value, dy: Value, padding: Sequence[int]) -> list[Value]:
-    """Of the input and the weight, without stride, dilation or groups. `padding` is that before each axis."""
+    """Returns those of the input and the weight, for no stride, dilation or groups. `padding` precedes each axis."""
     outputs, inputs = weight.shape[:2]
     of_tile, of_window, of_kernel = (x.graph.constant(m, x.dtype) for m in (OF_TILE, OF_WINDOW, OF_MIRRORED_KERNEL))
     corners = [np.arange(0, length, TILE) for length in x.shape[2:]]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import inspect
 import sys
 import sysconfig
 from typing import Any, Callable, TypeVar, cast
 
-from runner.errors import InvalidInput, JobError, suggest
+from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, JobError, raising, suggest
 from runner.host import gc_tuning
 from runner.protocol.job import Plugin
 
@@ -17,7 +17,7 @@ _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 
 def is_installed(file: str) -> bool:
-    """Whether a module's file is a library's, which its version stands for, and not the user's."""
+    """Whether a module's file belongs to an installed library, and not to the user."""
     return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
@@ -58,3 +58,12 @@ def instantiate(
     except TypeError as error:
         raise InvalidInput(f"the config of {plugin.name} does not fit {plugin.target}: {error}") from error
     return cast(T, target(*arguments, **plugin.options))
+
+
+def import_sdk(name: str, set_up: str) -> Any:
+    """A vendor's package. `set_up` says how to install it."""
+    # The outer package comes first, since looking for `a.b` raises an error if there is no `a`.
+    if not all(map(importlib.util.find_spec, (name.partition(".")[0], name))):
+        raise DeviceAbsent(f"{sys.executable} has no {name}; {set_up}")
+    with raising(DeviceUnavailable, f"{name} does not import", advice=f"It needs the torch that it pins; {set_up}"):
+        return importlib.import_module(name)

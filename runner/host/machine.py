@@ -25,7 +25,7 @@ def load_libraries(names: Sequence[str]) -> None:
 
 
 def library_versions(declared: Sequence[str]) -> dict[str, str]:
-    """Of the packages that every worker needs, and of the `declared` ones that the job has loaded so far."""
+    """The versions of the packages that every worker needs, and of the `declared` ones that are loaded so far."""
     loaded = [name for name in ("runner", *WORKER_PACKAGES, *declared) if name in sys.modules]
     versions = {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded}
     return {"python": platform.python_version(), **versions}
@@ -37,7 +37,7 @@ def hardware(threads: int | None) -> Provenance:
 
 
 def peak_rss_mb() -> float:
-    """Of the whole worker, the reference included."""
+    """The peak memory of the whole worker, including the reference."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
@@ -49,7 +49,7 @@ def _read_proc(file: str, field: str) -> str | None:
 
 
 def memory() -> int:
-    """The host's bytes, or its container's. Not the free ones, so that a job is treated alike in every run."""
+    """The total bytes of the host or its container. Free memory varies, and would make runs differ."""
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -1,1 +1,1 @@
-"""`locate=true`: the smallest module that is wrong by itself, found through the Device interface alone."""
+"""`locate=true`: the smallest module that is wrong by itself, found using only the Device interface."""

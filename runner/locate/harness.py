@@ -3,7 +3,7 @@
 A device shows gradients only through its update, so each input that needs one has a parameter added to it. The loss is
 a weighted squared distance to targets that lie so that its gradient is the recorded one.
 
-This file needs torch alone, since a copy of it goes into each reproducer.
+This file imports only torch, since a copy of it goes into each reproducer.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 INPUT, OUTPUT, TARGET = "input_", "output_", "target_"
 SLOT = "tensor:"  # followed by a key of the batch, it stands for that tensor among the arguments
-NEXT_TO_ZERO = 1e-20  # and not zero throughout, or the training probe would give it other values
+NEXT_TO_ZERO = 1e-20  # and not zero throughout, or parity would replace it with random values
 
 
-class Alone(nn.Module):
+class ModuleHarness(nn.Module):
     def __init__(
         self,
         module: nn.Module,
@@ -39,7 +39,7 @@ class Alone(nn.Module):
             owner = owner.get_submodule(container)  # type: ignore[assignment]
         owner.add_module(name, module)
 
-    def train(self, mode: bool = True) -> Alone:
+    def train(self, mode: bool = True) -> ModuleHarness:
         """The module stays in its model's mode, also where only its forward pass is compiled."""
         super().train(self._in_training)
         self.training = mode
@@ -58,9 +58,7 @@ class Alone(nn.Module):
         else:
             arguments, keywords = tree_map(argument, self._call)
             outputs = numbered(OUTPUT, module(*arguments, **keywords))
-        terms = [
-            _total((outputs[key] - batch[TARGET + key]).square()) * weight for key, weight in self._weights.items()
-        ]
+        terms = [_total((outputs[key] - batch[TARGET + key]).square()) * w for key, w in self._weights.items()]
         return {**(outputs if self._call else {}), **({"loss": sum(terms[1:], terms[0])} if terms else {})}
 
 

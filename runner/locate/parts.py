@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import switched_off
-from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, Alone, numbered
+from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
 from runner.step import Step, Tensors, assign, snapshot
 
 
@@ -24,7 +24,7 @@ class Part:
     name: str  # in the user's model
     module: nn.Module
     step: Step
-    harness: dict[str, Any] = field(default_factory=dict)  # what its Alone was made of; nothing for the whole model
+    harness: dict[str, Any] = field(default_factory=dict)  # its ModuleHarness's arguments; empty for the whole model
 
     @property
     def type(self) -> str:
@@ -37,17 +37,15 @@ class Part:
 
 
 def whole(step: Step, batch: Tensors) -> Part:
-    """On one micro-batch, and with the weights that the training probe compares on."""
-    step = dataclasses.replace(
-        step, sample=step.split(batch)[0], micro_batches=1, replicas=1, device_iterations=1
-    ).copy()
+    """The whole model on one micro-batch, with the weights that parity uses."""
+    step = step.one_pass(step.split(batch)[0]).copy()
     if step.training:
         assign(step.weights(), zero_init_replacements(step))
     return Part("", step.model, step)
 
 
 def children(part: Part) -> list[Part]:
-    """The calls that its module makes of others, in order. A container that is never called counts for nothing."""
+    """The calls that its module makes of others, in order. Containers that are never called are skipped."""
     ran = part.step.copy()
     recorder = _Recorder(ran.module.get_submodule(part.path))
     _run(ran, recorder)
@@ -63,14 +61,14 @@ def children(part: Part) -> list[Part]:
     return found
 
 
-def forward_alone(part: Part) -> Part:
+def forward_only(part: Part) -> Part:
     if not part.harness:
         return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=None))
     inputs = {key: x for key, x in part.step.sample.items() if key.startswith(INPUT)}
     return _part(part.step, part.name, part.module, inputs, part.harness["call"], {}, {}, {})
 
 
-def update_alone(part: Part) -> Part | None:
+def update_only(part: Part) -> Part | None:
     """The optimizer on its parameters, given their right gradients. None if it has none."""
     ran = part.step.copy()
     _run(ran)
@@ -80,8 +78,8 @@ def update_alone(part: Part) -> Part | None:
     return found if found.step.training else None
 
 
-def any_parameter(step: Step) -> Part:
-    """The job's optimizer on parameters of no module at all."""
+def dummy_parameters(step: Step) -> Part:
+    """A step that runs only the job's optimizer, on dummy parameters."""
     generator, bare = torch.Generator().manual_seed(0), nn.Module()
     for name, shape in (("matrix", (4, 4)), ("vector", (4,))):
         bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
@@ -112,7 +110,7 @@ def _part(
     harness.update(offsets=offsets if weights else {}, weights=weights)
     # Clipping ties each module's update to all the others.
     optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
-    step = Step(Alone(**harness), snapshot({**inputs, **targets}), optimizer, around.schedule, around.seed)
+    step = Step(ModuleHarness(**harness), snapshot({**inputs, **targets}), optimizer, around.schedule, around.seed)
     return Part(name, module, step, harness)
 
 
@@ -150,9 +148,8 @@ class _Recorder(ExitStack):
             given = numbered(INPUT, (arguments, keywords))
             keys = iter(given)
             structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
-            self.calls.append(
-                _Call(name, structure, snapshot(given), [key for key in given if given[key].requires_grad])
-            )
+            differentiated = [key for key in given if given[key].requires_grad]
+            self.calls.append(_Call(name, structure, snapshot(given), differentiated))
 
     def _after(self, module: nn.Module, arguments: Any, result: Any) -> Any:
         self._depth -= 1

@@ -25,8 +25,8 @@ from runner.devices.deterministic import without_randomness
 from runner.devices.eager import EagerExecutable
 from runner.executables.manifest import DeviceFacts
 from runner.host.imports import is_installed, source_file
-from runner.locate.examiner import Examiner
 from runner.locate.parts import Part
+from runner.locate.search import Examiner
 from runner.protocol.job import Job
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Located, flattened, without_non_finite
@@ -37,7 +37,7 @@ from runner.storage.secrets import SECRETS, is_secret
 from runner.storage.weights import save_tensors
 
 FORMAT = 1
-OF_THIS_SITE = re.compile("address|namespace|host|url|uri|proxy")
+SITE_SPECIFIC = re.compile("address|namespace|host|url|uri|proxy")
 ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.])(/[^/:\n]+)+/")
 
 
@@ -56,41 +56,37 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
         _save_module(partial, part.harness)
         values = {"inputs": step.sample, "expected": _trajectory(EagerExecutable(without_randomness(step)), step)}
         if not examiner.compile_error:
-            with examiner.compiled(step, calm=Reference(step).is_random) as executable:
+            with examiner.compiled(step, deterministic=Reference(step).is_random) as executable:
                 values["actual"] = _trajectory(executable, step)
         for name, tensors in values.items():
             save_tensors(partial / f"{name}.safetensors", tensors)
 
 
 def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], list[str]]:
-    """Also the keys that were left out."""
+    """Returns the overrides that repeat the job, and the keys that were left out."""
     settings = {key: value for key, value in flattened(device.keys, "device.") if value is not None}
     settings.update({f"device.env.{name}": value for name, value in job.env.items()})
-    left_out = [key for key, value in settings.items() if _stays_here(key, value)]
+    left_out = [key for key, value in settings.items() if _is_site_specific(key, value)]
     left_out += ["--config-dir"] * (len(job.import_paths) > 1)
-    settings.update(
-        {"mode.exporter": device.exporter, "mode.tolerance": job.mode.tolerance, "mode.steps": 1, "seed": step.seed}
-    )
+    settings.update({"mode.exporter": device.exporter, "mode.tolerance": job.mode.tolerance, "mode.steps": 1})
+    settings["seed"] = step.seed
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
     if optimizer := step.optimizer:
         groups.append(f"optimizer={optimizer.name}")
         own = ("momentum",) if optimizer.name == "sgd" else ("beta1", "beta2", "eps")
-        settings.update(
-            {f"optimizer.{key}": getattr(optimizer, key) for key in (*own, "weight_decay", "max_grad_norm")}
-        )
-    kept = {
-        key: value for key, value in settings.items() if key not in left_out and (value is not None or ".env." in key)
-    }
+        for key in (*own, "weight_decay", "max_grad_norm"):
+            settings[f"optimizer.{key}"] = getattr(optimizer, key)
+    kept = {key: x for key, x in settings.items() if key not in left_out and (x is not None or ".env." in key)}
     return [*groups, *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in kept.items())], left_out
 
 
-def _stays_here(key: str, value: Any) -> bool:
+def _is_site_specific(key: str, value: Any) -> bool:
     text = json.dumps(value)
-    return bool(is_secret(key) or OF_THIS_SITE.search(key.lower()) or "/" in text or SECRETS.scrub(text) != text)
+    return bool(is_secret(key) or SITE_SPECIFIC.search(key.lower()) or "/" in text or SECRETS.scrub(text) != text)
 
 
 def _trajectory(executable: Executable, step: Step) -> Tensors:
-    """The outputs of each of the probe's steps, and the state after it."""
+    """The outputs of each of parity's steps, and the state after it."""
     schedule, tensors = Schedule(RATES[step.optimizer.name] if step.optimizer else 0.0), {}
     for number in range(1, 1 + (STEPS if step.training else 1)):
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=schedule, randomness=False)
@@ -115,7 +111,7 @@ def _save_module(folder: Path, harness: dict[str, Any]) -> None:
 
 
 def _users_files(module: nn.Module) -> dict[str, Path]:
-    """Those that define its classes and functions, and those that they import, short of installed libraries."""
+    """The files that define the module's classes and functions, and their imports, except installed libraries."""
     pending: list[Any] = [member for each in module.modules() for member in (type(each), *vars(each).values())]
     files: dict[str, Path] = {}
     while pending:

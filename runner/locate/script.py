@@ -27,18 +27,15 @@ def make() -> tuple[Any, Any]:
     import torch
 
     sys.path.append(str(HERE / "source"))
-    harness = importlib.import_module("alone").Alone(**torch.load(HERE / "module.pt", weights_only=False))
+    harness = importlib.import_module("alone").ModuleHarness(**torch.load(HERE / "module.pt", weights_only=False))
     return harness, safetensors.torch.load_file(str(HERE / "inputs.safetensors"))
 
 
 def main() -> int:
     case = json.loads((HERE / "case.json").read_text(encoding="utf-8"))
     with tempfile.TemporaryDirectory() as out:
-        job = [
-            "model=custom",
-            "model.factory=repro.make",
-            f"hydra.searchpath=[{json.dumps(f'file://{HERE}', ensure_ascii=False)}]",
-        ]
+        here = json.dumps(f"file://{HERE}", ensure_ascii=False)
+        job = ["model=custom", "model.factory=repro.make", f"hydra.searchpath=[{here}]"]
         quiet = ["tracking=false", "cache_dir=null", "device.stand_in=null", f"hydra.run.dir={out}"]
         command = [sys.executable, "-m", "runner", *case["overrides"], *job, *quiet, *sys.argv[1:]]
         done = subprocess.run(command, stdout=subprocess.DEVNULL)

@@ -67,10 +67,9 @@ class Checker:
         return self._trial.programs.further(self._step, name) if self._reasons else self._executable
 
     def record(self, name: str, finding: Finding | None) -> None:
-        """Of a comparison between `program` and `reference`. None if there is no reference."""
-        self._trial.checks.record(
-            name, finding.noting(self.notes) if finding else Finding.not_run(str(self.why_no_parity))
-        )
+        """Record a comparison between `program` and `reference`. `finding` is None if there is no reference."""
+        finding = finding.noting(self.notes) if finding else Finding.not_run(str(self.why_no_parity))
+        self._trial.checks.record(name, finding)
 
     def check_repeatable(self) -> Tensors | None:
         """Returns the outputs of the first step on the sample, if the check has computed them."""
@@ -110,7 +109,7 @@ class Checker:
             compiled,
             self.rules,
             is_random=work.randomness.is_random,
-            loss_alone=trial.device.trains_with_loss_alone,
+            loss_only=trial.device.trains_with_loss_alone,
             can_reset=self.can_reset,
             executable=self._executable,
             matched=trial.checks.matched,
@@ -125,6 +124,5 @@ class Checker:
             log.info("The check %s stopped", name, exc_info=True)
             finding = Finding.not_run(f"its program does not compile or run: {describe(error)}")
             log.warning(f"The check {name} was not run, because {finding.check.reason}")
-        return finding.noting(
-            [f"part of its program does not run on the device: {listing(fallbacks)}"] * bool(fallbacks)
-        )
+        note = f"part of its program does not run on the device: {listing(fallbacks)}"
+        return finding.noting([note] if fallbacks else [])

@@ -57,9 +57,8 @@ def _predict(trial: Trial, executable: Executable, parity: InferenceParity | Non
                 losses.append(float(outputs["loss"].mean()))
             with_nan.update(key for key, tensor in outputs.items() if tensor.isnan().any())
             report.progress("Predicting", done, batches)
-    metrics = scorer.metrics(
-        predictions.metrics() if predictions else {"loss": sum(losses) / batches} if losses else {}
-    )
+    mean_loss = {"loss": sum(losses) / batches} if losses else {}
+    metrics = scorer.metrics(predictions.metrics() if predictions else mean_loss)
     report.send(Update(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started}))
     report.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
     return metrics

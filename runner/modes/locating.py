@@ -7,8 +7,7 @@ import logging
 
 from runner.errors import describe
 from runner.locate import parts, reproducer
-from runner.locate.examiner import Examiner
-from runner.locate.search import search
+from runner.locate.search import Examiner, search
 from runner.modes.checking import NO_REFERENCE
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
@@ -25,14 +24,11 @@ def locate_if_failed(trial: Trial, versions: dict[str, str]) -> None:
     if not trial.work.reference:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
-    examiner = Examiner(
-        trial.device, trial.folder / "compile" / "locate", tolerance, trial.programs.compile_error, failed
-    )
+    examiner = Examiner(trial.device, trial.folder / "compile/locate", tolerance, trial.programs.compile_error, failed)
     outcome = "Nothing is located"
     try:
-        located, smallest = search(
-            parts.whole(step, trial.checks.failed_batch or step.sample), examiner, trial.report.progress
-        )
+        whole = parts.whole(step, trial.checks.failed_batch or step.sample)
+        located, smallest = search(whole, examiner, trial.report.progress)
         trial.report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))
         if smallest:
             outcome = "There is no reproducer"

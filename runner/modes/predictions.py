@@ -18,9 +18,8 @@ from runner.storage.files import csv_writer, spreadsheet_cell
 from runner.tasks.base import Classes, ScoredRow
 
 KEPT_IN_RESULT = 1000
-COLUMNS = ["input", "target", "rank"] + [
-    side + column for side in ("", "reference_") for column in ("index", "label", "probability")
-]
+_GUESS = ("index", "label", "probability")
+COLUMNS = ["input", "target", "rank", *_GUESS, *(f"reference_{column}" for column in _GUESS)]
 
 
 class Predictions:

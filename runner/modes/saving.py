@@ -7,7 +7,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from runner.checks.repetition import Taken, agreement, take_step
+from runner.checks.judging import Rules
+from runner.checks.repetition import StepResult, agreement, take_step
 from runner.checks.rounding import format_of
 from runner.devices import profiling
 from runner.devices.base import Device, Executable
@@ -55,9 +56,7 @@ def record_profile(trial: Trial, profile: Profile) -> None:
         profile.save(trial.folder / "profile")
         trial.report.send(Update(profile=profile.rows[:ROWS_IN_RESULT]))
     else:
-        log.warning(
-            f"device={trial.programs.facts.name} names no operators. Its own profile, if it wrote one, is in profile/."
-        )
+        log.warning(f"device={trial.programs.facts.name} names no operators. Any profile of its own is in profile/.")
 
 
 def leave_next_step(trial: Trial, executable: Executable) -> None:
@@ -79,6 +78,6 @@ def check_reloaded(device: Device, job_folder: Path) -> Check:
     step = file.step(under_prefix(left, "batch/"))
     executable = file.load(device, step.copy(), folder)
     executable.write_state(file.optimizer_state)
-    before, live = executable.read_state(), Taken(under_prefix(left, "output/"), state_from(left, 0))
+    before, live = executable.read_state(), StepResult(under_prefix(left, "output/"), state_from(left, 0))
     loaded = take_step(executable, step, before, randomness=True)
-    return agreement(step, before, live, loaded, format_of(step, device.arithmetic)).check
+    return agreement(step, before, live, loaded, Rules(format_of(step, device.arithmetic))).check

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
-from runner.checks.curves import compare_curves
-from runner.checks.learning import loss_decreased, measure_loss
+from runner.checks.learning import compare_curves, loss_decreased, measure_loss
 from runner.checks.step_parity import training_parity
 from runner.data import BatchSource, Feed
 from runner.modes.checking import Checker
@@ -47,8 +47,8 @@ def train(trial: Trial) -> None:
 
 def _check_parity(trial: Trial, checker: Checker) -> None:
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
-    reference, loss_alone = checker.reference, trial.device.trains_with_loss_alone
-    finding = training_parity(checker.program, reference, checker.rules, loss_alone=loss_alone) if reference else None
+    reference, loss_only = checker.reference, trial.device.trains_with_loss_alone
+    finding = training_parity(checker.program, reference, checker.rules, loss_only=loss_only) if reference else None
     checker.record("parity", finding)
 
 
@@ -64,9 +64,8 @@ def _predict_first_batch(trial: Trial, checker: Checker, outputs: Tensors | None
     if "logits" in outputs:
         rows = work.task.scorer(work.feed).rows(work.step.sample, outputs, next(work.feed.indices()))
         with recording(trial, work.classes) as predictions:
-            predictions.add(
-                rows, outputs["logits"], work.reference.sample_outputs["logits"] if work.reference else None
-            )
+            expected = work.reference.sample_outputs["logits"] if work.reference else None
+            predictions.add(rows, outputs["logits"], expected)
 
 
 def _compare_curves(trial: Trial, checker: Checker, source: BatchSource) -> None:
@@ -85,10 +84,8 @@ def _check_loss(trial: Trial, checker: Checker, source: BatchSource, trained: Te
     trial.report.stage("check", "Measuring the loss before and after")
     initial = {name: tensor.detach() for name, tensor in trial.work.step.weights().items()}
     batches = checker.iterations * (1 if trial.work.repeat_batch else min(MEASURED_BATCHES, trial.work.steps))
-    before, after = (
-        measure_loss(checker.program, source, batches, weights, stays_random=checker.stays_random)
-        for weights in (initial, trained)
-    )
+    measure = functools.partial(measure_loss, checker.program, source, batches, stays_random=checker.stays_random)
+    before, after = measure(initial), measure(trained)
     trial.report.check("loss_decreased", loss_decreased(before, after, losses))
 
 
@@ -101,9 +98,7 @@ def _save(trial: Trial, trained: Tensors) -> None:
 
 def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> None:
     """Hand the trained weights to an inference step, compiled for the same device."""
-    step = dataclasses.replace(
-        trial.work.step, sample=feed.first_batch(), optimizer=None, micro_batches=1, replicas=1, device_iterations=1
-    ).copy()
+    step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).copy()
     assign(step.weights(), trained)
     executable = trial.programs.further(step, "evaluation")
     trial.report.stage("run", "Evaluating")

@@ -24,12 +24,12 @@ from runner.step import GRADIENT_NORM, lacks_optimizer_state, with_unread_weight
 from runner.storage.checkpoint import Checkpoint, read_checkpoint
 from runner.workload.base import Workload
 
-SEND_EVERY_S = 0.1  # which is all that a crash can lose
+SEND_EVERY_S = 0.1  # so a crash loses at most this much of the log
 log = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
-    """Read before compiling, so that a wrong one costs no time."""
+    """It is read before compiling, so that a wrong checkpoint is refused quickly."""
     if trial.job.mode.resume is None:
         return None
     checkpoint, steps = read_checkpoint(Path(trial.job.mode.resume).expanduser()), trial.work.steps
@@ -39,9 +39,9 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
             f"mode.resume has taken {len(checkpoint.losses)} steps, and this job ends after {steps}; "
             "raise mode.steps or mode.epochs, which count from the start"
         )
-    for key, value in _course(trial).items():
-        if checkpoint.course.get(key, value) != value:
-            log.warning(f"This is no exact continuation: {key} was {checkpoint.course[key]}, and is now {value}.")
+    for key, value in _run_settings(trial).items():
+        if checkpoint.settings.get(key, value) != value:
+            log.warning(f"This is no exact continuation: {key} was {checkpoint.settings[key]}, and is now {value}.")
     resumed: dict[str, str | int] = {"from": trial.job.mode.resume, "step": checkpoint.state.step}
     trial.report.provenance(Provenance(resumed=resumed, resumable=Path(trial.job.mode.resume) == trial.folder))
     return checkpoint
@@ -145,9 +145,9 @@ def deferred_interruption(report: Reporter) -> Iterator[threading.Event]:
 def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> bool:
     """Returns whether a run can go on from it."""
     state = executable.read_state()
-    if any(tensor.isnan().any() for tensor in state.weights.values()):  # it would replace the last that is of use
+    if any(tensor.isnan().any() for tensor in state.weights.values()):  # keep the last usable checkpoint
         return False
-    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _course(trial))
+    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _run_settings(trial))
     try:
         checkpoint.save(trial.folder)
     except CannotWrite as error:
@@ -158,7 +158,7 @@ def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -
     return not lacks_optimizer_state(state, trial.work.step)
 
 
-def _course(trial: Trial) -> dict[str, Any]:
+def _run_settings(trial: Trial) -> dict[str, Any]:
     work = trial.work
     return {
         **{f"optimizer.{key}": value for key, value in dataclasses.asdict(trial.job.optimizer).items()},

@@ -98,6 +98,9 @@ class Finished(Event):
             result.stage = None
 
 
+Listener = Callable[[Event], None]
+
+
 def encode(event: Event) -> str:
     return json.dumps([type(event).__name__, dataclasses.asdict(event)])
 
@@ -116,7 +119,7 @@ def decode(kind: str, fields: dict[str, Any]) -> Event:
 class Reporter:
     """The sending side. It remembers the checks and the evidence that it has sent."""
 
-    def __init__(self, send: Callable[[Event], None]) -> None:
+    def __init__(self, send: Listener) -> None:
         self._send = send
         self.checks: dict[str, Check] = {}
         self.evidence: Evidence | None = None

@@ -19,18 +19,8 @@ WORKER_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetenso
 DEFAULT_BATCH_SIZE = 8
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
-INCIDENTAL = (
-    "timeout",
-    "tracking",
-    "cache_dir",
-    "cache_limit_gb",
-    "fail_fast",
-    "retry_failed",
-    "known_failures",
-    "device.exclusive",
-    "device.warm",
-    "mode.checkpoint_every",
-)
+INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast", "retry_failed", "known_failures"}
+INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every"}
 
 
 @dataclass(frozen=True)

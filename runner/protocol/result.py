@@ -21,18 +21,8 @@ LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after who
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
 
-EXIT_CODES: dict[Verdict, int] = {
-    "passed": 0,
-    "failed": 1,
-    "invalid": 2,
-    "unavailable": 3,
-    "error": 4,
-    "crashed": 4,
-    "timeout": 4,
-    "mismatch": 5,
-    "interrupted": 130,
-    "skipped": 0,
-}
+EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "invalid": 2, "unavailable": 3}
+EXIT_CODES.update({"error": 4, "crashed": 4, "timeout": 4, "mismatch": 5, "interrupted": 130, "skipped": 0})
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Crash:
-    """What is left of a worker that died or hung."""
+    """What is known about a worker that died or hung."""
 
     signal: str | None
     exit_status: int | None
@@ -70,7 +60,7 @@ class Crash:
 
 @dataclass(frozen=True)
 class Suspect:
-    """A module that was tried alone."""
+    """A module that was tested by itself."""
 
     module: str
     type: str
@@ -167,7 +157,7 @@ class Result:
 
     @property
     def asked_config(self) -> dict[str, Any]:
-        """By which a job is known before it runs. `config` has the true size of a batch that the model brings."""
+        """The config as it was before the run. `config` differs if the model brings a batch of another size."""
         asked = Provenance.of(self).asked_batch_size
         return self.config if asked is None else {**self.config, "batch_size": asked}
 
@@ -187,7 +177,7 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that make a job what it is. A null counts as absent, so that a release can add keys."""
+    """The settings that identify a job. A null counts as absent, so that a release can add keys."""
     return {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL and value is not None}
 
 

@@ -40,6 +40,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def text(raw: str) -> str:
     """Users' text, which must not become markup. An underscore within a word never does."""
-    return re.sub(
-        r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", " ".join(raw.split())
-    )
+    markup = r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(markup, lambda found: f"&#{ord(found[0])};", " ".join(raw.split()))

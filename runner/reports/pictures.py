@@ -33,7 +33,7 @@ def draw(result: Result, folder: Path) -> None:
 
 
 def draw_comparison(result: Result, folder: Path) -> None:
-    """Of `mode.compare_steps`."""
+    """Draw the two loss curves of `mode.compare_steps`."""
     if result.loss_curves:
         names = {"device": str(result.device.executed_on), "reference": "eager PyTorch"}
         with atomically(folder / COMPARISON) as partial:
@@ -125,13 +125,13 @@ def _thumbnail(path: str, _version: int) -> Image.Image:
 
 @functools.cache
 def _font() -> ImageFont.FreeTypeFont:
-    """Pillow's own has Latin letters alone."""
+    """Pillow's default font has only Latin letters."""
     path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(str(path), 14)
 
 
 class LayerError(NamedTuple):
-    """Of the layer's tensor that is nearest its limit in one phase, or furthest beyond it."""
+    """The error of the layer's worst tensor in one phase, relative to its limit."""
 
     error: float
     limit: float
@@ -143,10 +143,8 @@ def by_layer(rows: list[Row]) -> dict[str, dict[str, LayerError]]:
     layers: dict[str, dict[str, LayerError]] = {}
     for row in rows:
         if row["check"] == "layers" and row["result"] != "not judged":
-            error = float(row["error"] or "inf")
-            found = LayerError(
-                math.inf if math.isnan(error) else error, float(row["limit"] or 1), row["result"] == "failed"
-            )
+            error, limit = float(row["error"] or "inf"), float(row["limit"] or 1)
+            found = LayerError(math.inf if math.isnan(error) else error, limit, row["result"] == "failed")
             phases = layers.setdefault(row["module"] or "(model)", {})
             phases[row["phase"]] = max(found, phases.get(row["phase"], found), key=_severity)
     return layers

@@ -1,4 +1,4 @@
-"""One job's summary and verdict on stdout, and mistakes on stderr."""
+"""One job's summary and verdict on stdout, and errors on stderr."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ def console(*, stderr: bool = False) -> Console:
     return made
 
 
-def mistake(message: str) -> None:
+def print_error(message: str) -> None:
     console(stderr=True).print(f"error: {SECRETS.scrub(message)}", style="red", soft_wrap=True)
 
 
@@ -48,7 +48,7 @@ def summarize(result: Result, folder: Path) -> None:
     if result.executable:
         out.print(f"Executable: {shown(Path(result.executable))}", soft_wrap=True)
     if result.mode in DEVICE_MODES and result.versions:
-        out.print(f"Found: {wording.surroundings(result)}", soft_wrap=True)
+        out.print(f"Found: {wording.environment_line(result)}", soft_wrap=True)
     if result.located:
         out.print(f"Located: {result.located.message}", style="bold", soft_wrap=True)
     if (folder / "repro").is_dir():
@@ -99,7 +99,5 @@ def _checks(result: Result) -> Table:
         hidden = len(check.notes[NOTES_SHOWN:])
         lines = [check.reason, *check.notes[:NOTES_SHOWN], f"and {hidden} more in result.json" if hidden else None]
         status, detail = wording.status(check), "\n".join(filter(None, lines))
-        rows.add_row(
-            name, Text(status, STYLES[status]), wording.number(check.value), wording.number(check.limit), detail
-        )
+        rows.add_row(name, Text(status, STYLES[status]), *map(wording.number, (check.value, check.limit)), detail)
     return rows

@@ -41,24 +41,20 @@ def sensitivity(result: Result) -> str | None:
         check = result.checks.get(name)
         if result.evidence == "matched" and check and check.passed and check.widest_limit and check.median_limit:
             typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (check.median_limit, check.widest_limit))
-            spread = (
-                "" if typical == widest else f" in half of the tensors, and one of {widest} in all that were judged"
-            )
+            spread = f" in half of the tensors, and one of {widest} in all that were judged" * (typical != widest)
             return f"Sensitivity: an error of {typical} {where} would have been caught{spread}."
     return None
 
 
-def surroundings(result: Result) -> str:
+def environment_line(result: Result) -> str:
     """The SDK's versions, and what it runs on."""
     versions = [f"{name} {version}" for name, version in result.versions.items() if name not in INCIDENTAL_LIBRARIES]
-    found = [
-        f"{key}: {value}" for key in ("accelerator", "boards", "providers") if (value := result.provenance.get(key))
-    ]
+    found = [f"{key}: {x}" for key in ("accelerator", "boards", "providers") if (x := result.provenance.get(key))]
     return "; ".join([", ".join(versions), *found])
 
 
-def culprit(located: Located) -> str:
-    """Without the module's name, so that like faults of different models read alike."""
+def faulty_module_type(located: Located) -> str:
+    """Leaves out the module's name, so that similar faults of different models fall into one group."""
     if located.alone:
         return f"{located.type} ({located.phase or 'phase unknown'})"
     return f"no module alone, within {located.type}" if located.module else "no module alone"
@@ -96,9 +92,9 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
-def percent(share: float | None) -> str:
+def percent(share: float | None, missing: str = "nan") -> str:
     """None is how a stored result holds NaN."""
-    return "nan" if share is None else f"{share:.1%}"
+    return missing if share is None else f"{share:.1%}"
 
 
 def guess(entry: dict[str, Any]) -> str:
@@ -112,10 +108,7 @@ def ranks(prediction: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def profile_rows(result: Result) -> list[dict[str, Any]]:
-    return [
-        row | {"ms": number(row["ms"]), "share": "" if row["share"] is None else percent(row["share"])}
-        for row in result.profile
-    ]
+    return [row | {"ms": number(row["ms"]), "share": percent(row["share"], missing="")} for row in result.profile]
 
 
 def top5_rows(predictions: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -14,9 +14,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from runner.errors import InvalidInput, describe
+from runner.errors import InvalidInput, raising
 from runner.step import State, Tensors
-from runner.storage.weights import fingerprint, misfit, require_checksum, save_tensors
+from runner.storage.weights import describe_mismatch, fingerprint, require_checksum, save_tensors
 
 FORMAT = 1
 METADATA_KEY = "runner_checkpoint"
@@ -27,16 +27,16 @@ FOLDER, FILE = "checkpoint", "state.safetensors"
 class Checkpoint:
     state: State
     losses: list[float]
-    course: dict[str, Any]  # what decides the steps to come, by config key
+    settings: dict[str, Any]  # the settings that affect later steps, by config key
 
     def save(self, folder: Path) -> None:
         tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), **flat_tensors(self.state)}
-        ours = {"format": FORMAT, "step": self.state.step, "course": self.course, "sha256": fingerprint(tensors)}
+        ours = {"format": FORMAT, "step": self.state.step, "course": self.settings, "sha256": fingerprint(tensors)}
         save_tensors(folder / FOLDER / FILE, tensors, {METADATA_KEY: json.dumps(ours)})
 
     def require_fit(self, expected: State) -> None:
         stored, wanted = ({**state.weights, **state.slots} for state in (self.state, expected))
-        if faults := misfit(stored, wanted, "this job"):
+        if faults := describe_mismatch(stored, wanted, "this job"):
             raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
 
 
@@ -45,7 +45,7 @@ def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
     file = next((each for each in (path / FOLDER / FILE, path / FILE, path) if each.is_file()), None)
     if file is None:
         raise InvalidInput(f"{key}: there is no checkpoint in {path}")
-    try:
+    with raising(InvalidInput, f"cannot read the checkpoint {file}"):
         with safetensors.safe_open(str(file), "pt") as opened:
             metadata = opened.metadata() or {}
         if METADATA_KEY not in metadata:
@@ -56,8 +56,6 @@ def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
         tensors = safetensors.torch.load_file(str(file))
         require_checksum(file, tensors, ours.get("sha256"))
         return Checkpoint(state_from(tensors, ours["step"]), tensors["losses"].tolist(), ours["course"])
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise InvalidInput(f"cannot read the checkpoint {file}: {describe(error)}") from error
 
 
 def is_checkpoint(path: Path) -> bool:

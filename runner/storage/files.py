@@ -1,4 +1,4 @@
-"""Files that people bring, and files written so that a reader sees the old content or the new, never a part."""
+"""Reading users' files, downloading, and atomic writes: a reader sees the old content or the new, never a part."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Callable, Iterable, Iterator
 
-from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing
+from runner.errors import CannotWrite, InvalidInput, JobError, advice_on_writing, raising
 
 SCRATCH = ".packing-"  # the prefix of a temporary folder among a job's files
 _PARTIAL = re.compile(rf"\.[0-9a-f]{{8}}\..+|{re.escape(SCRATCH)}.+")
@@ -37,7 +37,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that a process left when it was killed. No other may be writing into the folder."""
+    """Remove the partial files of a killed process. No other process may be writing into the folder."""
     for path in folder.glob(".*"):
         if _PARTIAL.fullmatch(path.name):
             _remove(path)
@@ -99,9 +99,7 @@ def unnamed_file(text: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def csv_writer(path: Path, header: Iterable[str]) -> Iterator[Any]:
-    with atomically(path) as partial, partial.open(
-        "w", newline="", encoding="utf-8", errors="backslashreplace"
-    ) as file:
+    with atomically(path) as part, part.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         (writer := csv.writer(file)).writerow(header)
         yield writer
 
@@ -109,3 +107,10 @@ def csv_writer(path: Path, header: Iterable[str]) -> Iterator[Any]:
 def spreadsheet_cell(cell: object) -> object:
     """A spreadsheet would run a name or a message that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def download(repository: str, name: str, advice: str) -> Path:
+    with raising(InvalidInput, f"cannot get {name} of {repository}", advice=advice):
+        from huggingface_hub import hf_hub_download  # a vendor's environment needs it only for downloads
+
+        return Path(hf_hub_download(repository, name))

@@ -15,7 +15,7 @@ from runner.errors import InvalidInput, describe
 from runner.protocol.result import FORMAT, TENSORS, Result, decisive_settings, without_non_finite
 from runner.storage.files import walk, write_text
 
-# Each has a result's fields. The first of them that a folder holds speaks for the job.
+# Each has a result's fields. If a folder holds several, the first of them counts.
 NOT_RUN, RESULT, PENDING = JOB_FILES = ("not_run.json", "result.json", "pending.json")
 
 

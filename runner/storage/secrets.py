@@ -15,17 +15,15 @@ SECRET_NAME = re.compile(
     r"token(?!izer|s\b)|secret|passw|passphrase|credential|key|auth|cookie|licen[cs]e|(?<![a-z])(pat|pwd|pass|sig)\b",
     re.IGNORECASE,
 )
-# Of the variables that are merely inherited, of which many have a harmless `KEY` or `AUTH` in their names.
+# Stricter, for inherited environment variables: many of those have a harmless `KEY` or `AUTH` in their names.
 _INHERITED_SECRET = re.compile("token(?!izer)|secret|passw|api_?key", re.IGNORECASE)
 _IN_URI = re.compile(
     r"(?<=://)[^/\s:@]*:(?P<password>[^/\s]+)(?=@)|(?<=://)(?P<token>[^/\s:@]+)(?=@)"
     r"|[?&;][\w.-]*(token|secret|passw|pwd|credential|key|sig)[\w.-]*=(?P<parameter>[^&;\s'\"]+)",
     re.IGNORECASE,
 )
-_KNOWN_TOKEN = re.compile(
-    r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})\b"
-)
-SHORTEST_SOUGHT = 6  # a shorter value would match ordinary words and numbers; it is masked beside its name alone
+_API_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})\b")
+SHORTEST_SEARCHED = 6  # a shorter value would match ordinary words and numbers; it is masked only next to its name
 
 
 class Secrets:
@@ -56,7 +54,7 @@ class Secrets:
             text = text.replace(value, MASK)
         for name in self._names:
             text = re.sub(rf"(\b{re.escape(name)}['\"]?(=|: ))\S+", rf"\1'{MASK}'", text)
-        return _KNOWN_TOKEN.sub(MASK, _IN_URI.sub(_without_secret, text))
+        return _API_TOKEN.sub(MASK, _IN_URI.sub(_without_secret, text))
 
     def masked(self, tree: Any, key: str = "") -> Any:
         """A config, or any other JSON."""
@@ -71,7 +69,7 @@ class Secrets:
     def _learn(self, text: str, *, whole: bool) -> None:
         found = [text] if whole else []
         found += [match[str(match.lastgroup)] for match in _IN_URI.finditer(text) if match.lastgroup != "token"]
-        self._values.update(each for value in found for each in (value, unquote(value)) if len(each) >= SHORTEST_SOUGHT)
+        self._values.update(x for value in found for x in (value, unquote(value)) if len(x) >= SHORTEST_SEARCHED)
 
 
 def is_secret(key: str) -> bool:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
+import pickle
+import re
+import zipfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import nn
 
-from runner.errors import InvalidInput, describe, listing
+from runner.errors import InvalidInput, listing, raising, suggest
 from runner.step import Tensors, snapshot
 from runner.storage.files import atomically
-from runner.storage.torch_files import read_state_dict
 
 FORMAT = 1
 METADATA_KEY = "runner"
@@ -39,12 +43,12 @@ class WeightsFile:
         loaded = {own[name].data_ptr() for name in tensors if name in own}  # a tied tensor may be stored once
         optional = {name for name, x in own.items() if x.data_ptr() in loaded or name.endswith("num_batches_tracked")}
         wanted = {name: tensor for name, tensor in own.items() if name in tensors or name not in optional}
-        if faults := misfit(tensors, wanted, "the model"):
+        if faults := describe_mismatch(tensors, wanted, "the model"):
             raise InvalidInput(f"{self.path} does not fit the model. Tensors {faults}. {advice}")
         model.load_state_dict(tensors, strict=False)
 
 
-def misfit(given: Tensors, wanted: Tensors, owner: str) -> str:
+def describe_mismatch(given: Tensors, wanted: Tensors, owner: str) -> str:
     """How the names and shapes of `given` differ from those that `owner` wants; empty if they do not."""
     faults = {
         "missing": list(wanted.keys() - given.keys()),
@@ -60,14 +64,12 @@ def misfit(given: Tensors, wanted: Tensors, owner: str) -> str:
 
 def read_weights(path: Path, key: str | None = None) -> WeightsFile:
     """`key` chooses among the state dicts of a torch file."""
-    try:
+    with raising(InvalidInput, f"cannot read weights from {path}"):
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows a length of 8 bytes
         if is_safetensors and key:
             raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
         return _read_safetensors(path) if is_safetensors else WeightsFile(path, _unprefixed(read_state_dict(path, key)))
-    except (OSError, EOFError, RuntimeError, ValueError, LookupError, safetensors.SafetensorError) as error:
-        raise InvalidInput(f"cannot read weights from {path}: {describe(error)}") from error
 
 
 def save_weights(
@@ -81,7 +83,7 @@ def save_weights(
 def save_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
     with atomically(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # as the umask has it. safetensors would let the owner alone read it
+        mode = partial.stat().st_mode  # as the umask has it. safetensors would let only the owner read it
         safetensors.torch.save_file(tensors, str(partial), metadata)
         partial.chmod(mode)
 
@@ -126,3 +128,73 @@ def _unprefixed(tensors: Tensors) -> Tensors:
         if tensors and all(name.startswith(prefix) for name in tensors):
             return _unprefixed({name[len(prefix) :]: tensor for name, tensor in tensors.items()})
     return tensors
+
+
+log = logging.getLogger(__name__)
+
+# Where training frameworks keep the plain weights, in order of preference.
+WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net")
+DEEPEST = 3  # dicts within dicts
+
+
+class _Unread:
+    """Stands for each object that is no tensor or plain data, such as the arguments of a training script."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def read_state_dict(path: Path, key: str | None = None) -> Tensors:
+    """`key` chooses among several, with dots between the levels."""
+    content = _load(path)
+    found = dict(_state_dicts(content))
+    if key is not None:
+        if key not in found:
+            raise InvalidInput(f"model.checkpoint_key: {path} has no weights under {key!r}. {suggest(key, found)}")
+        return found[key]
+    usual = [name for name in found if set(name.split(".")) <= {"", *WRAPPERS}]
+    if not found:
+        whole = "; it holds a pickled object, so save its state_dict() instead" if isinstance(content, _Unread) else ""
+        raise InvalidInput(f"{path} holds no state dict{whole}")
+    if not usual:
+        raise InvalidInput(f"{path} has tensors under {listing(found)}; choose with model.checkpoint_key")
+    chosen = min(usual, key=lambda name: [WRAPPERS.index(part) for part in name.split(".") if part])
+    if others := [name for name in found if name != chosen and len(found[name]) >= len(found[chosen])]:
+        advice = f"It also has {listing(others)}; model.checkpoint_key chooses."
+        log.warning(f"Reading the weights under {chosen!r} in {path}. {advice}")
+    return found[chosen]
+
+
+def _load(path: Path) -> Any:
+    try:
+        with _ignoring_objects(path):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if named := re.search(r"(?:GLOBAL|[Uu]nsupported class) ([\w.]+)", str(error)):
+            cause = f"its pickle names {named[1]}"
+        elif zipfile.is_zipfile(path):
+            cause = "its pickle builds objects other than tensors"
+        else:
+            raise InvalidInput(f"{path} is neither safetensors nor a torch file of weights only") from error
+        raise InvalidInput(f"{path} is not read, since {cause}. Save the state dict alone") from error
+
+
+def _ignoring_objects(path: Path) -> ContextManager[Any]:
+    serialization = torch.serialization
+    if not (hasattr(serialization, "get_unsafe_globals_in_checkpoint") and zipfile.is_zipfile(path)):  # torch 2.6
+        return nullcontext()
+    names = serialization.get_unsafe_globals_in_checkpoint(path)
+    return serialization.safe_globals([(_Unread, name) for name in names])
+
+
+def _state_dicts(content: Any, *keys: str) -> Iterator[tuple[str, Tensors]]:
+    if not (isinstance(content, dict) and all(isinstance(key, str) for key in content)):
+        return
+    if (content or not keys) and all(isinstance(value, torch.Tensor) for value in content.values()):
+        yield ".".join(keys), content
+    elif len(keys) < DEEPEST:
+        for key, value in content.items():
+            yield from _state_dicts(value, *keys, key)

@@ -22,7 +22,7 @@ from runner.protocol.result import EXIT_CODES, Placement, Result
 from runner.reports import terminal, wording
 from runner.reports.progress import Progress
 from runner.supervisor.signals import Interruption
-from runner.supervisor.supervise import Conditions, run_worker_task
+from runner.supervisor.supervise import JobContext, run_worker_task
 
 TIMEOUT_S = 180
 AT_ONCE = min(os.cpu_count() or 1, 4)  # each loads torch
@@ -39,9 +39,9 @@ def main(argv: list[str]) -> int:
             known = GlobalHydra.instance().config_loader().get_group_options("device")
             plans = {name: _plan(name, known, Path(folder)) for name in options.names or known}
         progress.show("Trying each device")
-        conditions = Conditions(interruption, Progress(quiet=True))
+        context = JobContext(interruption, Progress(quiet=True))
         with ThreadPoolExecutor(AT_ONCE) as pool:
-            rows = list(pool.map(lambda name: _row(name, plans[name], conditions), plans))
+            rows = list(pool.map(lambda name: _row(name, plans[name], context), plans))
     if interruption.signal:
         return EXIT_CODES["interrupted"]
     table = terminal.table("device", "usable", "what was found, or why not", "supports")
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(name: str, known: list[str], folder: Path) -> Plan | str:
-    """Or what is wrong with its config."""
+    """The plan for probing the device, or a message that says what is wrong with its config."""
     if name not in known:
         raise InvalidInput(f"there is no device {name!r}. {suggest(name, known)}")
     overrides = [f"device={command_line.quoted(name)}", "device.stand_in=null", f"timeout={TIMEOUT_S}"]
@@ -66,7 +66,7 @@ def _plan(name: str, known: list[str], folder: Path) -> Plan | str:
         return describe(error)
 
 
-def _row(name: str, plan: Plan | str, conditions: Conditions) -> tuple[str | Text, ...]:
+def _row(name: str, plan: Plan | str, context: JobContext) -> tuple[str | Text, ...]:
     if isinstance(plan, str):
         return name, Text("no", "red"), plan, ""
     result, features = Result(Placement(name), "", ""), list[str]()
@@ -76,7 +76,7 @@ def _row(name: str, plan: Plan | str, conditions: Conditions) -> tuple[str | Tex
         if isinstance(event, events.Names):
             features[:] = event.names
 
-    run_worker_task("probe_device", plan, Path(plan.job.folder), result, conditions, on_event)
+    run_worker_task("probe_device", plan, Path(plan.job.folder), result, context, on_event)
     if result.verdict != "passed":
         return name, Text("no", "red"), result.message or "", ", ".join(features)
-    return name, Text("yes", "green"), wording.surroundings(result), ", ".join(features)
+    return name, Text("yes", "green"), wording.environment_line(result), ", ".join(features)

@@ -29,13 +29,13 @@ def clear(folder: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Of a job that was killed while it wrote."""
+    """Remove the partial files of a job that was killed while it wrote."""
     for each in (folder, folder / "checkpoint", folder / ".hydra"):
         remove_partial_files(each)
 
 
 @contextlib.contextmanager
-def room_for_the_result(folder: Path) -> Iterator[None]:
+def reserved_space(folder: Path) -> Iterator[None]:
     """Keeps some space from the worker, which may fill the disk."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, AttributeError):  # macOS has no posix_fallocate
@@ -44,7 +44,7 @@ def room_for_the_result(folder: Path) -> Iterator[None]:
 
 
 def save_result(result: Result, folder: Path) -> None:
-    """Or else into a temporary folder, which the error names."""
+    """If the folder cannot be written, it saves into a temporary one, and raises an error that names it."""
     try:
         write_result(result, folder / RESULT)
     except (CannotWrite, OSError) as error:

@@ -1,4 +1,4 @@
-"""Starting a worker as a fork of a parent that has the libraries loaded. runner/worker/warm.py is the other side."""
+"""Starting a worker as a fork of a parent that has the libraries loaded. See runner/worker/fork_server.py."""
 
 import atexit
 import json

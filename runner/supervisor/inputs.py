@@ -1,4 +1,4 @@
-"""inputs.json: a digest of each file that a job's result rests on, for a resumed sweep to compare."""
+"""inputs.json: a digest of each file that a job's result depends on, for a resumed sweep to compare."""
 
 import functools
 import hashlib
@@ -63,7 +63,7 @@ def _read_digest(path: Path, *_version: int) -> str:
     if path.is_dir():
         files = sorted(folder / name for folder, _, names in walk(path) for name in names)
         return hashlib.sha256(repr([(str(f), f.stat().st_size) for f in files if f.exists()]).encode()).hexdigest()
-    if not path.is_file():  # a pipe or a device has no end
+    if not path.is_file():  # reading a pipe or a device might never end
         return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

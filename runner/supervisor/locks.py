@@ -1,4 +1,4 @@
-"""Taking turns between processes. The locks are the kernel's, so one that is killed releases its own."""
+"""Locks between processes. The kernel releases those of a process that is killed."""
 
 import os
 import tempfile
@@ -13,12 +13,12 @@ from runner.supervisor.signals import POLL_S, Interruption
 
 
 def machine_lock(name: str) -> Path:
-    """One that all jobs of this user on this machine share."""
+    """The path of a lock that all jobs of this user on this machine share."""
     return Path(tempfile.gettempdir(), f"runner-{os.getuid()}-{name}.lock")
 
 
 @contextmanager
-def turn(
+def hold_lock(
     locks: Sequence[Path], interruption: Interruption, on_wait: Callable[[], object] = lambda: None
 ) -> Iterator[bool]:
     """Hold any one of `locks`. Yields False, holding none, if the wait was interrupted."""

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from runner.config.plan import Launch
-from runner.protocol.events import Event, Finished, Training, decode
+from runner.protocol.events import Finished, Listener, Training, decode
 from runner.protocol.job import Job
 from runner.protocol.result import Crash, Result
 from runner.storage.files import unnamed_file
 from runner.storage.secrets import SECRETS
 from runner.supervisor import fork_client
 from runner.supervisor.signals import POLL_S, Interruption
-from runner.supervisor.spawn import Channels, Worker, blame_activation, spawn
+from runner.supervisor.spawn import Channels, Worker, raise_if_activation_failed, spawn
 
 GRACE_S = 3.0  # for a worker to act on a signal
 CHECKPOINT_S = 600.0  # for one that trains to end its step and save a checkpoint, unless a second signal comes
@@ -43,24 +43,19 @@ class Ending:
 
 
 def run_worker(
-    launch: Launch,
-    task: str,
-    job: Job | None,
-    log_file: Path,
-    on_event: Callable[[Event], None],
-    interruption: Interruption,
+    launch: Launch, task: str, job: Job | None, log_file: Path, on_event: Listener, interruption: Interruption
 ) -> Ending:
     """`task` is one of runner/worker/main.py."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(log_file.open("ab", buffering=0))
         (stdout, stdout_end), (stderr, stderr_end), (events, events_end) = (_pipe(stack) for _ in range(3))
-        lifeline_end, _ = _pipe(stack)
+        parent_pipe_end, _ = _pipe(stack)
         given = stack.enter_context(unnamed_file(job.to_json() if job else ""))
-        channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, given, lifeline_end)))
+        channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, given, parent_pipe_end)))
         worker = fork_client.fork(launch, task, channels, interruption) or spawn(launch, task, channels)
         stack.callback(worker.has_ended, EXIT_S)
         stack.callback(_kill_group, worker)
-        _tie_to_supervisor(worker, lifeline_end)
+        _tie_to_supervisor(worker, parent_pipe_end)
         for end in (stdout_end, stderr_end, events_end):
             end.close()
         watch = _Watch(worker, events, _Log(stdout, log), _Log(stderr, log), on_event)
@@ -81,8 +76,8 @@ def run_worker(
             if interruption.signal and watch.is_training:
                 watch.until(CHECKPOINT_S, lambda: watch.has_verdict or interruption.is_repeated)
             watch.until(GRACE_S, lambda: False)
-    if cause == "died" and not watch.has_spoken:
-        blame_activation(launch, worker.returncode, watch.stderr)
+    if cause == "died" and not watch.has_sent_event:
+        raise_if_activation_failed(launch, worker.returncode, watch.stderr)
     return Ending(cause, worker.returncode, watch.stderr)
 
 
@@ -94,7 +89,7 @@ class _Log:
         self._unfinished = self.tail = b""
 
     def write(self, chunk: bytes) -> None:
-        """No bytes end the last line too."""
+        """An empty chunk flushes the unfinished last line."""
         text = self._unfinished + chunk
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk and len(text) < KEPT_STDERR_BYTES else len(text)
         self._unfinished = text[end:]
@@ -105,12 +100,10 @@ class _Log:
 
 
 class _Watch:
-    def __init__(
-        self, worker: Worker, events: IO[bytes], stdout: _Log, stderr: _Log, on_event: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, worker: Worker, events: IO[bytes], stdout: _Log, stderr: _Log, on_event: Listener) -> None:
         self._worker, self._logs, self._on_event = worker, (stdout, stderr), on_event
         self._unfinished_line = b""
-        self.has_spoken = self.has_verdict = self.is_training = False
+        self.has_sent_event = self.has_verdict = self.is_training = False
         self.selector = selectors.DefaultSelector()
         self.selector.register(events, selectors.EVENT_READ, self._read_events)
         for log in self._logs:
@@ -150,7 +143,7 @@ class _Watch:
         *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
         for kind, fields in map(json.loads, lines):
             event = decode(kind, _without_secrets(fields))
-            self.has_spoken = True
+            self.has_sent_event = True
             self.has_verdict |= isinstance(event, Finished)
             self.is_training = event.active if isinstance(event, Training) else self.is_training
             self._on_event(event)
@@ -168,17 +161,17 @@ def _pipe(stack: contextlib.ExitStack) -> tuple[IO[bytes], IO[bytes]]:
     return stack.enter_context(os.fdopen(reading, "rb", 0)), stack.enter_context(os.fdopen(writing, "wb", 0))
 
 
-def _tie_to_supervisor(worker: Worker, lifeline: IO[bytes]) -> None:
-    """Have the kernel kill the worker's group when our end of the lifeline closes, even if we are killed outright.
+def _tie_to_supervisor(worker: Worker, parent_pipe: IO[bytes]) -> None:
+    """Have the kernel kill the worker's group when our end of the pipe closes, even if we get SIGKILL.
 
     A thread in the worker could not do it while a compiler holds the GIL. Without Linux's F_SETSIG, the worker dies
     at its next event instead.
     """
     if sys.platform == "linux":
         with contextlib.suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -worker.pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -worker.pid)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _kill_group(worker: Worker) -> None:
@@ -200,9 +193,9 @@ def record_death(result: Result, ending: Ending, timeout: float | None) -> None:
         how = "ended before its verdict"
     if killed_by == "SIGKILL":
         how += ", which often means that memory ran out: lower batch_size, or ask for more"
-    last_words = next((line.strip() for line in reversed(tail) if line.strip()), None)
+    last_line = next((line.strip() for line in reversed(tail) if line.strip()), None)
     result.verdict = "crashed"
-    result.message = f"the worker {how}" + (f"; its last words: {last_words[:200]}" if last_words else "")
+    result.message = f"the worker {how}" + (f"; its last output: {last_line[:200]}" if last_line else "")
 
 
 def _signal_name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin as a flag, so that a job can still leave its result and close its MLflow run."""
+"""Turns Ctrl-C and similar signals into a flag, so that a job can still leave its result and close its MLflow run."""
 
 import signal
 from collections.abc import Callable

@@ -20,7 +20,7 @@ class Channels(NamedTuple):
     stderr: int
     events: int
     job: int
-    lifeline: int
+    parent_pipe: int
 
 
 class Worker(Protocol):
@@ -55,15 +55,15 @@ def spawn(launch: Launch, task: str, channels: Channels) -> Worker:
             stdin=subprocess.DEVNULL,
             stdout=channels.stdout,
             stderr=channels.stderr,
-            pass_fds=(channels.events, channels.job, channels.lifeline),
+            pass_fds=(channels.events, channels.job, channels.parent_pipe),
             start_new_session=True,
         )
     except OSError as error:
         raise DeviceUnavailable(f"cannot start the worker with {command[0]}: {error.strerror}") from error
 
 
-def blame_activation(launch: Launch, returncode: int | None, stderr: str) -> None:
-    """Given a worker that died without a word, raise if its activation script is the cause."""
+def raise_if_activation_failed(launch: Launch, returncode: int | None, stderr: str) -> None:
+    """For a worker that died before its first event: raise if its activation script is the cause."""
     if launch.activate and returncode in (ACTIVATION_FAILED, NOT_FOUND):
-        last_words = stderr.strip().rpartition("\n")[2] or "it printed nothing"
-        raise DeviceUnavailable(f"device.activate={launch.activate} gave no working Python: {last_words}")
+        last_line = stderr.strip().rpartition("\n")[2] or "it printed nothing"
+        raise DeviceUnavailable(f"device.activate={launch.activate} gave no working Python: {last_line}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,27 +20,28 @@ from runner.reports.progress import Progress
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
 from runner.supervisor import inputs
-from runner.supervisor.folder import clear, room_for_the_result, save_result, scrub_hydras_files
-from runner.supervisor.locks import machine_lock, turn
+from runner.supervisor.folder import clear, reserved_space, save_result, scrub_hydras_files
+from runner.supervisor.locks import hold_lock, machine_lock
 from runner.supervisor.process import record_death, run_worker
 from runner.supervisor.signals import Interruption
-from runner.tracking.job_run import UNRECORDED, Tracker
+from runner.tracking.job_run import UNRECORDED, Tracker, sync_advice
 
+WorkerTask = Literal["run", "reload", "probe_environment", "probe_device"]
 OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ComposedJob:
     """The job that Hydra is running now."""
 
     folder: Path
     plan: Plan | None  # None if the config is invalid, which the result then says
     result: Result
-    handling: schema.Handling
+    policy: schema.RunPolicy
 
     @classmethod
-    def of(cls, composed: DictConfig) -> "Assignment":
+    def of(cls, composed: DictConfig) -> "ComposedJob":
         run, refusal = HydraConfig.get(), None
         try:
             composed, run = executable_keys.adopt(composed, run)
@@ -58,20 +58,20 @@ class Assignment:
         if refusal:
             name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=config)
-        handling = schema.Handling()
+        policy = schema.RunPolicy()
         try:
-            handling = schema.validate_handling(config)
+            policy = schema.validate_policy(config)
             if refusal:
                 raise refusal
-            return cls(folder, make_plan(composed, run), result, handling)
+            return cls(folder, make_plan(composed, run), result, policy)
         except JobError as error:
             result.verdict, result.message = error.verdict, SECRETS.scrub(describe(error))
-            return cls(folder, None, result, handling)
+            return cls(folder, None, result, policy)
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What a job takes from its surroundings. The defaults are those of a job that runs alone."""
+class JobContext:
+    """What a job gets from the command or sweep that runs it. The defaults are for a single job."""
 
     interruption: Interruption
     progress: Progress
@@ -86,20 +86,20 @@ class Conditions:
         return dataclasses.replace(launch, env=launch.env | limits, warm=launch.warm and bool(self.parent_run))
 
 
-def supervise(job: Assignment, conditions: Conditions) -> None:
+def supervise(job: ComposedJob, context: JobContext) -> None:
     """Run the job, filling in its result."""
     folder, result = job.folder, job.result
     clear(folder)
-    if not job.plan and not conditions.parent_run:  # a mistyped command is not worth importing MLflow
+    if not job.plan and not context.parent_run:  # a mistyped command is not worth importing MLflow
         write_result(result, folder / RESULT)
         return
     with library_logs_to(folder / "supervisor.log"):
         # Of several nodes, the first records the job.
-        recorded = job.handling.tracking and not (job.plan and job.plan.job.follows_another_node)
-        tracker = Tracker(result, folder, conditions.parent_run, enabled=recorded)
+        recorded = job.policy.tracking and not (job.plan and job.plan.job.follows_another_node)
+        tracker = Tracker(result, folder, context.parent_run, enabled=recorded)
         if job.plan:
-            _run(job.plan, folder, result, tracker, conditions)
-        result.known_failure = conditions.explain(result)
+            _run(job.plan, folder, result, tracker, context)
+        result.known_failure = context.explain(result)
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
             write_result(result, folder / RESULT)  # now, in case MLflow hangs
             if result.loss_curves:
@@ -107,16 +107,14 @@ def supervise(job: Assignment, conditions: Conditions) -> None:
 
                 pictures.draw_comparison(result, folder)
         if recorded:
-            conditions.progress.show("Recording in MLflow")
+            context.progress.show("Recording in MLflow")
         if failure := tracker.finish():
-            result.warnings.append(
-                f"{UNRECORDED}: {failure}. Later, run: python -m runner sync {shlex.quote(str(folder))}"
-            )
-            conditions.progress.warn(result.warnings[-1])
+            result.warnings.append(f"{UNRECORDED}: {failure}. {sync_advice(folder)}")
+            context.progress.warn(result.warnings[-1])
         save_result(result, folder)
 
 
-def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions: Conditions) -> None:
+def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: JobContext) -> None:
     used = inputs.Inputs(plan.resolved, plan.path_keys)
 
     def on_event(event: events.Event) -> None:
@@ -124,36 +122,31 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, conditions:
             used.add(event.path)
         event.apply(result)
         tracker.follow(event)
-        conditions.progress.follow(event)
+        context.progress.follow(event)
 
-    with room_for_the_result(folder):
-        run_worker_task("run", plan, folder, result, conditions, on_event)
+    with reserved_space(folder):
+        run_worker_task("run", plan, folder, result, context, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
-        run_worker_task("reload", plan, folder, result, conditions, on_event)
+        run_worker_task("reload", plan, folder, result, context, on_event)
     with suppress(CannotWrite, OSError):  # without it, a resumed sweep runs the job again
         used.save(folder)
 
 
 def run_worker_task(
-    task: Literal["run", "reload", "probe_environment", "probe_device"],
-    plan: Plan,
-    folder: Path,
-    result: Result,
-    conditions: Conditions,
-    on_event: Callable[[events.Event], None],
+    task: WorkerTask, plan: Plan, folder: Path, result: Result, context: JobContext, on_event: events.Listener
 ) -> None:
     """Run a worker once the device is free. If it gives `result` no verdict, give one."""
-    interruption, ending = conditions.interruption, None
+    interruption, ending = context.interruption, None
     log = "probe.log" if task.startswith("probe") else "worker.log"
     board = [machine_lock(plan.board)] if plan.board else []
     try:
-        with turn(board, interruption, lambda: conditions.progress.show("Waiting for the device")) as has_turn:
-            if has_turn:
-                launch = conditions.adapt(plan.launch)
+        with hold_lock(board, interruption, lambda: context.progress.show("Waiting for the device")) as is_held:
+            if is_held:
+                launch = context.adapt(plan.launch)
                 ending = run_worker(launch, task, plan.job, folder / log, on_event, interruption)
         if ending is None or ending.cause == "interrupted":
-            last_words = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
-            result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_words}"
+            last_line = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
+            result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_line}"
         elif ending.cause != "verdict":
             record_death(result, ending, plan.launch.timeout)
     except Exception as error:

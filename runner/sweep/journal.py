@@ -1,4 +1,4 @@
-"""How one invocation of a sweep and its jobs, which may run on other machines, hear of each other: by files."""
+"""The files through which one invocation of a sweep communicates with its jobs, which may run on other machines."""
 
 import fcntl
 import json
@@ -67,7 +67,7 @@ class Journal:
         return None if cause == FAIL_FAST else cause
 
 
-class Follower:
+class JournalReader:
     def __init__(self, journal: Journal, progress: SweepProgress, swept: Sequence[str]) -> None:
         self._journal, self._progress = journal, progress
         self._unnamed = [key for key in swept if key not in ("device", "mode", "model", "model.name", "model.factory")]

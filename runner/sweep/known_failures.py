@@ -15,17 +15,17 @@ FAILURES = set(EXIT_CODES) - {"passed", "interrupted", "skipped"}
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownFailure:
     """One entry. Each key of `selects` is a config key, with the wildcards of which its value must match one."""
 
     place: str
     selects: dict[str, list[str]]
     reason: str
     skip: bool
-    verdicts: list[str]  # the failures that it excuses; all, if empty
+    verdicts: list[str]  # the failures that it covers; all, if empty
 
     def selects_job(self, result: Result) -> bool:
-        values = {key: [_spelled(value)] for key, value in settings_of(result.asked_config).items()}
+        values = {key: [_as_text(value)] for key, value in settings_of(result.asked_config).items()}
         values["model"].append(result.model)  # as reports name it
         return all(
             any(fnmatch.fnmatchcase(value, pattern) for value in values.get(key, []) for pattern in patterns)
@@ -37,7 +37,7 @@ class Known:
         return result.verdict != "interrupted" and fails_as_known and self.selects_job(result)
 
 
-def read_known(path: Path) -> list[Known]:
+def read_known(path: Path) -> list[KnownFailure]:
     try:
         entries = yaml.safe_load(read_text(path)) or []
     except yaml.YAMLError as error:
@@ -47,7 +47,7 @@ def read_known(path: Path) -> list[Known]:
     return [_entry(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, start=1)]
 
 
-def _entry(fields: Any, place: str) -> Known:
+def _entry(fields: Any, place: str) -> KnownFailure:
     if not isinstance(fields, dict) or not str(fields.get("reason") or "").strip():
         raise InvalidInput(f"{place} needs a reason")
     reason, skip = " ".join(str(fields.pop("reason")).split()), fields.pop("skip", False)
@@ -58,13 +58,14 @@ def _entry(fields: Any, place: str) -> Known:
         raise InvalidInput(f"{place}: {verdict!r} is not the verdict of a failure. {suggest(verdict, FAILURES)}")
     if not fields:
         raise InvalidInput(f"{place} would match every job; add a key such as model.name or device")
-    return Known(place, {key: _listed(value) for key, value in settings_of(fields).items()}, reason, skip, verdicts)
+    selects = {key: _listed(value) for key, value in settings_of(fields).items()}
+    return KnownFailure(place, selects, reason, skip, verdicts)
 
 
 def _listed(value: Any) -> list[str]:
-    return [_spelled(item) for item in (value if isinstance(value, list) else [value])]
+    return [_as_text(item) for item in (value if isinstance(value, list) else [value])]
 
 
-def _spelled(value: Any) -> str:
+def _as_text(value: Any) -> str:
     """As on the command line."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -78,6 +78,6 @@ def _timm_names(launch: Launch) -> list[str]:
 
     ending = run_worker(launch, "timm", None, Path(os.devnull), on_event, Interruption())
     if ending.cause != "verdict":
-        last_words = ending.stderr.strip().rpartition("\n")[2]
-        raise JobError(f"cannot list timm's models: {last_words}")
+        last_line = ending.stderr.strip().rpartition("\n")[2]
+        raise JobError(f"cannot list timm's models: {last_line}")
     return names

@@ -13,12 +13,12 @@ from runner.protocol.result import Provenance, Result
 from runner.reports.progress import Progress
 from runner.storage.results import NOT_RUN, PENDING, RESULT, write_result
 from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
-from runner.supervisor.locks import turn
+from runner.supervisor.locks import hold_lock
 from runner.supervisor.signals import Interruption
-from runner.supervisor.supervise import Assignment, Conditions, supervise
+from runner.supervisor.supervise import ComposedJob, JobContext, supervise
 from runner.sweep import resume
 from runner.sweep.journal import FAIL_FAST, Journal, Note, State
-from runner.sweep.known_failures import Known
+from runner.sweep.known_failures import KnownFailure
 from runner.sweep.sharing import Sharing
 from runner.tracking.sweep_run import ParentRun
 
@@ -32,32 +32,32 @@ class Sweep:
     journal: Journal
     parent_run: ParentRun
     sharing: Sharing
-    known: list[Known]
+    known: list[KnownFailure]
 
     def explain(self, result: Result) -> str | None:
         return next((known.reason for known in self.known if known.applies_to(result)), None)
 
 
-def run_member(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
+def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
     if sweep.sharing.kind in ("joblib", "submitit_local"):
-        _die_with_sweep(sweep.journal)
-    job, number = Assignment.of(config), HydraConfig.get().job.num
+        _exit_with_sweep(sweep.journal)
+    job, number = ComposedJob.of(config), HydraConfig.get().job.num
     scrub_hydras_files(job.folder.parent)  # now, in case the sweep is killed
-    # The folder's lock keeps out a twin of this job, or this job itself from a sweep that was killed.
+    # The folder's lock waits for a duplicate of this job, or for one that is left from a killed sweep.
     with (
         Interruption(sweep.journal.signal) as interruption,
-        turn([job.folder / JOB_LOCK], interruption),
-        turn(sweep.sharing.seats, interruption),
+        hold_lock([job.folder / JOB_LOCK], interruption),
+        hold_lock(sweep.sharing.seats, interruption),
     ):
         if not (interruption.signal or sweep.journal.stopped_by()):
-            conditions = Conditions(interruption, progress, sweep.sharing.threads, sweep.parent_run, sweep.explain)
-            sweep.journal.write(number, Note(job.folder, _settle(sweep, job, number, conditions)))
+            context = JobContext(interruption, progress, sweep.sharing.threads, sweep.parent_run, sweep.explain)
+            sweep.journal.write(number, Note(job.folder, _run_or_reuse(sweep, job, number, context)))
         # On a cluster, one job may be cancelled alone.
         if interruption.signal and sweep.sharing.kind in ("in_process", "joblib"):
             sweep.journal.stop(interruption.signal)
 
 
-def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) -> State:
+def _run_or_reuse(sweep: Sweep, job: ComposedJob, number: int, context: JobContext) -> State:
     remove_leftovers(job.folder)
     if (job.folder / RESULT).exists():
         (job.folder / PENDING).unlink(missing_ok=True)
@@ -65,7 +65,7 @@ def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) 
         skipped = dataclasses.replace(job.result, verdict="skipped", stage=None, known_failure=skip.reason)
         write_result(skipped, job.folder / NOT_RUN)
         return "not_run"
-    decision, result = resume.decide(job, conditions)
+    decision, result = resume.decide(job, context)
     if decision == "hold":
         write_result(dataclasses.replace(result, known_failure=sweep.explain(result)), job.folder / NOT_RUN)
         return "not_run"
@@ -80,19 +80,18 @@ def _settle(sweep: Sweep, job: Assignment, number: int, conditions: Conditions) 
         plan = dataclasses.replace(job.plan, job=dataclasses.replace(job.plan.job, mode=mode))
         job = dataclasses.replace(job, plan=plan)
     result.provenance |= Provenance(beside_other_jobs=sweep.sharing.beside_others).entries()
-    write_result(
-        dataclasses.replace(result, verdict="interrupted", message="it has not finished"), job.folder / PENDING
-    )
+    pending = dataclasses.replace(result, verdict="interrupted", message="it has not finished")
+    write_result(pending, job.folder / PENDING)
     sweep.journal.write(number, Note(job.folder, "started"))
-    supervise(job, conditions)
+    supervise(job, context)
     (job.folder / PENDING).unlink()
-    if result.exit_code and not result.known_failure and job.handling.fail_fast:
-        sweep.journal.stop(conditions.interruption.signal or FAIL_FAST)
+    if result.exit_code and not result.known_failure and job.policy.fail_fast:
+        sweep.journal.stop(context.interruption.signal or FAIL_FAST)
     return "ran"
 
 
 @functools.cache
-def _die_with_sweep(journal: Journal) -> None:
+def _exit_with_sweep(journal: Journal) -> None:
     """A launcher's processes would outlive a sweep that is killed, and go on with their jobs."""
 
     def watch() -> None:

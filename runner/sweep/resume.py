@@ -1,4 +1,4 @@
-"""Whether the verdict that a job's folder already holds still stands."""
+"""Whether the result in a job's folder is still valid, or the job must run again."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from runner.errors import InvalidInput
 from runner.protocol.result import Placement, Provenance, Result, decisive_settings
 from runner.storage.results import RESULT, Entry, read_result
 from runner.supervisor import inputs
-from runner.supervisor.supervise import Assignment, Conditions, run_worker_task
+from runner.supervisor.supervise import ComposedJob, JobContext, run_worker_task
 
 # `hold`: the job cannot run now, and its earlier result is kept for when that can be confirmed.
 # `continue`: it runs again, from the checkpoint that it saved when it was interrupted.
@@ -21,7 +21,7 @@ ENVIRONMENT_KEYS = ("device.python", "device.activate")
 _probes: dict[str, Result] = {}
 
 
-def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
+def decide(job: ComposedJob, context: JobContext) -> tuple[Decision, Result]:
     """What to do with the job, and the result that goes with that."""
     try:
         earlier = read_result(job.folder / RESULT)
@@ -35,13 +35,13 @@ def decide(job: Assignment, conditions: Conditions) -> tuple[Decision, Result]:
     if job.plan is None:
         return "hold", job.result
 
-    now = _probe(job.plan, job.folder, conditions)
+    now = _probe(job.plan, job.folder, context)
     if now.verdict == "interrupted" or (_on_device(earlier) and not (now.verdict == "passed" and _on_device(now))):
         verdict = "unavailable" if now.verdict == "passed" else now.verdict
         message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
         return "hold", dataclasses.replace(job.result, verdict=verdict, message=message)
     stands = (
-        (earlier.verdict in ("passed", "interrupted") or not job.handling.retry_failed)
+        (earlier.verdict in ("passed", "interrupted") or not job.policy.retry_failed)
         and earlier.device == now.device
         and (earlier.verdict == "unavailable") == (now.verdict == "unavailable")
         and earlier.versions.items() <= now.versions.items()
@@ -57,9 +57,7 @@ def retire_superseded(in_folder: Sequence[Entry], current: Sequence[Entry]) -> N
 
     def work(entry: Entry) -> str:
         settings = entry.settings
-        return json.dumps(
-            {key: value for key, value in settings.items() if key not in ENVIRONMENT_KEYS}, sort_keys=True
-        )
+        return json.dumps({key: settings[key] for key in sorted(settings) if key not in ENVIRONMENT_KEYS})
 
     redone, folders = set(map(work, current)), {entry.folder for entry in current}
     for entry in in_folder:
@@ -71,12 +69,12 @@ def _on_device(result: Result) -> bool:
     return result.device.executed_on is not None and not result.device.stand_in and result.verdict != "unavailable"
 
 
-def _probe(plan: Plan, folder: Path, conditions: Conditions) -> Result:
+def _probe(plan: Plan, folder: Path, context: JobContext) -> Result:
     """Ask a worker, once for each device: only it can see into a vendor's environment."""
     job = plan.job
     key = json.dumps([job.device, job.settings, job.stand_in, job.libraries, plan.launch], default=dataclasses.asdict)
     if key not in _probes:
         found = _probes[key] = Result(Placement(job.device.name), "", "")
-        conditions.progress.show(f"Looking at {job.device.name}")
-        run_worker_task("probe_environment", plan, folder, found, conditions, lambda event: event.apply(found))
+        context.progress.show(f"Probing {job.device.name}")
+        run_worker_task("probe_environment", plan, folder, found, context, lambda event: event.apply(found))
     return _probes[key]

@@ -1,14 +1,11 @@
 """A sweep from start to end. Hydra's launcher runs the jobs; the verdicts come back through their files."""
 
 import logging
-import shlex
 import shutil
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from filelock import FileLock, Timeout
 from hydra.errors import HydraException
@@ -18,45 +15,27 @@ from runner.errors import InvalidInput, describe
 from runner.protocol.result import EXIT_CODES
 from runner.reports import terminal
 from runner.reports.progress import Progress, SweepProgress
-from runner.reports.sweep import files, summary
+from runner.reports.sweep import commands, files
 from runner.reports.sweep.overview import Overview
+from runner.storage import results
 from runner.storage.files import remove_partial_files
-from runner.storage.results import (
-    PENDING,
-    RESULT,
-    Entry,
-    highest_exit_code,
-    read_entry,
-    read_result,
-    read_sweep,
-    write_result,
-)
+from runner.storage.results import PENDING, RESULT, Entry, read_entry, read_result, read_sweep, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
 from runner.supervisor.folder import scrub_hydras_files
-from runner.supervisor.locks import turn
+from runner.supervisor.locks import hold_lock
 from runner.supervisor.signals import Interruption
-from runner.sweep.journal import FAIL_FAST, Follower, Journal, Note
+from runner.sweep.journal import FAIL_FAST, Journal, JournalReader, Note
 from runner.sweep.known_failures import read_known
-from runner.sweep.one_job import JOB_LOCK, Sweep, run_member
+from runner.sweep.one_job import JOB_LOCK, Sweep, run_sweep_job
 from runner.sweep.resume import retire_superseded
 from runner.sweep.sharing import Sharing
+from runner.sweep.spec import SweepSpec
+from runner.tracking.job_run import sync_advice
 from runner.tracking.sweep_run import ParentRun
 
 log = logging.getLogger(__name__)
 
 RunHydra = Callable[[Callable[[DictConfig], None]], None]
-
-
-@dataclass(frozen=True)
-class Order:
-    """A sweep as the command line asks for it."""
-
-    folder: Path
-    jobs: int
-    swept: dict[str, str]  # each key that varies, with its values
-    launcher: Any  # the config's `hydra.launcher`
-    known_failures: Path | None
-    tracking: bool = True
 
 
 class _Stop(BaseException):
@@ -77,54 +56,54 @@ class _RelayedInterruption(Interruption):
         self._journal.stop(signal.Signals(number).name)
 
 
-def run_sweep(order: Order, run_hydra: RunHydra) -> int:
-    known = read_known(order.known_failures) if order.known_failures else []
-    if order.folder.is_file():
-        raise InvalidInput(f"hydra.sweep.dir: {order.folder} is a file")
-    order.folder.mkdir(parents=True, exist_ok=True)
+def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
+    known = read_known(spec.known_failures) if spec.known_failures else []
+    if spec.folder.is_file():
+        raise InvalidInput(f"hydra.sweep.dir: {spec.folder} is a file")
+    spec.folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(order.folder / ".lock").acquire(blocking=False)
+        lock = FileLock(spec.folder / ".lock").acquire(blocking=False)
     except Timeout:
-        raise InvalidInput(f"another sweep is running in {order.folder}") from None
-    with lock, library_logs_to(order.folder / "sweep.log"):
-        remove_partial_files(order.folder)
-        parent_run = ParentRun(order.folder, order.swept, enabled=order.tracking)
-        sharing = Sharing.under(order.launcher, order.jobs)
-        sweep = Sweep(Journal.create(order.folder), parent_run, sharing, known)
-        with SweepProgress(order.jobs) as progress:
-            follower = Follower(sweep.journal, progress, list(order.swept))
+        raise InvalidInput(f"another sweep is running in {spec.folder}") from None
+    with lock, library_logs_to(spec.folder / "sweep.log"):
+        remove_partial_files(spec.folder)
+        parent_run = ParentRun(spec.folder, spec.swept, enabled=spec.tracking)
+        sharing = Sharing.under(spec.launcher, spec.jobs)
+        sweep = Sweep(Journal.create(spec.folder), parent_run, sharing, known)
+        with SweepProgress(spec.jobs) as progress:
+            reader = JournalReader(sweep.journal, progress, list(spec.swept))
             try:
-                trouble = _launch(sweep, run_hydra, follower, progress)
+                launcher_error = _launch(sweep, run_hydra, reader, progress)
             finally:
-                scrub_hydras_files(order.folder)
-            _bury_lost_jobs(sweep.journal, follower, trouble)
-            entries = [read_entry(folder) for folder in dict.fromkeys(note.folder for note in follower.ended.values())]
-            unstarted = order.jobs - len(follower.ended)
+                scrub_hydras_files(spec.folder)
+            _record_lost_jobs(sweep.journal, reader, launcher_error)
+            entries = [read_entry(folder) for folder in dict.fromkeys(note.folder for note in reader.ended.values())]
+            unstarted = spec.jobs - len(reader.ended)
             for unused in (k for k in known if not unstarted and not any(k.selects_job(e.result) for e in entries)):
                 progress.warn(f"{unused.place} matches no job of this sweep")
-            exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(trouble or unstarted))
+            exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(launcher_error or unstarted))
             progress.show("Writing the report")
-            retire_superseded(read_sweep(order.folder)[0], entries)
-            _report(order.folder, parent_run, exit_code, progress)
-        if trouble:
-            terminal.mistake(f"the launcher failed: {trouble}")
-        summary.show(Overview(order.folder, entries), unstarted, sweep.journal.stopped_by())
+            retire_superseded(read_sweep(spec.folder)[0], entries)
+            _report(spec.folder, parent_run, exit_code, progress)
+        if launcher_error:
+            terminal.print_error(f"the launcher failed: {launcher_error}")
+        commands.show_summary(Overview(spec.folder, entries), unstarted, sweep.journal.stopped_by())
         if not unstarted:  # else jobs may still be queued, and need to see that they are to stop
             shutil.rmtree(sweep.journal.folder)
     return exit_code
 
 
-def _launch(sweep: Sweep, run_hydra: RunHydra, follower: Follower, progress: Progress) -> str | None:
+def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: Progress) -> str | None:
     """Returns what went wrong with the launcher itself, if anything did."""
 
     def run_here(config: DictConfig) -> None:
-        run_member(sweep, config, progress)
-        follower.catch_up()
+        run_sweep_job(sweep, config, progress)
+        reader.catch_up()
         if sweep.journal.stopped_by():
             raise _Stop
 
     def run_elsewhere(config: DictConfig) -> None:
-        run_member(sweep, config, Progress(quiet=True))
+        run_sweep_job(sweep, config, Progress(quiet=True))
 
     try:
         with _RelayedInterruption(sweep.journal):
@@ -132,7 +111,7 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, follower: Follower, progress: Pro
                 run_hydra(run_here)
             else:
                 sweep.parent_run()  # before the jobs, which would race to create the store and the run
-                with follower.in_background():
+                with reader.in_background():
                     run_hydra(run_elsewhere)
     except (_Stop, KeyboardInterrupt):
         pass
@@ -147,31 +126,31 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, follower: Follower, progress: Pro
     return None
 
 
-def _bury_lost_jobs(journal: Journal, follower: Follower, trouble: str | None) -> None:
+def _record_lost_jobs(journal: Journal, reader: JournalReader, launcher_error: str | None) -> None:
     """Wait for jobs that the launcher has given up on, and write the result of any whose supervisor was killed."""
-    follower.catch_up()
-    for number, note in journal.read("started", besides=set(follower.ended)).items():
-        with turn([note.folder / JOB_LOCK], Interruption(journal.signal)) as has_ended:
+    reader.catch_up()
+    for number, note in journal.read("started", besides=set(reader.ended)).items():
+        with hold_lock([note.folder / JOB_LOCK], Interruption(journal.signal)) as has_ended:
             if not has_ended:
                 continue
             if not (note.folder / RESULT).exists():
                 result = read_result(note.folder / PENDING)
                 result.verdict = "interrupted" if journal.signal() else "crashed"
-                result.message = f"the launcher lost this job: {trouble or journal.signal()}"
+                result.message = f"the launcher lost this job: {launcher_error or journal.signal()}"
                 write_result(result, note.folder / RESULT)
             (note.folder / PENDING).unlink(missing_ok=True)
             journal.write(number, Note(note.folder, "ran"))
-    follower.catch_up()
+    reader.catch_up()
 
 
 def _exit_code(entries: list[Entry], stopped_by: str | None, *, incomplete: bool) -> int:
     if stopped_by and stopped_by != FAIL_FAST:
         return EXIT_CODES["interrupted"]
-    return max(highest_exit_code(entries), EXIT_CODES["error"] if incomplete and not stopped_by else 0)
+    return max(results.highest_exit_code(entries), EXIT_CODES["error"] if incomplete and not stopped_by else 0)
 
 
 def _report(folder: Path, parent_run: ParentRun, exit_code: int, progress: Progress) -> None:
-    """Of the whole folder, as `runner report` would make it."""
+    """Write the report of the whole folder, as `runner report` would."""
     entries, unreadable = read_sweep(folder)
     overview = Overview(folder, entries, unreadable)
     written = files.write(overview)
@@ -182,5 +161,4 @@ def _report(folder: Path, parent_run: ParentRun, exit_code: int, progress: Progr
         log.exception("MLflow failed")
         failure = describe(error)
     if failure:
-        later = f"python -m runner sync {shlex.quote(str(folder))}"
-        progress.warn(SECRETS.scrub(f"MLflow did not record all of this sweep: {failure}. Later, run: {later}"))
+        progress.warn(SECRETS.scrub(f"MLflow did not record all of this sweep: {failure}. {sync_advice(folder)}"))

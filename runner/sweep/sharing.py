@@ -9,12 +9,7 @@ from runner.errors import InvalidInput
 from runner.supervisor.locks import machine_lock
 
 Kind = Literal["in_process", "joblib", "submitit_local", "slurm", "other"]
-KINDS: dict[str, Kind] = {
-    "BasicLauncher": "in_process",
-    "JoblibLauncher": "joblib",
-    "LocalLauncher": "submitit_local",
-    "SlurmLauncher": "slurm",
-}
+KINDS: dict[str, Kind] = {"Basic": "in_process", "Joblib": "joblib", "Local": "submitit_local", "Slurm": "slurm"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class Sharing:
     @classmethod
     def under(cls, launcher: Any, jobs: int) -> "Sharing":
         """`launcher` is the config's `hydra.launcher`."""
-        kind = KINDS.get(launcher["_target_"].rpartition(".")[2], "other")
+        kind = KINDS.get(launcher["_target_"].rpartition(".")[2].removesuffix("Launcher"), "other")
         if kind == "joblib":
             from joblib import effective_n_jobs
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,17 +13,28 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config.command_line import Arguments, quoted
 from runner.config.declarations import without_declarations
 from runner.config.plan import default_launch, plain_config
-from runner.config.schema import validate_handling
+from runner.config.schema import validate_policy
 from runner.errors import InvalidInput
 from runner.storage.secrets import SECRETS
 from runner.sweep import model_names
-from runner.sweep.run import Order
 
 # Each job reads these from its own config, but only one value can hold for the sweep.
 UNSWEEPABLE = ("known_failures", "tracking", "hydra.")
 
 
-def make_spec(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments]:
+@dataclass(frozen=True)
+class SweepSpec:
+    """A sweep as the command line asks for it."""
+
+    folder: Path
+    jobs: int
+    swept: dict[str, str]  # each key that varies, with its values
+    launcher: Any  # the config's `hydra.launcher`
+    known_failures: Path | None
+    tracking: bool = True
+
+
+def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Arguments]:
     """`first` is the first job's config. Also returns the arguments for Hydra, with the names spelled out."""
     SECRETS.learn({"device": without_declarations(OmegaConf.to_container(first.device))})
     overrides = [_with_model_names(override, first) for override in arguments.overrides]
@@ -38,12 +51,11 @@ def make_spec(arguments: Arguments, first: DictConfig) -> tuple[Order, Arguments
         if key.startswith(UNSWEEPABLE):
             raise InvalidInput(f"{key} takes one value for the whole sweep")
     folder = Path(first.hydra.sweep.dir).expanduser().absolute()
-    handling = validate_handling(plain_config(first, first.hydra.runtime.choices))
-    known = Path(handling.known_failures).expanduser() if handling.known_failures else None
+    policy = validate_policy(plain_config(first, first.hydra.runtime.choices))
+    known = Path(policy.known_failures).expanduser() if policy.known_failures else None
     pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
-    return Order(folder, jobs, swept, first.hydra.launcher, known, handling.tracking), dataclasses.replace(
-        arguments, overrides=pinned
-    )
+    spec = SweepSpec(folder, jobs, swept, first.hydra.launcher, known, policy.tracking)
+    return spec, dataclasses.replace(arguments, overrides=pinned)
 
 
 def _with_model_names(override: str, first: DictConfig) -> str:

@@ -46,10 +46,8 @@ class Scorer:
     def rows(self, batch: Tensors, outputs: Tensors, indices: Sequence[int]) -> list[ScoredRow]:
         """`indices` are the batch's examples in the dataset, without the padding."""
         dataset, labels = self.feed.dataset, self.feed.labels
-        return [
-            ScoredRow(row, printable(dataset.name(index)), None if labels is None else labels[index])
-            for row, index in enumerate(indices)
-        ]
+        targets = [labels[index] if labels else None for index in indices]
+        return [ScoredRow(row, printable(dataset.name(index)), targets[row]) for row, index in enumerate(indices)]
 
     def metrics(self, of_rows: dict[str, float]) -> dict[str, float]:
         """The job's metrics, given the accuracy and the loss over all scored rows."""

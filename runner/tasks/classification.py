@@ -49,7 +49,7 @@ class Classification(Task):
 
 
 def classes_of_head(size: int, ids: Sequence[str] | None = None) -> Classes:
-    """By the size of the head alone: a model's name says little about what its weights were last trained on."""
+    """Decided only by the size of the head: a model's name says little about what its weights were last trained on."""
     imagenet = _imagenet(size)
     if not ids:
         return imagenet or Classes.named(_numbers(size))
@@ -69,10 +69,8 @@ def labels_for_head(dataset: Dataset, classes: Classes) -> list[int] | None:
         return [positions[dataset.classes[label]] for label in dataset.labels]
     if list(classes.ids) == _numbers(len(dataset.classes)):  # a head without names, trained on folders in sorted order
         return list(dataset.labels)
-    strangers = listing(name for name in dataset.classes if name not in positions)
-    log.warning(
-        f"No accuracy: the model's {len(positions)} classes ({classes.ids[0]}, ...) do not include {strangers}."
-    )
+    unknown = listing(name for name in dataset.classes if name not in positions)
+    log.warning(f"No accuracy: the model's {len(positions)} classes ({classes.ids[0]}, ...) do not include {unknown}.")
     return None
 
 

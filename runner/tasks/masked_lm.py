@@ -87,16 +87,14 @@ def feature_lengths(spec: TextSpec) -> dict[str, int]:
 
 def as_example(features: Mapping[str, Sequence[int]], spec: TextSpec) -> Tensors:
     """Padded with zeros. `input_mask` is 1 for a real token, and `next_sentence_labels` 1 for a random sentence."""
-    example = {
-        name: torch.tensor([*features[name], *[0] * (length - len(features[name]))])
-        for name, length in feature_lengths(spec).items()
-    }
+    lengths = feature_lengths(spec)
+    example = {name: torch.tensor([*features[name], *[0] * (n - len(features[name]))]) for name, n in lengths.items()}
     example["next_sentence_labels"] = example["next_sentence_labels"][0]
     return {**example, "position_ids": torch.arange(spec.sequence_length)}
 
 
 def with_mask_weights(batch: Tensors) -> Tensors:
-    """With weights under which the mean over all mask slots is the mean over the used ones, whose ids are not 0.
+    """Adds weights that turn the mean over all mask slots into the mean over the used ones, whose ids are not 0.
 
     They are made for the whole batch, so that its micro-batches add up to it however many words each has masked.
     """

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -130,11 +131,9 @@ class Tracker:
             tags |= {f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone")}
             errors = [suspect.error for suspect in located.tried if suspect.wrong and suspect.error is not None]
             path = [("located.error", error, _now(), depth) for depth, error in enumerate(errors)]
-        curves = [
-            (f"compared_loss.{side}", loss, _now(), step)
-            for side, losses in result.loss_curves.items()
-            for step, loss in enumerate(losses)
-        ]
+        curves: list[Point] = []
+        for side, losses in result.loss_curves.items():
+            curves += [(f"compared_loss.{side}", loss, _now(), step) for step, loss in enumerate(losses)]
         self._log([*path, *curves], metrics=metrics, tags=tags, params=size)
 
     def _log_files(self) -> None:
@@ -173,8 +172,12 @@ def record_late(result: Result, folder: Path, parent_run: Callable[[], str | Non
     return failure
 
 
+def sync_advice(folder: Path) -> str:
+    return f"Later, run: python -m runner sync {shlex.quote(str(folder))}"
+
+
 def is_recorded(result: Result) -> bool:
-    """In the store that is in use now."""
+    """Whether the store that is in use now has a complete run of this result."""
     if not result.mlflow_run_id or any(warning.startswith(UNRECORDED) for warning in result.warnings):
         return False
     run = find_run(open_experiment()[0], result.mlflow_run_id)
@@ -201,7 +204,7 @@ def log_batch(
     params: Mapping[str, object] | None = None,
     tags: Mapping[str, object] | None = None,
 ) -> None:
-    """Within MLflow's limits on names and lengths."""
+    """Log in one call, adjusting names and lengths to MLflow's limits."""
     from mlflow.entities import Metric, Param, RunTag
 
     points = [*points, *((name, value, _now(), 0) for name, value in (metrics or {}).items())]

@@ -1,4 +1,4 @@
-"""The course of one job: find the device, prepare the work, run the mode."""
+"""Runs one job: find the device, prepare the work, run the mode."""
 
 from __future__ import annotations
 
@@ -55,13 +55,13 @@ def execute(job: Job, report: Reporter) -> None:
 
 
 def probe_environment(job: Job, report: Reporter) -> None:
-    """All that a job would report of its surroundings, without its model."""
+    """Report the versions and the device that a job would find, without loading its model."""
     machine.load_libraries(job.libraries)
     probe_device(job, report)
 
 
 def probe_device(job: Job, report: Reporter) -> None:
-    """Whether the device opens, and what it supports: as far as its class says, if it is not here."""
+    """Report whether the device opens, and its features. If it is absent, they are those that its class declares."""
     report.send(Names(sorted(getattr(resolve(job.device.target, DeviceUnavailable), "features", ()))))
     _, device = _describe_device(job, report)
     report.send(Names(sorted(device.features)))
@@ -135,7 +135,7 @@ def _describe_device(job: Job, report: Reporter) -> tuple[Plugin, Device]:
     report.send(Update(device=Placement(job.device.name, plugin.name, stand_in=absence is not None)))
     if absence:
         log.warning(
-            f"STAND-IN: {absence}. {plugin.name} runs this job instead, which rehearses the config, model and data "
+            f"STAND-IN: {absence}. {plugin.name} runs this job instead, which tests the config, model and data "
             f"and says nothing about {job.device.name}. Options left unused: {_unused_options(job) or 'none set'}."
         )
     report.provenance(Provenance(arithmetic=device.arithmetic))

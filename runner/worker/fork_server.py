@@ -46,7 +46,7 @@ def serve(control_fd: int, import_paths: list[str]) -> None:
 def _forks_safely() -> bool:
     """A lock that another thread holds would stay locked in the child.
 
-    The imports start OpenBLAS's threads alone, and those stop themselves at the first fork.
+    The imports start only OpenBLAS's threads, and those stop themselves at the first fork.
     """
     pid = os.fork()
     if pid == 0:
@@ -61,7 +61,7 @@ def _work(control: socket.socket, task: str, fds: list[int]) -> NoReturn:
         os.setsid()
         control.send(b"%d" % os.getpid())
         control.close()
-        stdout, stderr, events, job, _lifeline = fds
+        stdout, stderr, events, job, _parent_pipe = fds
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         main(events, task, job)

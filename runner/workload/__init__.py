@@ -8,7 +8,7 @@ from runner.executables.model_exec import ExecutableFile
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
 from runner.workload.base import Workload
-from runner.workload.from_executable import FromExecutable, FromExecutableAlone
+from runner.workload.from_executable import FromExecutable, FromExecutableWithoutCode
 from runner.workload.from_model import FromModel
 
 
@@ -17,4 +17,4 @@ def prepare(job: Job, report: Reporter) -> Workload:
     if not job.executable:
         return FromModel(job, report).build()
     file = ExecutableFile.unpack(Path(job.executable), Path(job.folder, "compile", "unpacked"))
-    return (FromExecutable if job.model else FromExecutableAlone)(job, report, file).build()
+    return (FromExecutable if job.model else FromExecutableWithoutCode)(job, report, file).build()

@@ -85,9 +85,7 @@ def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes) -> Fee
     held_out = open_feed(job, model, False, job.mode.eval_batch_size)
     labels = labels_for_head(held_out.dataset, classes)
     if held_out.dataset.description == feed.dataset.description:
-        log.warning(
-            "Accuracy is measured on the training data. Put the classes under train/ and val/ to hold some out."
-        )
+        log.warning("Accuracy is measured on the training data. To hold some out, use the folders train/ and val/.")
     if held_out.dataset.labels is None:
         log.warning(f"There is no evaluation after training: {held_out.dataset.description} has no folders of classes.")
     return None if labels is None else dataclasses.replace(held_out, labels=labels)

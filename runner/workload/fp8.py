@@ -14,7 +14,8 @@ from runner.protocol.job import Fp8
 
 LARGEST_SCALE = 31
 GRADIENT_HEADROOM = 3  # bits by which a gradient's scale stays below its metric's
-HISTOGRAM_REACH = 48  # in powers of two, either way
+HISTOGRAM_REACH = 48  # in powers of two, above and below 1
+Rounder = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ E4M3, E5M2, FLOAT16 = Format(3, -7, 7), Format(2, -15, 15), Format(10, -14, 15)
 
 
 def amax_scale(x: Tensor, fp8: Format) -> Tensor:
-    """The largest at which nothing overflows."""
+    """The largest scale at which nothing overflows."""
     return _exponent(fp8.largest / x.abs().max().clamp(min=2.0**-HISTOGRAM_REACH))
 
 
 def mse_scale(x: Tensor, fp8: Format) -> Tensor:
-    """The one that loses least to underflow and overflow, by a histogram of exponents; of several, the middle one."""
+    """The scale that loses least to underflow and overflow, by a histogram of exponents. Ties give the middle one."""
     magnitudes = x.abs().flatten()
     bins = _exponent(magnitudes.clamp(2.0**-HISTOGRAM_REACH, 2.0**HISTOGRAM_REACH)).nan_to_num() + HISTOGRAM_REACH
     exponents = torch.arange(-HISTOGRAM_REACH, HISTOGRAM_REACH + 1, dtype=x.dtype, device=x.device)
@@ -92,9 +93,7 @@ class _Rounded(torch.autograd.Function):
     """Rounds a tensor. Its gradient passes through, rounded in a way of its own or not at all."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, of_value: Callable[[Tensor], Tensor], of_gradient: Callable[[Tensor], Tensor] | None
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, of_value: Rounder, of_gradient: Rounder | None) -> Tensor:
         ctx.of_gradient = of_gradient
         return of_value(x)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.data import Feed
 from runner.errors import InvalidInput
-from runner.executables.manifest import ModelFacts, blaming_manifest
+from runner.executables.manifest import ModelFacts, reading_manifest
 from runner.executables.model_exec import ExecutableFile
 from runner.model import InputSpec, Model, TextSpec
 from runner.protocol.events import Reporter
@@ -44,13 +44,12 @@ class FromExecutable(FromModel):
 
     def facts(self, step: Step, *_: object) -> ModelFacts:
         self.file.require_fit(step)
-        self.report.provenance(
-            Provenance(executable={"path": str(self.file.path), **self.file.manifest.device.versions})
-        )
+        versions = self.file.manifest.device.versions
+        self.report.provenance(Provenance(executable={"path": str(self.file.path), **versions}))
         return self._stored
 
 
-class FromExecutableAlone(FromExecutable):
+class FromExecutableWithoutCode(FromExecutable):
     """For a job without the model's code. Its module holds the tensors, and cannot be called."""
 
     def model(self) -> Model:
@@ -62,10 +61,8 @@ class FromExecutableAlone(FromExecutable):
     def with_fp8(self, network: nn.Module) -> nn.Module:
         return network
 
-    def step(
-        self, task: Task, network: nn.Module, batch: Tensors, ids: list[str] | None
-    ) -> tuple[Step, Classes | None]:
-        step, stored = self.file.step(batch, network), self._stored
+    def step(self, task: Task, model: nn.Module, batch: Tensors, ids: list[str] | None) -> tuple[Step, Classes | None]:
+        step, stored = self.file.step(batch, model), self._stored
         if not (stored.class_ids and stored.labels):
             return step, None
         if ids == stored.class_ids:
@@ -82,7 +79,7 @@ class FromExecutableAlone(FromExecutable):
 class _StoredModel(Model):
     def __init__(self, file: ExecutableFile) -> None:
         self._file, facts = file, file.manifest.model
-        with blaming_manifest(file.path):
+        with reading_manifest(file.path):
             if facts.input_shape is None:
                 self.inputs = InputSpec(batch={key: x.clone() for key, x in file.sample.items()}, task=facts.task)
             else:

@@ -111,11 +111,9 @@ class FromModel:
         self.report.provenance(Provenance(fp8_layers=layers))
         return network
 
-    def step(
-        self, task: Task, network: nn.Module, batch: Tensors, ids: list[str] | None
-    ) -> tuple[Step, Classes | None]:
+    def step(self, task: Task, model: nn.Module, batch: Tensors, ids: list[str] | None) -> tuple[Step, Classes | None]:
         """The step without its optimizer and labels, and the classes of its head."""
-        job, module = self.job, task.wrap(network)
+        job, module = self.job, task.wrap(model)
         step = Step(
             module, batch, seed=job.seed, root=task.root, micro_batches=job.micro_batches, replicas=job.replicas
         )
@@ -127,9 +125,7 @@ class FromModel:
     def start(self) -> State:
         return State({})
 
-    def facts(
-        self, step: Step, model: Model, feed: Feed, head: Head, classes: Classes | None, source: str
-    ) -> ModelFacts:
+    def facts(self, step: Step, model: Model, feed: Feed, head: Head, shown: Classes | None, source: str) -> ModelFacts:
         job, inputs, plugin = self.job, model.inputs, self.job.model
         assert plugin
         keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
@@ -144,8 +140,8 @@ class FromModel:
             preprocessing=inputs.preprocessing,
             text=vars(inputs.text) if inputs.text else None,
             num_classes=head.size,
-            class_ids=list(classes.ids) if classes else None,
-            labels=list(classes.labels) if classes else None,
+            class_ids=list(shown.ids) if shown else None,
+            labels=list(shown.labels) if shown else None,
             weights_source=source,
             task=inputs.task,
         )

@@ -29,7 +29,7 @@ def seed_everything(seed: int) -> None:
 
 
 def read_named_weights(job: Job, model: Model) -> WeightsFile | None:
-    """Those of `model.checkpoint`, if it is set."""
+    """The weights of `model.checkpoint`, if it is set."""
     if job.weights.checkpoint:
         return model.adapt(_read_any(Path(job.weights.checkpoint), job.weights.checkpoint_key, Path(job.folder)))
     if job.weights.checkpoint_key:
@@ -38,7 +38,7 @@ def read_named_weights(job: Job, model: Model) -> WeightsFile | None:
 
 
 def _read_any(path: Path, key: str | None, scratch: Path) -> WeightsFile:
-    """Of a file of weights, a training run's checkpoint or its folder, or an executable."""
+    """Read the weights in a weights file, a training run's checkpoint or its folder, or an executable."""
     if key and (path.is_dir() or archive.is_executable(path)):
         raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
     if path.is_dir() or (is_checkpoint(path) and not key):

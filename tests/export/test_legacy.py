@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from runner.errors import ExportError
 from runner.export import arrays, legacy
 from runner.export.graph import Graph
-from runner.export.legacy.backpropagate import backpropagate
+from runner.export.legacy import backpropagate
 from tests.export.harness import Applied, step_of
 
 

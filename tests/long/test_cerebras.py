@@ -79,7 +79,7 @@ def test_state_goes_to_the_clusters_tensors_and_back_before_any_step():
     script = """
 import pathlib, torch
 from runner.checks.conformance.cases import ADAMW
-from runner.checks.conformance.steps import classifier
+from runner.checks.conformance.harness import classifier
 from runner.devices.cerebras import CerebrasExecutable, Cluster
 from runner.protocol.job import DeviceSettings
 from runner.step import State
@@ -98,7 +98,7 @@ torch.testing.assert_close(vars(executable.read_state()), vars(other))
 def test_the_reference_stays_in_float32_after_the_sdk_has_patched_torch():
     script = """
 import pathlib, torch
-from runner.checks.conformance.steps import SGD, classifier
+from runner.checks.conformance.harness import SGD, classifier
 from runner.devices.cerebras import Cluster
 from runner.protocol.job import DeviceSettings
 

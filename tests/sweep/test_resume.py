@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from runner.config.schema import Handling
+from runner.config.schema import RunPolicy
 from runner.protocol.result import Placement, Result
 from runner.storage.results import read_sweep, write_result
 from runner.supervisor import inputs
-from runner.supervisor.supervise import Assignment
+from runner.supervisor.supervise import ComposedJob
 from runner.sweep import resume
 from tests.support import plan
 
@@ -39,8 +39,8 @@ def decide(planned, monkeypatch, tmp_path):
         inputs.Inputs(planned.resolved).save(tmp_path)
         monkeypatch.setattr(resume, "_probe", lambda *_: dataclasses.replace(blank, **now))
         current = dataclasses.replace(blank, config=planned.resolved | changed)
-        handling = Handling(retry_failed=changed.get("retry_failed", False))
-        return resume.decide(Assignment(tmp_path, planned if valid else None, current, handling), None)[0]
+        policy = RunPolicy(retry_failed=changed.get("retry_failed", False))
+        return resume.decide(ComposedJob(tmp_path, planned if valid else None, current, policy), None)[0]
 
     return run
 

@@ -1,4 +1,4 @@
-"""`mode=conformance`: whether a device keeps the promises of runner/devices/base.py, and of its features."""
+"""`mode=conformance`: whether a device implements runner/devices/base.py and its declared features correctly."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from runner.checks.conformance.cases import CASES
-from runner.checks.conformance.harness import Bench, Broken
+from runner.checks.conformance.harness import Harness
 from runner.devices.base import Device
 from runner.errors import DeviceUnavailable, InvalidInput, VersionMismatch, describe
 from runner.protocol.events import Reporter, Update
@@ -24,17 +24,18 @@ def conformance(device: Device, folder: Path, report: Reporter) -> None:
             report.check(name, Check.not_run(f"the device does not declare {lacking[0]}"))
             continue
         report.stage("check", f"Conformance: {name}")
-        bench = Bench(device, folder / name)
+        harness = Harness(device, folder / name)
         try:
-            case(bench)
+            case(harness)
         except (DeviceUnavailable, VersionMismatch):
             raise
         except Exception as error:
             log.info("%s failed", name, exc_info=True)
-            report.check(name, Check(False, reason=str(error) if isinstance(error, Broken) else describe(error)))
+            report.check(name, Check(False, reason=describe(error)))
         else:
-            report.check(name, Check.not_run(bench.blind) if bench.blind else Check(True, reason=case.__doc__))
+            why_not = harness.why_unjudged
+            report.check(name, Check.not_run(why_not) if why_not else Check(True, reason=case.__doc__))
         finally:
-            bench.close()
+            harness.close()
     passed = [report.checks[name].passed for name in ("inference", "sgd")]
     report.send(Update(evidence="matched" if all(passed) else "ran"))

@@ -1,4 +1,4 @@
-"""The cases. Each one's docstring is what a pass says."""
+"""The conformance cases. When one passes, its docstring is shown as the reason."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Callable
 
 from torch import nn
 
-from runner.checks.conformance.harness import STEPS, Bench, Broken, expect
-from runner.checks.conformance.steps import SGD, classifier, pictures, tied, words
+from runner.checks.conformance.harness import SGD, STEPS, Harness, classifier, expect, pictures, tied, words
 from runner.data import BatchSource
 from runner.devices.base import Feature
+from runner.errors import JobError
 from runner.executables import skeleton
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, snapshot
 
-Case = Callable[[Bench], None]
+Case = Callable[[Harness], None]
 CASES: dict[Case, tuple[Feature, ...]] = {}
 
 PLAIN_SGD = Optimizer("sgd", 0.1)
@@ -32,50 +32,50 @@ def case(*needs: Feature) -> Callable[[Case], Case]:
 
 
 @case()
-def inference(bench: Bench) -> None:
+def inference(harness: Harness) -> None:
     """reads a source from its start position, and keeps earlier outputs"""
-    bench.follows_torch(classifier(), pictures(start=3))
+    harness.follows_torch(classifier(), pictures(start=3))
 
 
 @case()
-def sgd(bench: Bench) -> None:
+def sgd(harness: Harness) -> None:
     """momentum, weight decay on matrices alone, BatchNorm's statistics"""
-    bench.follows_torch(classifier(SGD), pictures())
+    harness.follows_torch(classifier(SGD), pictures())
 
 
 @case()
-def unusual_tensors(bench: Bench) -> None:
+def unusual_tensors(harness: Harness) -> None:
     """integer inputs, tied and frozen weights, a buffer that is a view"""
-    bench.follows_torch(tied(), words())
+    harness.follows_torch(tied(), words())
 
 
 @case()
-def static_shapes(bench: Bench) -> None:
+def static_shapes(harness: Harness) -> None:
     """refuses a batch of another shape"""
     step = classifier()
-    executable = bench.compile(step)
+    executable = harness.compile(step)
     try:
         list(executable.run(BatchSource.repeating({key: x[:2] for key, x in step.sample.items()}), 1))
     except Exception:
         return
-    raise Broken("it ran a batch of another shape")
+    raise JobError("it ran a batch of another shape")
 
 
 @case()
-def written_weights(bench: Bench) -> None:
+def written_weights(harness: Harness) -> None:
     """computes with the weights that it is given, in inference and in training"""
     for optimizer in (None, PLAIN_SGD):
-        executable, other = bench.compile(classifier(optimizer)), classifier(optimizer, seed=1)
+        executable, other = harness.compile(classifier(optimizer)), classifier(optimizer, seed=1)
         list(executable.run(pictures(), 1))
         executable.write_state(State(snapshot(other.weights())))
-        bench.follows_torch(other, pictures(), executable)
+        harness.follows_torch(other, pictures(), executable)
 
 
 @case()
-def state(bench: Bench) -> None:
+def state(harness: Harness) -> None:
     """its state is a copy with the step number; a run's schedule replaces the step's"""
     step = classifier(PLAIN_SGD)
-    executable = bench.compile(step)
+    executable = harness.compile(step)
     first = executable.read_state()
     list(executable.run(pictures(), 2, schedule=Schedule(0.0)))
     idle = executable.read_state()
@@ -88,86 +88,87 @@ def state(bench: Bench) -> None:
 
 
 @case()
-def two_programs(bench: Bench) -> None:
+def two_programs(harness: Harness) -> None:
     """two executables take turns, each with a state of its own"""
     steps = [classifier(SGD, seed=seed) for seed in (0, 1)]
-    executables = [bench.compile(step) for step in steps]
+    executables = [harness.compile(step) for step in steps]
     turns = [[list(each.run(pictures(start), 1))[0] for each in executables] for start in range(STEPS)]  # noqa: RUF015
     for step, outcomes, executable in zip(steps, zip(*turns), executables):
-        bench.judge(step, pictures(), outcomes, executable)
+        harness.judge(step, pictures(), outcomes, executable)
 
 
 @case()
-def dropout(bench: Bench) -> None:
+def dropout(harness: Harness) -> None:
     """draws new masks in each step"""
     step = classifier(PLAIN_SGD, nn.Dropout(0.5))
-    outcomes = bench.compile(step).run(BatchSource.repeating(step.sample), STEPS, schedule=Schedule(0.0))
+    outcomes = harness.compile(step).run(BatchSource.repeating(step.sample), STEPS, schedule=Schedule(0.0))
     expect(len({float(outcome.outputs["loss"]) for outcome in outcomes}) > 1, "every step has the same loss")
 
 
 @case("randomness_switch")
-def randomness_switch(bench: Bench) -> None:
+def randomness_switch(harness: Harness) -> None:
     """with its randomness off, dropout is the identity"""
-    executable = bench.compile(classifier(SGD, nn.Dropout(0.5)))
+    executable = harness.compile(classifier(SGD, nn.Dropout(0.5)))
     outcomes = list(executable.run(pictures(), STEPS, randomness=False))
-    bench.judge(classifier(SGD, nn.Identity()), pictures(), outcomes, executable)
+    harness.judge(classifier(SGD, nn.Identity()), pictures(), outcomes, executable)
 
 
 @case("adamw")
-def adamw(bench: Bench) -> None:
+def adamw(harness: Harness) -> None:
     """torch's AdamW, with its bias correction, eps and decay"""
-    bench.follows_torch(classifier(ADAMW), pictures())
+    harness.follows_torch(classifier(ADAMW), pictures())
 
 
 @case("warmup")
-def warmup(bench: Bench) -> None:
+def warmup(harness: Harness) -> None:
     """a rate that changes with each step"""
-    bench.follows_torch(
-        classifier(dataclasses.replace(SGD, warmup=0.5), schedule=Schedule(0.2, 0.5, STEPS)), pictures()
-    )
+    step = classifier(dataclasses.replace(SGD, warmup=0.5), schedule=Schedule(0.2, 0.5, STEPS))
+    harness.follows_torch(step, pictures())
 
 
 @case("max_grad_norm")
-def max_grad_norm(bench: Bench) -> None:
+def max_grad_norm(harness: Harness) -> None:
     """clips by the global norm"""
-    bench.follows_torch(classifier(dataclasses.replace(SGD, max_grad_norm=0.2)), pictures())
+    harness.follows_torch(classifier(dataclasses.replace(SGD, max_grad_norm=0.2)), pictures())
 
 
 @case("accumulation")
-def accumulation(bench: Bench) -> None:
+def accumulation(harness: Harness) -> None:
     """micro-batches give the update of the whole batch"""
-    bench.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4), pictures())
+    harness.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4), pictures())
 
 
 @case("replicas", "accumulation")
-def replicas(bench: Bench) -> None:
+def replicas(harness: Harness) -> None:
     """two replicas that accumulate give the update of the whole batch"""
-    bench.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4, replicas=2), pictures())
+    harness.follows_torch(classifier(SGD, nn.Identity(), micro_batches=4, replicas=2), pictures())
 
 
 @case("device_iterations")
-def device_iterations(bench: Bench) -> None:
+def device_iterations(harness: Harness) -> None:
     """each iteration has its own batch, update and outcome"""
-    bench.follows_torch(classifier(SGD, device_iterations=2), pictures())
+    harness.follows_torch(classifier(SGD, device_iterations=2), pictures())
 
 
 @case("resume")
-def resume(bench: Bench) -> None:
+def resume(harness: Harness) -> None:
     """another executable goes on from the state, the optimizer's included"""
-    step = classifier(ADAMW if "adamw" in bench.device.features else SGD)
-    first = bench.compile(step)
+    step = classifier(ADAMW if "adamw" in harness.device.features else SGD)
+    first = harness.compile(step)
     outcomes = list(first.run(pictures(), 2))
-    halfway, second = first.read_state(), bench.compile(step)
+    halfway, second = first.read_state(), harness.compile(step)
     second.write_state(halfway)
-    bench.judge(step, pictures(), [*outcomes, *second.run(pictures(2), STEPS - 2)], second)
+    harness.judge(step, pictures(), [*outcomes, *second.run(pictures(2), STEPS - 2)], second)
 
 
 @case("executables")
-def executables(bench: Bench) -> None:
+def executables(harness: Harness) -> None:
     """a saved program loads beside the model, and without it"""
     for step in (classifier(), classifier(SGD)):
-        compiled, tensors = bench.compile(step), skeleton.shell(skeleton.weight_specs(step), snapshot(step.weights()))
+        compiled = harness.compile(step)
+        tensors = skeleton.module_from_specs(skeleton.weight_specs(step), snapshot(step.weights()))
         without_code = dataclasses.replace(step, module=skeleton.under(step.root, tensors), has_code=False)
         for loader in (step, without_code):
-            compiled.save(saved := bench.folder(), alone=not loader.has_code)
-            bench.follows_torch(step, pictures(), bench.keep(bench.device.load(loader.copy(), saved, bench.folder())))
+            compiled.save(saved := harness.folder(), alone=not loader.has_code)
+            loaded = harness.device.load(loader.copy(), saved, harness.folder())
+            harness.follows_torch(step, pictures(), harness.keep(loaded))

@@ -1,37 +1,42 @@
-"""What a case works with. Its oracle is a plain PyTorch loop and not the reference, so `cpu` can fail too."""
+"""What a conformance case works with: tiny models, their batches, and a comparison with a plain PyTorch loop.
+
+That loop is not the reference of the other checks, so `cpu` can fail too. The models are smooth, so that no flipped
+ReLU can explain a difference.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
+from torch import Tensor, nn
 
 from runner.checks.judging import Observed, Rules, Subject, compare, conclude
 from runner.checks.rounding import FORMATS, Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable, Outcome
+from runner.errors import JobError
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import Step, Tensors, snapshot
+from runner.tasks.classification import Classifier
 
 STEPS = 4
 
 
-class Broken(Exception):
-    """The device breaks a promise."""
-
-
 def expect(condition: object, complaint: str) -> None:
     if not condition:
-        raise Broken(complaint)
+        raise JobError(complaint)
 
 
-class Bench:
+class Harness:
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self._folder = device, folder
-        self.blind: str | None = None  # why a comparison could not have failed
+        self.why_unjudged: str | None = None  # why a comparison could not have failed
         self._folders = itertools.count()
         self._executables: list[Executable] = []
 
@@ -55,7 +60,7 @@ class Bench:
         self.judge(step, source, list(executable.run(source, STEPS)), executable)
 
     def judge(self, step: Step, source: BatchSource, outcomes: Sequence[Outcome], executable: Executable) -> None:
-        """Against as many steps of the plain loop from the step's weights: all outputs, and the weights' changes."""
+        """Compare all outputs and weight changes with as many steps of the plain loop, from the step's weights."""
         expect(len(outcomes) == STEPS, f"{STEPS} steps gave {len(outcomes)} outcomes")
         expect(all(outcome.seconds > 0 for outcome in outcomes), "a step took no time")
         needed = {"loss"} if step.training else {"loss", "logits"}
@@ -77,9 +82,9 @@ class Bench:
         comparisons = compare(actual, observe(*_plain_loop(step, source)), reruns, rules)
         check = conclude(comparisons, rules).check
         expect(check.passed is not False, str(check.reason))
-        # What stays as it is, such as a frozen weight, has no size to measure by, and must not move at all.
+        # A tensor that should not change, such as a frozen weight, has size zero here. It must not move at all.
         if unjudged := [each for each in comparisons if each.measured.size and not each.judged]:
-            self.blind = self.blind or conclude(unjudged, rules).check.reason
+            self.why_unjudged = self.why_unjudged or conclude(unjudged, rules).check.reason
 
 
 def _plain_loop(step: Step, source: BatchSource, rounding: Rounding | None = None) -> tuple[list[Tensors], Tensors]:
@@ -102,3 +107,56 @@ def _plain_loop(step: Step, source: BatchSource, rounding: Rounding | None = Non
             optimizer.zero_grad()
         outputs.append(snapshot(results))
     return outputs, snapshot(step.weights())
+
+
+SGD = Optimizer("sgd", 0.1, momentum=0.9, weight_decay=0.1)
+BATCH = 8
+
+
+class Tied(nn.Module):
+    """Integer inputs, a tied weight, a frozen one, and a buffer that is a view."""
+
+    positions: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.scores = nn.Embedding(12, 4), nn.Linear(4, 12)
+        self.scores.weight = self.words.weight
+        self.scores.bias.requires_grad = False
+        self.register_buffer("positions", torch.arange(3).expand(2, 3)[:1], persistent=False)
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensors:  # noqa: A002
+        logits = self.scores(self.words(input + self.positions).mean(1).tanh())
+        return {"loss": nn.functional.cross_entropy(logits, label), "logits": logits}
+
+
+def classifier(optimizer: Optimizer | None = None, middle: nn.Module | None = None, seed: int = 0, **more: Any) -> Step:
+    """With BatchNorm, unless something else is given in its place."""
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(2, 4, 3, bias=False), middle or nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(16, 5)]
+    return _step(Classifier(nn.Sequential(*layers)), pictures(), optimizer, root="network", **more)
+
+
+def tied() -> Step:
+    torch.manual_seed(0)
+    return _step(Tied(), words(), SGD)
+
+
+def pictures(start: int = 0) -> BatchSource:
+    return BatchSource(_batches, {"of_words": False}, start)
+
+
+def words() -> BatchSource:
+    return BatchSource(_batches, {"of_words": True})
+
+
+def _step(module: nn.Module, source: BatchSource, optimizer: Optimizer | None, **fields: Any) -> Step:
+    step = Step(module, next(source.open()), optimizer, Schedule(optimizer.lr if optimizer else 0.0))
+    return dataclasses.replace(step, **fields).copy()
+
+
+def _batches(of_words: bool, start: int) -> Iterator[Tensors]:
+    for number in itertools.count(start):
+        seeded: dict[str, Any] = {"generator": torch.Generator().manual_seed(number)}
+        x = torch.randint(10, (BATCH, 3), **seeded) if of_words else torch.randn(BATCH, 2, 4, 4, **seeded)
+        yield {"input": x, "label": torch.randint(5, (BATCH,), **seeded)}

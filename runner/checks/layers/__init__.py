@@ -10,8 +10,7 @@ import dataclasses
 from contextlib import nullcontext
 from typing import Iterator
 
-from runner.checks.gradients import gradient_resolution, one_pass, read_steps, with_plain_sgd
-from runner.checks.isolated import OUTSIDE, CheckInput, name_wrong_layers
+from runner.checks.isolated import OUTSIDE, CheckInput, name_wrong_layers, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Finding, Observed, Resolution, Subject, compare, conclude
 from runner.checks.layers.hooks import Place
 from runner.checks.layers.program import Tapped, TappedProgram
@@ -25,14 +24,14 @@ from runner.step import Step, assign
 
 # A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
 FINEST_BITS = 15
-BYTES_PER_ELEMENT = 64  # of memory for each tapped element: about eight copies of four bytes, in half of the memory
+BYTES_PER_ELEMENT = 64  # each tapped element needs about eight copies of four bytes, and may use half of the memory
 SMALLER_PARTS = (1, 4, 16)  # what the parts' size is divided by, each time that the device runs out of memory
 
 
 def check(given: CheckInput) -> Finding:
     if given.why_no_reference:
         return Finding.not_run(given.why_no_reference)
-    step = with_plain_sgd(one_pass(given.step), given.rules.format)
+    step = with_plain_sgd(given.step.one_pass(), given.rules.format)
     step = without_randomness(step) if given.is_random else step.copy()
     if step.training:
         assign(step.weights(), zero_init_replacements(step))
@@ -55,25 +54,23 @@ def _check_part(step: Step, nodes: dict[Key, Node], part: Part, given: CheckInpu
     subjects = list(_subjects(step, nodes, part))
 
     def observe(side: Tapped) -> Observed:
-        tensors = {
-            subject: (side.gradients if backward else side.values).get(key) for subject, key, backward in subjects
-        }
+        tensors = {subject: (side.gradients if back else side.values).get(key) for subject, key, back in subjects}
         return {subject: x.detach for subject, x in tensors.items() if x is not None}
 
     replay = Replay(step.copy(), device)
-    # Beside 16 bits, float32 is already the higher precision.
+    # For a 16-bit device, float32 is precise enough as the reference.
     in_float32 = rules.format.is_narrow and not any(node.dtype in HALF_TYPES for node in nodes.values())
     expected = observe(replay.run(nullcontext() if in_float32 else Float64()))
     imitated = dataclasses.replace(rules.format, bits=min(rules.format.bits, FINEST_BITS))
     resolutions: dict[Subject, Resolution] = {
-        subject: gradient_resolution(step, key)
+        subject: Resolution.of(step.weights()[key], step.schedule.peak)
         for subject, key, backward in subjects
         if backward and isinstance(key, str)
     }
     comparisons = compare(
         observe(device),
         expected,
-        # Not on the format's own grid, where the device's tensors lie already: it may have used more digits than those.
+        # Rerun 0 is skipped: the device's tensors are already rounded to its grid, so it would measure no noise.
         (observe(replay.run(rounding)) for rounding in roundings(imitated, first=1)),
         rules,
         resolutions=resolutions,
@@ -84,7 +81,7 @@ def _check_part(step: Step, nodes: dict[Key, Node], part: Part, given: CheckInpu
 
 
 def _run_on_device(step: Step, part: Part, given: CheckInput) -> Tapped:
-    program = TappedProgram(step, part, loss_alone=given.loss_alone and step.training)
+    program = TappedProgram(step, part, loss_only=given.loss_only and step.training)
     recipe = repr([(place, node.branches) for place, node in part.taps.items()])
     with given.compile(step, "layers", recipe) as executable:
         return program.decode(next(read_steps(executable, step)))
@@ -102,11 +99,8 @@ def _subjects(step: Step, nodes: dict[Key, Node], part: Part) -> Iterator[tuple[
         # A weight that several modules read, such as a tied one, stays its owner's.
         reader = node.writer if isinstance(key, str) and len({path for path, _ in node.readers}) > 1 else node.reader
         for each, path in [(key, reader), *((branch, branch.path) for branch in node.branches)]:
-            yield (
-                Subject("layer", f"the gradient of {_described(step, each)}", _name(step, path), "backward"),
-                each,
-                True,
-            )
+            subject = Subject("layer", f"the gradient of {_described(step, each)}", _name(step, path), "backward")
+            yield subject, each, True
 
 
 def _described(step: Step, key: Key) -> str:

@@ -13,7 +13,7 @@ from runner.step import Tensors
 
 
 class Place(NamedTuple):
-    """The same in every pass through a model, on any device."""
+    """Identifies a tap. It is the same in every pass through a model, on any device."""
 
     path: str  # of the module, in the step's
     call: int  # how often that module was called before

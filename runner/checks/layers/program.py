@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from runner.checks.gradients import Reading
+from runner.checks.isolated import Reading
 from runner.checks.layers.hooks import BoundaryHooks, Place
 from runner.checks.layers.taps import Part
 from runner.errors import JobError
@@ -28,15 +28,15 @@ class Tapped:
 class TappedProgram(BoundaryHooks):
     """Adds the part's taps to `step`, in place. The model's own modules and weights keep their names."""
 
-    def __init__(self, step: Step, part: Part, *, loss_alone: bool) -> None:
-        """`loss_alone`: the device returns no other output, so values too must be read as gradients."""
+    def __init__(self, step: Step, part: Part, *, loss_only: bool) -> None:
+        """`loss_only`: the device returns no other output, so values too must be read as gradients."""
         super().__init__(step.module)
-        self._model, self._loss_alone = step.model, loss_alone
+        self._model, self._loss_alone = step.model, loss_only
         self._outputs: Tensors = {}
         self._values = {place: f"runner_value_{number}" for number, place in enumerate(part.taps)}
         self._gradients: dict[Place, str] = {}
         for place, node in part.taps.items():
-            names = [self._values[place]] * loss_alone
+            names = [self._values[place]] * loss_only
             for each in [place, *node.branches] * node.has_gradient:
                 names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
             for name in names:

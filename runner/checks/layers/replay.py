@@ -20,7 +20,7 @@ from runner.step import Step, assign, snapshot
 
 class Replay(BoundaryHooks):
     def __init__(self, step: Step, device: Tapped) -> None:
-        """`step` has no taps, and is the replay's to keep."""
+        """`step` must have no taps. The replay adds hooks to it, so pass a copy."""
         super().__init__(step.module)
         self._step, self._device = step, device
         self._buffers = snapshot(dict(step.model.named_buffers()))

@@ -55,7 +55,7 @@ class Part:
 
 
 def find_taps(step: Step) -> dict[Key, Node]:
-    """The step is used up. Its taps are in the order of the forward pass."""
+    """Returns the taps in the order of the forward pass. It leaves hooks in `step`, so pass a copy."""
     hooks = _TapFinder(step)
     with torch.set_grad_enabled(step.training), _Watch(hooks.note_operator):
         step.module(**snapshot(step.sample))
@@ -86,7 +86,7 @@ def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
 
 
 def _neighbours(nodes: dict[Key, Node], key: Key) -> set[Key]:
-    """All that must be the device's, so that this node's value and gradient depend on one module's code alone."""
+    """The nodes to take from the device, so that this node's value and gradient depend on only one module's code."""
     found, pending = {key, *nodes[key].parents}, [key] if nodes[key].has_gradient or isinstance(key, str) else []
     followed = set(pending)
     while pending:

@@ -17,7 +17,7 @@ def check(given: CheckInput) -> Finding:
     step, rules = given.step, given.rules
     comparisons: list[Comparison] = []
     notes = []
-    if given.loss_alone:
+    if given.loss_only:
         notes.append("keep rates and scales were not measured: the device returns no output but the loss")
     elif draws := find_draws(step):
         comparisons += compare_draws(step, draws, given.compile, rules)

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runner.checks.gradients import Reading, one_pass, read_steps, with_plain_sgd
-from runner.checks.isolated import Compile
+from runner.checks.isolated import Compile, Reading, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Rules, Subject, compare
 from runner.checks.measuring import measure
 from runner.devices.deterministic import DROPOUT_ARGUMENT
@@ -52,7 +51,7 @@ class Draw:
 
 
 def find_draws(step: Step) -> list[Draw]:
-    step = one_pass(step).copy()
+    step = step.one_pass().copy()
     finder = _Finder(OriginTracker(step.model))
     with torch.random.fork_rng(devices=[]), torch.no_grad(), finder.origins.following(), finder:
         step.module(**snapshot(step.sample))
@@ -60,14 +59,10 @@ def find_draws(step: Step) -> list[Draw]:
 
 
 def compare_draws(job_step: Step, draws: list[Draw], compile_step: Compile, rules: Rules) -> list[Comparison]:
-    step = one_pass(job_step).copy()
+    step = job_step.one_pass().copy()
     signs = torch.randint(2, SHAPE, generator=torch.Generator().manual_seed(step.seed)) * 2.0 - 1
-    step = dataclasses.replace(
-        with_plain_sgd(step, rules.format),
-        module=_Draws(step, draws),
-        root=f"module.{step.root}".rstrip("."),
-        sample={"incoming": signs},
-    )
+    module, root = _Draws(step, draws), f"module.{step.root}".rstrip(".")
+    step = dataclasses.replace(with_plain_sgd(step, rules.format), module=module, root=root, sample={"incoming": signs})
     with compile_step(step, "randomness", repr(draws)) as executable:
         steps = read_steps(executable, step, randomness=True)
         first, second = next(steps), next(steps)

@@ -1,4 +1,4 @@
-"""The very program that trains, with its randomness on.
+"""Tests the job's own training program, with its randomness on.
 
 Where a device repeats its masks for the same step number, the loss is a plain function of the weights. Its slope along
 the device's gradient, by central differences, must then be the one that this gradient predicts.
@@ -21,21 +21,19 @@ STEPS = 8
 VISIBLE = 2  # units in the last place: a larger change survives rounding
 RATE = 2.0**10  # for reading a gradient from the weights, where the optimizer keeps none
 RISES = (1e-3, 3e-4)  # of the loss: far above its rounding in float32, and too small for its curvature to count
-LIMIT, SETTLED = 0.03, 0.01
+LIMIT, STABLE_WITHIN = 0.03, 0.01
 
 
 def masks_change(executable: Executable, step: Step, number_format: Format) -> list[Comparison]:
-    """Nothing if it cannot be told: new masks may change the outputs by less than the format holds, or not at all."""
+    """Empty if there is no way to tell: new masks may change the outputs by less than the format's precision."""
     with executable.restoring_state():
         first, *others = _outputs(executable, step, 2)
         if not _change(first, others[0]):
             others = _outputs(executable, step, STEPS - 2)
     changes = any(_change(first, other) for other in others)
     if not changes:
-        eager = [
-            {key: each[key] for key in first.keys() & each}
-            for each in _outputs(EagerExecutable(step.copy()), step, STEPS)
-        ]
+        all_outputs = _outputs(EagerExecutable(step.copy()), step, STEPS)
+        eager = [{key: each[key] for key in first.keys() & each} for each in all_outputs]
         if min(map(_change, eager, eager[1:])) < VISIBLE * 2.0**-number_format.bits:
             return []
     subject = Subject("layer", "whether the outputs differ between steps on the same batch", phase="forward")
@@ -43,11 +41,11 @@ def masks_change(executable: Executable, step: Step, number_format: Format) -> l
 
 
 def slope_fits_gradient(executable: Executable, step: Step) -> list[Comparison]:
-    """Nothing if it cannot be told. A model may have gradients of its own, so eager PyTorch must pass this test."""
-    ratio = _settled_ratio(executable, step)
+    """Empty if there is no way to tell. A model may define custom gradients, so eager PyTorch must pass this too."""
+    ratio = _stable_ratio(executable, step)
     if ratio is None:
         return []
-    if abs(ratio - 1) > LIMIT and abs((_settled_ratio(EagerExecutable(step.copy()), step) or 0) - 1) > SETTLED:
+    if abs(ratio - 1) > LIMIT and abs((_stable_ratio(EagerExecutable(step.copy()), step) or 0) - 1) > STABLE_WITHIN:
         return []
     subject = Subject("layer", "the loss's slope over that which the gradient predicts", phase="backward")
     return [Comparison(subject, measure(torch.tensor(ratio), torch.tensor(1.0)), LIMIT)]
@@ -62,7 +60,7 @@ def _change(one: Tensors, other: Tensors) -> float:
     return max(measure(other[key], x).error for key, x in one.items())
 
 
-def _settled_ratio(executable: Executable, step: Step) -> float | None:
+def _stable_ratio(executable: Executable, step: Step) -> float | None:
     """None if the masks do not repeat, or the ratio depends on the distance over which it is taken."""
     with executable.restoring_state() as start:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(RATE))
@@ -73,23 +71,21 @@ def _settled_ratio(executable: Executable, step: Step) -> float | None:
             return float(_outputs(executable, step, 1)[0]["loss"])
 
         loss, squares = float(outcome.outputs["loss"]), _dot(gradients, gradients)
-        if not (squares and loss) or not abs(loss_at({}) / loss - 1) < RISES[-1] * SETTLED:
+        if not (squares and loss) or not abs(loss_at({}) / loss - 1) < RISES[-1] * STABLE_WITHIN:
             return None
         ratios = []
         for rise in RISES:
-            higher, lower = (
-                {name: start.weights[name] + sign * rise * abs(loss) / squares * g for name, g in gradients.items()}
-                for sign in (1, -1)
-            )
+            move = {name: rise * abs(loss) / squares * g for name, g in gradients.items()}
+            higher, lower = ({name: start.weights[name] + sign * move[name] for name in move} for sign in (1, -1))
             predicted = _dot(gradients, {name: higher[name] - lower[name] for name in gradients})
             if not predicted > 0:  # the weights cannot hold so small a change
                 return None
             ratios.append((loss_at(higher) - loss_at(lower)) / predicted)
-    return ratios[0] if max(ratios) - min(ratios) <= SETTLED else None
+    return ratios[0] if max(ratios) - min(ratios) <= STABLE_WITHIN else None
 
 
 def _gradients(step: Step, start: State, after: State, outputs: Tensors) -> Tensors:
-    """From the first step of the job's own optimizer, by undoing its decay and clipping."""
+    """Recover the gradients from the first step of the job's own optimizer, by undoing its decay and clipping."""
     spec = step.optimizer
     assert spec
     if spec.max_grad_norm and GRADIENT_NORM not in outputs:

@@ -6,9 +6,6 @@ version check. Nothing has compiled or run on a wafer.
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +14,10 @@ from runner.data import BatchSource
 from runner.devices.base import Arithmetic, Device, Executable
 from runner.devices.cerebras import cluster
 from runner.devices.cerebras.executable import CerebrasExecutable
-from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
+from runner.errors import DeviceAbsent as DeviceAbsent
+from runner.errors import DeviceUnavailable, InvalidInput, raising
+from runner.errors import describe as describe
+from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 from runner.protocol.optimizer import Schedule
 from runner.step import Step
@@ -36,7 +36,7 @@ class CpuBackend(Device):
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(settings)
         self.arithmetic = cast(Arithmetic, self.choose_precision(*self.precisions))
-        self.cstorch = _import_sdk()
+        self.cstorch = import_sdk("cerebras.pytorch", SET_UP)
 
     def compile(self, step: Step, folder: Path) -> Executable:
         if self.arithmetic == "bf16":
@@ -65,13 +65,13 @@ class CpuBackend(Device):
         return {"accelerator": "none: the SDK's CPU backend"}
 
     def _backend(self, folder: Path) -> Any:
-        """A process has one, for good."""
+        """The SDK allows one backend for each process, which cannot be replaced."""
         live = self.cstorch.current_backend(raise_exception=False, raise_warning=False)
         if live is None:
             with cluster.translating_errors():
                 return self.cstorch.backend(self.kind, artifact_dir=str(folder), **self.backend_keywords())
         if live.is_csx != (self.kind == "CSX"):
-            raise DeviceUnavailable("cerebras.pytorch has its other backend open in this process, and admits one")
+            raise DeviceUnavailable("cerebras.pytorch has its other backend open in this process, and allows only one")
         return live
 
 
@@ -106,12 +106,9 @@ class Cluster(CpuBackend):
 
     def backend_keywords(self) -> dict[str, Any]:
         named = {"mgmt_address": self._address, "mgmt_namespace": self._namespace}
-        try:
-            config = self.cstorch.distributed.ClusterConfig(
-                **{key: value for key, value in named.items() if value}, **self.settings.options
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidInput(f"device.options does not fit the SDK's ClusterConfig: {describe(error)}") from error
+        given = {key: value for key, value in named.items() if value}
+        with raising(InvalidInput, "device.options does not fit the SDK's ClusterConfig", TypeError, ValueError):
+            config = self.cstorch.distributed.ClusterConfig(**given, **self.settings.options)
         compile_only = self.settings.compile_only and not self.only_lowers
         return {"cluster_config": config, "compile_only": compile_only, "validate_only": self.only_lowers}
 
@@ -127,15 +124,3 @@ class Cluster(CpuBackend):
     def details(self) -> dict[str, Any]:
         place = f"the cluster at {self._address}" if self._address else "the cluster of the SDK's own config"
         return {"accelerator": "none: lowering alone" if self.only_lowers else place, "namespace": self._namespace}
-
-
-def _import_sdk() -> Any:
-    # The vendor's client for its inference service is `cerebras` too.
-    if not (importlib.util.find_spec("cerebras") and importlib.util.find_spec("cerebras.pytorch")):
-        raise DeviceAbsent(f"{sys.executable} has no cerebras.pytorch; {SET_UP}")
-    try:
-        return importlib.import_module("cerebras.pytorch")
-    except Exception as error:  # beside another torch it raises a RuntimeError about something else
-        raise DeviceUnavailable(
-            f"cerebras.pytorch does not import ({describe(error)}). It needs the very torch that it pins; {SET_UP}"
-        ) from error

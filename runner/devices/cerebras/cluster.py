@@ -32,7 +32,7 @@ def checked_namespace(namespace: str) -> str:
 
 
 def require_reachable(address: str | None) -> None:
-    """At once: the SDK would trace the model first, and then retry for half a minute."""
+    """Fails quickly. The SDK would trace the model first, and then retry for half a minute."""
     if address is None:
         config = os.environ.get("CSCONFIG_PATH", SDK_CONFIG)
         if not (Path(config).exists() or os.environ.get("KUBERNETES_SERVICE_HOST")):
@@ -52,7 +52,7 @@ def require_reachable(address: str | None) -> None:
 
 @contextmanager
 def translating_errors() -> Iterator[None]:
-    """By name, as the failures to connect share no base class, and one is a bare Exception."""
+    """Recognises errors by name, since connection failures share no base class, and one is a bare Exception."""
     try:
         yield
     except Exception as error:

@@ -40,7 +40,7 @@ class Batches:
         return static_batches(self.source, self.steps, self.sample)
 
 
-class Clocked(nn.Module):
+class ScheduledModule(nn.Module):
     """Holds the model, as compiling assigns `device`. The schedule is in buffers, so that one program serves all."""
 
     taken: Tensor
@@ -81,8 +81,8 @@ class CerebrasExecutable(Executable):
         self._step_number = 0
         for buffer in step.module.buffers():  # the SDK cannot move an expanded view
             buffer.data = buffer.clone(memory_format=torch.contiguous_format)
-        self._clocked = Clocked(step)
-        self._forward = cstorch.compile(self._clocked, backend)
+        self._scheduled = ScheduledModule(step)
+        self._forward = cstorch.compile(self._scheduled, backend)
         self._optimizer = self._sdk_optimizer() if step.training else None
 
     def run(
@@ -91,7 +91,7 @@ class CerebrasExecutable(Executable):
         cstorch, finished = self._cstorch, []
         executes = self._backend.is_e2e_execution
         if self._optimizer and executes:
-            self._clocked.set(schedule or self._step.schedule, self._step_number)
+            self._scheduled.set(schedule or self._step.schedule, self._step_number)
         torch.manual_seed(hash((self._step.seed, self._step_number)) % 2**32)
         self._backend.artifact_dir = self._folder
         loader = cstorch.utils.data.DataLoader(Batches.open, Batches(source, steps, self._step.sample))
@@ -120,7 +120,7 @@ class CerebrasExecutable(Executable):
     def _suspend_casts(self) -> None:
         """From its first run on a cluster, the SDK makes torch's functions cast to half, those of the reference too."""
         if self._backend.is_csx:
-            with suppress(AttributeError):  # it has not come so far
+            with suppress(AttributeError):  # the SDK has not patched them yet
                 _casts_suspended.enter_context(self._cstorch.amp.disable_casts())
 
     def read_state(self) -> State:
@@ -136,9 +136,8 @@ class CerebrasExecutable(Executable):
             given = {slot: state.slots[key] for slot in spec.slots if (key := slot_name(name, slot)) in state.slots}
             given.update({key: torch.tensor(beta ** (state.step + 1)) for key, beta in betas.items()})
             with self._backend.device:  # replaced, as `load_state_dict` would: on a cluster these take no copy
-                self._optimizer.state[parameter].update(
-                    {key: x.to(parameter.device) for key, x in snapshot(given).items()}
-                )
+                moved = {key: x.to(parameter.device) for key, x in snapshot(given).items()}
+                self._optimizer.state[parameter].update(moved)
 
     @torch.no_grad()
     def _fetch(self, tensors: Tensors) -> Tensors:
@@ -155,24 +154,23 @@ class CerebrasExecutable(Executable):
             return self._forward_pass(batch)
 
     def _train(self, batch: Tensors) -> Tensors:
-        optimizer, spec, clocked = self._optimizer, self._step.optimizer, self._clocked
+        optimizer, spec, scheduled = self._optimizer, self._step.optimizer, self._scheduled
         assert optimizer
         assert spec
         outputs = self._forward_pass(batch)
         outputs["loss"].backward()
         outputs = {**outputs, **self._step.clip_gradients()}
-        now = {"lr": clocked.rate()}
+        now = {"lr": scheduled.rate()}
         if spec.name == "adamw":  # the SDK adds eps before its bias correction, and torch after
-            now["eps"] = (
-                spec.eps * (1 - torch.exp((clocked.taken + 1) * math.log(spec.beta2 or sys.float_info.min))).sqrt()
-            )
+            decayed = torch.exp((scheduled.taken + 1) * math.log(spec.beta2 or sys.float_info.min))
+            now["eps"] = spec.eps * (1 - decayed).sqrt()
         for group in optimizer.param_groups:
             group.update(now)
         optimizer.step()
         optimizer.zero_grad()
         for group in optimizer.param_groups:  # a tensor left here would count as the optimizer's state
             group.update({key: optimizer.defaults[key] for key in now})
-        clocked.taken += 1
+        scheduled.taken += 1
         return outputs
 
     def _forward_pass(self, batch: Tensors) -> Tensors:

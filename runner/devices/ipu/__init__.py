@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
-import importlib.util
-import sys
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
 from runner.devices.base import Device, Executable
 from runner.devices.ipu.executable import PROGRAM, IpuExecutable, Ipus, Positional, sdk_optimizer
-from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, describe
+from runner.errors import DeviceAbsent as DeviceAbsent
+from runner.errors import DeviceUnavailable, InvalidInput
+from runner.errors import describe as describe
+from runner.errors import raising as raising
+from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 from runner.step import Step, assign, snapshot
 from runner.storage.weights import fingerprint
@@ -34,7 +35,7 @@ class PopTorch(Device):
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(settings)
         self.choose_precision("fp32")
-        self.poptorch = _import_sdk()
+        self.poptorch = import_sdk("poptorch", SET_UP)
         self._ipus = Ipus()
 
     @abstractmethod
@@ -43,9 +44,8 @@ class PopTorch(Device):
 
     def compile(self, step: Step, folder: Path) -> Executable:
         executable = self._wrap(step, folder)
-        executable.start(
-            lambda: executable.executor.compile(executable.stacked([step.sample] * step.device_iterations))
-        )
+        inputs = executable.stacked([step.sample] * step.device_iterations)
+        executable.start(lambda: executable.executor.compile(inputs))
         return executable
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
@@ -107,9 +107,7 @@ class Hardware(PopTorch):
         super().__init__(settings)
         self._present = bool(self.poptorch.ipuHardwareIsAvailable())
         if not (self._present or settings.offline):
-            raise DeviceUnavailable(
-                "PopTorch finds no IPU; mode=compile needs none, and device=ipu_model simulates one"
-            )
+            raise DeviceUnavailable("PopTorch finds no IPU. mode=compile needs none; device=ipu_model simulates one")
         own_version = self.poptorch.ipuHardwareVersion() if self._present else OFFLINE_VERSION
         self._version = ipu_version if ipu_version and settings.offline else own_version
 
@@ -149,12 +147,3 @@ def _call_setters(owner: Any, settings: dict[str, Any], key: str) -> None:
             _call_setters(setter, value, f"{key}.{name}")
         else:
             raise InvalidInput(f"{key}.{name} is a group of settings; name one of them")
-
-
-def _import_sdk() -> Any:
-    if not importlib.util.find_spec("poptorch"):
-        raise DeviceAbsent(f"{sys.executable} has no poptorch; {SET_UP}")
-    try:
-        return importlib.import_module("poptorch")
-    except Exception as error:  # ImportError without the enable script, AssertionError beside another torch
-        raise DeviceUnavailable(f"poptorch does not import ({describe(error)}); {SET_UP}") from error

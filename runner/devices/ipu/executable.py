@@ -37,14 +37,14 @@ class Positional(nn.Module):
 
 
 class Ipus:
-    """A job's programs take turns on the same IPUs."""
+    """A job's programs share the same IPUs, and only one is attached at a time."""
 
     def __init__(self) -> None:
         self.executors: list[Any] = []
 
-    def release(self, but: Any = None) -> None:
+    def release(self) -> None:
         for executor in self.executors:
-            if executor is not but and executor.isAttachedToDevice():
+            if executor.isAttachedToDevice():
                 executor.detachFromDevice()
 
     def close(self) -> None:

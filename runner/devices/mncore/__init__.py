@@ -16,7 +16,8 @@ from runner.devices.base import Device, Executable, Feature
 from runner.devices.mncore import sdk
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
 from runner.devices.mncore.sdk import Contexts
-from runner.errors import DeviceUnavailable, InvalidInput, describe
+from runner.errors import DeviceUnavailable, InvalidInput, raising
+from runner.errors import describe as describe
 from runner.protocol.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
 from runner.protocol.optimizer import Schedule
 from runner.step import Step
@@ -67,10 +68,8 @@ class MNCore(Device):
 
     def open(self) -> None:
         api = self.sdk.api
-        try:
+        with raising(DeviceUnavailable, f"MLSDK cannot open {self.address()}"):
             self._contexts = Contexts(api, api.MNDevice(self.address()))
-        except Exception as error:
-            raise DeviceUnavailable(f"MLSDK cannot open {self.address()}: {describe(error)}") from error
 
     def compile(self, step: Step, folder: Path) -> Executable:
         options = {}
@@ -131,10 +130,7 @@ class Pfvm(MNCore):
 
 def _option_file(name: str) -> tuple[Path, str]:
     path = sdk.preset(name) if name in PRESETS else Path(name).expanduser().absolute()
-    try:
+    rule = f"device.option_json must be one of {', '.join(PRESETS)} or a JSON file"
+    with raising(InvalidInput, f"{rule}; {path}", InvalidInput, ValueError):
         json.loads(text := read_text(path))
-    except (InvalidInput, ValueError) as error:
-        raise InvalidInput(
-            f"device.option_json must be one of {', '.join(PRESETS)} or a JSON file; {path}: {describe(error)}"
-        ) from error
     return path, text

@@ -64,7 +64,7 @@ class _Registered(HostDriven):
         for buffer in step.module.buffers():  # fx2onnx fails on a buffer that is a view
             buffer.data = buffer.clone(memory_format=torch.contiguous_format)
         self._start()
-        self._slots_travel = self._can_send_slots()
+        self._slots_writable = self._can_send_slots()
 
     @abstractmethod
     def register(self) -> None:
@@ -97,14 +97,14 @@ class _Registered(HostDriven):
         """Without integer buffers, which no example of PFN's reads back."""
         self._synchronize()
         weights = {name: x for name, x in self.step.weights().items() if x.is_floating_point()}
-        slots = {name: x for name, x in self.slots().items() if self._slots_travel and not name.endswith(COUNTER)}
+        slots = {name: x for name, x in self.slots().items() if self._slots_writable and not name.endswith(COUNTER)}
         return State(snapshot(weights), snapshot(slots), self.step_number)
 
     def write_state(self, state: State) -> None:
-        if state.slots and self.slots() and not self._slots_travel:
+        if state.slots and self.slots() and not self._slots_writable:
             raise InvalidInput("this MLSDK does not take the optimizer's state from the host, so a run cannot go on")
         self._synchronize()
-        slots = self.slots() if self._slots_travel else {}
+        slots = self.slots() if self._slots_writable else {}
         registered = {**self.step.weights(), **slots}
         counters = {name: torch.full_like(x, state.step) for name, x in slots.items() if name.endswith(COUNTER)}
         for name, value in {**state.weights, **state.slots, **counters}.items():
@@ -127,7 +127,7 @@ class _Registered(HostDriven):
         self.context = None
 
     def _start(self) -> None:
-        """From the host's tensors, as PFN's examples resume."""
+        """Start a new context from the host's tensors. That is how PFN's examples resume."""
         self.context = self._contexts.new()
         self._programs: dict[float | None, Program] = {}
         self.register()
@@ -148,7 +148,7 @@ class _Registered(HostDriven):
         self.context.get_registered_value_proxy(registered).load_from(value.contiguous(), clone=True)
 
     def _can_send_slots(self) -> bool:
-        """Tried on the smallest, since no example of PFN's does it."""
+        """No example of PFN's writes the optimizer's state, so this tries it on the smallest tensor."""
         slots = [x for name, x in self.slots().items() if not name.endswith(COUNTER)]
         if not slots:
             return True
@@ -161,9 +161,7 @@ class _Registered(HostDriven):
                 if not torch.equal(slot, value):
                     raise RuntimeError("it does not come back")
         except Exception as error:
-            log.warning(
-                f"MLSDK does not take the optimizer's state from the host ({describe(error)}), so it is left out."
-            )
+            log.warning(f"MLSDK does not take the optimizer's state from the host ({describe(error)}). It is omitted.")
             return False
         return True
 
@@ -207,7 +205,7 @@ class Fx2OnnxExecutable(_Registered):
         self.context.register_optimizer_buffers(self.optimizer)
 
     def _create_optimizer(self) -> None:
-        """At the true rate, so that a constant one never depends on the scheduler. Its factors cannot scale a zero."""
+        """It gets the real rate, so a constant rate needs no scheduler. Zero becomes 1, as the scheduler multiplies."""
         self._rate_on_device = first = self.rate or 1.0
         self.optimizer = self._sdk_optimizer(first)
         self._host_scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda _: self.rate / first)
@@ -255,7 +253,7 @@ class Fx2OnnxExecutable(_Registered):
 
 
 class LegacyExecutable(_Registered):
-    """Only the loss is traced. The compiler adds the rest from a torch optimizer, and keeps its state to itself."""
+    """Only the loss is traced. The compiler adds the rest from a torch optimizer, and hides its state."""
 
     legacy = True
 
@@ -266,9 +264,8 @@ class LegacyExecutable(_Registered):
             self.context.registry.register(OPTIMIZER, self.optimizer)
 
     def compile_training(self, name: str) -> Program:
-        return self.compiler.compile(
-            self.context, self._loss, self.step.sample, name, options={"backprop": True}, optimizers=[self.optimizer]
-        )
+        keywords = {"options": {"backprop": True}, "optimizers": [self.optimizer]}
+        return self.compiler.compile(self.context, self._loss, self.step.sample, name, **keywords)
 
     def send_rate(self) -> Tensors:
         inputs = {"mncore_grad_scale_factor": torch.tensor(1)}

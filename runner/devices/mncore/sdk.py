@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.errors import DeviceAbsent, DeviceUnavailable, describe
+from runner.errors import DeviceAbsent, DeviceUnavailable, describe, raising
 
 ROOT = Path("/opt/pfn/pfcomp")
 DEVICE_NODES = Path("/dev")
 # Two unrelated packages on PyPI also import as `mlsdk`.
-HALLMARKS = ("Context", "MNDevice", "storage", "set_tensor_name_in_module")
+REQUIRED_NAMES = ("Context", "MNDevice", "storage", "set_tensor_name_in_module")
 log = logging.getLogger(__name__)
 
 
@@ -29,7 +29,7 @@ class Sdk:
 
     @property
     def early(self) -> bool:
-        """Before 0.4, by the test that PFN's own examples use."""
+        """Whether the SDK is older than 0.4. PFN's own examples use the same test."""
         return "codegen_base_dir" in inspect.signature(self.api.Context.compile).parameters
 
     def rate_can_change(self, *, legacy: bool) -> bool:
@@ -43,13 +43,10 @@ def find() -> Sdk:
     if importlib.util.find_spec("mlsdk"):
         with contextlib.suppress(Exception):
             importlib.import_module("mncore")  # SDKs before 0.7 want this first
-        try:
+        advice = "It needs the Python and torch of its own image"
+        with raising(DeviceUnavailable, "MLSDK is present but does not import", advice=advice):
             api = importlib.import_module("mlsdk")
-        except Exception as error:
-            raise DeviceUnavailable(
-                f"MLSDK is present but does not import ({describe(error)}); it needs its own image's Python and torch"
-            ) from error
-        if all(hasattr(api, name) for name in HALLMARKS):
+        if all(hasattr(api, name) for name in REQUIRED_NAMES):
             return Sdk(api, _read("VERSION") or _read("image_date.txt") or "unknown")
     if ROOT.exists():
         raise DeviceUnavailable(f"MLSDK is installed in {ROOT} but not activated; {activate}")
@@ -87,7 +84,7 @@ class Contexts:
         return context
 
     def enter(self, context: Any) -> bool:
-        """False if the SDK does not return to it. The host then has the tensors that it held."""
+        """Returns False if the SDK cannot switch back to the context. Its tensors are then on the host."""
         if context is not self._current and self._can_return:
             self._leave()
             try:

@@ -20,10 +20,8 @@ from runner.step import Step
 
 
 class OnnxRuntime(Device):
-    features = Device.features | {
-        *("warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"),
-        *("executables", "profile", "threads"),
-    }
+    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"}
+    features |= {"executables", "profile", "threads"}
     run_time_keys = ("providers", "options")
 
     def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
@@ -36,9 +34,7 @@ class OnnxRuntime(Device):
                 raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
             if provider not in built_in and not settings.offline:
                 advice = "; install onnxruntime-gpu in place of onnxruntime" if provider in (CUDA, TENSORRT) else ""
-                raise DeviceUnavailable(
-                    f"this build of ONNX Runtime lacks {provider}. It has {', '.join(built_in)}{advice}"
-                )
+                raise DeviceUnavailable(f"this ONNX Runtime lacks {provider}. It has {', '.join(built_in)}{advice}")
         if TENSORRT in providers:  # which has no option to turn it off
             self.arithmetic = "tf32"
         # The graph is the same for every provider, so the CPU's can vouch for one that is not to run here.

@@ -1,6 +1,5 @@
 """Opening a graph in ONNX Runtime."""
 
-import functools
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,10 +49,8 @@ class Runtime:
         """The arrays in the first provider's own memory. Nothing if it has none that can be bound."""
         if not (memory := MEMORIES.get(self.providers[0])):
             return {}
-        place = functools.partial(
-            onnxruntime.OrtValue.ortvalue_from_numpy, device_type=memory, device_id=self.index or 0
-        )
-        return {name: place(array.copy()) for name, array in arrays.items()}
+        place = onnxruntime.OrtValue.ortvalue_from_numpy
+        return {name: place(array.copy(), memory, self.index or 0) for name, array in arrays.items()}
 
     def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
         """The kinds of nodes that no provider of the user's would take."""

@@ -1,6 +1,6 @@
 """Trace a step's forward and backward passes into one FX graph of ATen operators without side effects.
 
-torch's private tracing interfaces are used in this file alone.
+torch's private tracing interfaces are used only in this file.
 """
 
 import functools

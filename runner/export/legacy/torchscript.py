@@ -1,4 +1,4 @@
-"""torch's deprecated TorchScript exporter, which is used in this file alone."""
+"""torch's deprecated TorchScript exporter, which is used only in this file."""
 
 import inspect
 import io
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from runner.errors import ExportError, describe
 from runner.export.graph import OPSET
-from runner.export.legacy.spellings import SPELLINGS, untraced
+from runner.export.legacy.rewrites import REWRITES, untraced
 from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
 from runner.origins import Origin, OriginTracker
 from runner.step import Step
@@ -52,7 +52,7 @@ class Forward:
 def export_forward(step: Step) -> Forward:
     if "dynamo" not in inspect.signature(torch.onnx.export).parameters or not hasattr(torch.onnx, "TrainingMode"):
         raise ExportError(
-            f"torch {torch.__version__} no longer has the TorchScript exporter. Use mode.exporter=fx2onnx."
+            f"torch {torch.__version__} no longer has the TorchScript exporter. Use mode.exporter=fx2onnx"
         )
     traced = _Traced(step.copy())  # tracing runs the model, which moves its buffers
     file = io.BytesIO()
@@ -122,18 +122,18 @@ class _Marker(TorchFunctionMode):
         if func in DETACHES:
             return self._detached(args[0])
         with self._scope(func.__name__, tracked=torch.is_grad_enabled()):
-            spelled = self._spelled(func, args, kwargs)
-            return func(*args, **kwargs) if spelled is None else spelled
+            rewritten = self._rewritten(func, args, kwargs)
+            return func(*args, **kwargs) if rewritten is None else rewritten
 
-    def _spelled(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func not in SPELLINGS:
+    def _rewritten(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func not in REWRITES:
             return None
         try:
-            inspect.signature(SPELLINGS[func]).bind(*args, **kwargs)
+            inspect.signature(REWRITES[func]).bind(*args, **kwargs)
         except TypeError:  # another overload of the function
             return None
         with self:
-            return SPELLINGS[func](*args, **kwargs)
+            return REWRITES[func](*args, **kwargs)
 
     def _detached(self, tensor: Tensor) -> Tensor:
         """The exporter drops `detach`, so it is marked by a node that changes nothing."""
@@ -162,7 +162,7 @@ def _in_autograd_function() -> bool:
 
 
 def _marked_call(text: str, calls: list[Call]) -> Call | None:
-    """Of the first node that `text` names, the innermost call."""
+    """The innermost call of the first node that `text` names."""
     marks = next(filter(None, map(MARK.findall, text.splitlines())), None)
     return calls[int(marks[-1])] if marks else None
 

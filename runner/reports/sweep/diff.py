@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from runner.protocol.result import COMPARISONS, Provenance, Result, flattened
 from runner.reports import wording
-from runner.reports.sweep.overview import job_identity, settings_and_folder, telling_keys
+from runner.reports.sweep.overview import distinguishing_keys, job_identity, settings_and_folder
 from runner.storage.results import Entry
 
 Kind = Literal[
@@ -58,7 +58,7 @@ class Comparison:
 
 def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = MACHINE_NOISE) -> Comparison:
     """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
-    keys = telling_keys(old, new)
+    keys = distinguishing_keys(old, new)
     before, after = ({job_identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
     changes: list[Change] = []
     caveats: dict[str, list[str]] = {}
@@ -82,14 +82,9 @@ class _Pair:
         self._machine_noise = machine_noise
         self._old, self._new, self._job = old.result, new.result, job
         ours, theirs = (dict(flattened(result.provenance)) for result in (self._old, self._new))
-        self._unlike = [
-            part
-            for part, keys in PROVENANCE.items()
-            if any(key in ours and key in theirs and ours[key] != theirs[key] for key in keys)
-        ]
-        self._other_keys = [
-            key for key in old.settings | new.settings if old.settings.get(key) != new.settings.get(key)
-        ]
+        changed = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+        self._unlike = [part for part, keys in PROVENANCE.items() if changed.intersection(keys)]
+        self._other_keys = [k for k in old.settings | new.settings if old.settings.get(k) != new.settings.get(k)]
 
     def caveats(self) -> Iterator[str]:
         yield from (f"not the same {part}" for part in self._unlike)
@@ -122,32 +117,29 @@ class _Pair:
         if old.evidence == "matched" != new.evidence:
             reason = new.checks["parity"].reason if "parity" in new.checks else None
             yield Change("No longer compared", self._job, reason or wording.EVIDENCE[new.evidence or "ran"], True)
-        for name in [
-            name for name in COMPARISONS if new.evidence == "matched" and name in old.checks.keys() & new.checks
-        ]:
+        in_both = [name for name in COMPARISONS if name in old.checks and name in new.checks]
+        for name in in_both if new.evidence == "matched" else ():
             if old.checks[name].passed and not new.checks[name].passed:
-                excuses = ["other mode.layers"] if name == "layers" and "mode.layers" in self._other_keys else []
-                yield self._gated("No longer compared", f"{name}: {new.checks[name].reason}", excuses)
+                exemptions = ["other mode.layers"] if name == "layers" and "mode.layers" in self._other_keys else []
+                yield self._gated("No longer compared", f"{name}: {new.checks[name].reason}", exemptions)
         changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS.get(new.mode, INFERENCE_KEYS))]
+        differences = [*self._unlike, *changed_by]
         if drift := next(_drifts(old, new), None):
-            excuses = [f"other {part}" for part in [*self._unlike, *changed_by] if part != "hardware"]
-            yield self._gated("Drifted in numerics", drift, excuses)
+            exemptions = [f"other {part}" for part in differences if part != "hardware"]
+            yield self._gated("Drifted in numerics", drift, exemptions)
         if not new.device.stand_in and (slowdown := _slowdown(old, new, min(SLOWER_SHARE, self._machine_noise))):
-            excuses = [
-                f"other {part}" for part in [*self._unlike, *changed_by] if part not in ("weights", "data", "seed")
-            ]
+            exemptions = [f"other {part}" for part in differences if part not in ("weights", "data", "seed")]
             if any(Provenance.of(result).beside_other_jobs for result in (old, new)):
-                excuses.append("timed beside other jobs")
+                exemptions.append("timed beside other jobs")
             if min(Provenance.of(result).timed_steps or 0 for result in (old, new)) < FEWEST_TIMED_STEPS:
-                excuses.append("too few timed steps")
+                exemptions.append("too few timed steps")
             if new.metrics["step_ms_p50"] <= (1 + self._machine_noise) * old.metrics["step_ms_p50"]:
-                excuses.append(f"within --noise={self._machine_noise:g}")
-            yield self._gated("Slower", slowdown, excuses)
+                exemptions.append(f"within --noise={self._machine_noise:g}")
+            yield self._gated("Slower", slowdown, exemptions)
 
-    def _gated(self, kind: Kind, detail: str, excuses: Sequence[str]) -> Change:
-        return Change(
-            kind, self._job, detail + (f" (not counted: {', '.join(excuses)})" if excuses else ""), not excuses
-        )
+    def _gated(self, kind: Kind, detail: str, exemptions: Sequence[str]) -> Change:
+        remark = f" (not counted: {', '.join(exemptions)})" if exemptions else ""
+        return Change(kind, self._job, detail + remark, not exemptions)
 
 
 def _drifts(old: Result, new: Result) -> Iterator[str]:
@@ -160,9 +152,7 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
         for before, after in zip(old.predictions, new.predictions, strict=False):
             best, ranked = before["top5"][0], after["top5"]
             was = best["probability"]
-            now = next((guess for guess in ranked if guess["index"] == best["index"]), {"probability": 0})[
-                "probability"
-            ]
+            now = next((guess["probability"] for guess in ranked if guess["index"] == best["index"]), 0)
             if was is not None and now is not None and abs(now - was) > limit * was:
                 yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     earlier, later = _share_of_limit(old), _share_of_limit(new)

@@ -13,7 +13,7 @@ import jinja2
 from runner.protocol.result import Provenance
 from runner.reports import markdown, wording
 from runner.reports.markdown import bullets
-from runner.reports.sweep.overview import Overview, Row
+from runner.reports.sweep.overview import Heading, Overview, Row
 from runner.storage.files import spreadsheet_cell, write_text
 
 CURVE_POINTS, CURVE_WIDTH, CURVE_HEIGHT = 60, 100, 24
@@ -50,20 +50,15 @@ def _curve(losses: Sequence[float]) -> str:
     if len(means) < 2:
         return ""
     low, height = min(means), (max(means) - min(means)) or 1
-    return " ".join(
-        f"{CURVE_WIDTH * at / (len(means) - 1):.1f},{CURVE_HEIGHT * (1 - (mean - low) / height):.1f}"
-        for at, mean in enumerate(means)
-    )
+    points = ((at / (len(means) - 1), 1 - (mean - low) / height) for at, mean in enumerate(means))
+    return " ".join(f"{CURVE_WIDTH * x:.1f},{CURVE_HEIGHT * y:.1f}" for x, y in points)
 
 
 def _markdown(overview: Overview) -> str:
-    def status(row: Row | None) -> str:
-        return row.status if row else ""
+    def status(model: Heading, target: Heading) -> str:
+        return row.status if (row := overview.cells.get((model, target))) else ""
 
-    matrix = [
-        [str(model), *(status(overview.cells.get((model, target))) for target in overview.targets)]
-        for model in overview.models
-    ]
+    matrix = [[str(model), *(status(model, target) for target in overview.targets)] for model in overview.models]
     totals = ["Passed", *map(overview.passes, overview.targets)]
     parts = [
         f"# Sweep {markdown.text(overview.folder.name)}",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.errors import gist
+from runner.errors import normalized_message
 from runner.protocol.job import GROUPS
 from runner.protocol.result import EXIT_CODES, Result
 from runner.reports import wording
@@ -18,7 +18,7 @@ from runner.storage.results import Entry
 STAND_IN, KNOWN = "stand-in", "known failure"
 FAILURES = [verdict for verdict, code in EXIT_CODES.items() if code]
 OUTCOMES = ["passed", STAND_IN, *FAILURES, KNOWN, "skipped"]
-FOLDER = "folder"  # the last resort, for jobs that differ in a masked secret alone
+FOLDER = "folder"  # the last resort, for jobs that differ only in a masked secret
 
 
 class Heading(NamedTuple):
@@ -49,7 +49,7 @@ class Row:
 
     @property
     def outcome(self) -> str:
-        """The verdict, but for a stand-in's pass, which is none, and for a failure that was expected."""
+        """The verdict, except that a pass on a stand-in and a known failure each get a name of their own."""
         if self.result.verdict == "passed":
             return STAND_IN if self.result.device.stand_in else "passed"
         return KNOWN if self.result.known_failure and self.result.exit_code else self.result.verdict
@@ -74,7 +74,7 @@ class Row:
 
     @property
     def speed_up(self) -> float | None:
-        """Over eager PyTorch on the host. A wrong answer has none."""
+        """How many times as fast as eager PyTorch on the host. None unless the job passed."""
         own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
         return reference / own if own and reference and self.outcome == "passed" else None
 
@@ -82,7 +82,7 @@ class Row:
 class Overview:
     def __init__(self, folder: Path, entries: Sequence[Entry], unreadable: Sequence[str] = ()) -> None:
         self.folder, self.unreadable = folder, unreadable
-        keys = telling_keys(entries)
+        keys = distinguishing_keys(entries)
         rows = [_row(entry, folder, keys) for entry in entries]
         self.rows = sorted(rows, key=lambda row: (_natural(row.model), _natural(row.target)))
         self.models = list(dict.fromkeys(row.model for row in self.rows))
@@ -120,11 +120,12 @@ class Overview:
 def cause(result: Result) -> str:
     """What failures have in common across models: the type of module, where that is located, or else the message."""
     failed = [name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"]
+    module = result.located and wording.faulty_module_type(result.located)
     if failed:
-        return f"wrong: {wording.culprit(result.located)}" if result.located else f"failed {' and '.join(failed)}"
+        return f"wrong: {module}" if module else f"failed {' and '.join(failed)}"
     text = (result.message or "").replace(result.model, "MODEL") if len(result.model) > 6 else result.message or ""
-    place = f", in {wording.culprit(result.located)}" if result.located else ""
-    return f"{result.verdict} at {result.stage}{place}: {gist(text)}"
+    place = f", in {module}" if module else ""
+    return f"{result.verdict} at {result.stage}{place}: {normalized_message(text)}"
 
 
 def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
@@ -153,7 +154,7 @@ def job_identity(entry: Entry, keys: Sequence[str]) -> tuple[str, ...]:
     return (result.model, result.device.requested, result.mode, *(str(known.get(key)) for key in keys))
 
 
-def telling_keys(*sweeps: Sequence[Entry]) -> list[str]:
+def distinguishing_keys(*sweeps: Sequence[Entry]) -> list[str]:
     """As few config keys as it takes to tell the jobs within each sweep apart. A group comes before its own keys."""
 
     def distinct(keys: Sequence[str]) -> int:

@@ -123,9 +123,8 @@ def _max_pool_backward(rank: int) -> Rule:
     def rule(site: Site, dy: Value, x: Value, *options: Any) -> Value:
         planes = math.prod(x.shape[:-rank])
         positions, updates = options[-1].reshape(planes, -1), dy.reshape(planes, -1)
-        scattered = (
-            site.full(0).reshape(planes, -1).apply("ScatterElements", positions, updates, axis=1, reduction="add")
-        )
+        zeros = site.full(0).reshape(planes, -1)
+        scattered = zeros.apply("ScatterElements", positions, updates, axis=1, reduction="add")
         return scattered.reshape(*x.shape)
 
     return rule
@@ -164,9 +163,8 @@ def _average_pool(operator: Any, rank: int) -> Rule:
         if ceil_mode or divisor or x.rank != rank + 2:  # where ONNX's operator differs from torch's
             return _resample(operator, rank)(site, x, *options)
         kernel, strides, padding = _per_axis(rank, kernel, strides or kernel, padding)
-        return x.apply(
-            "AveragePool", kernel_shape=kernel, strides=strides, pads=padding * 2, count_include_pad=int(count_padding)
-        )
+        geometry = {"kernel_shape": kernel, "strides": strides, "pads": padding * 2}
+        return x.apply("AveragePool", count_include_pad=int(count_padding), **geometry)
 
     return rule
 

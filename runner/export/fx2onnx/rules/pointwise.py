@@ -34,26 +34,8 @@ def _bitwise(operator: str) -> Rule:
     return lambda site, *operands: _direct(operator if site.dtype == bool else f"Bitwise{operator}")(site, *operands)
 
 
-for _name in [
-    "Abs",
-    "Acos",
-    "Asin",
-    "Atan",
-    "Cos",
-    "Cosh",
-    "Erf",
-    "Exp",
-    "Log",
-    "Neg",
-    "Reciprocal",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Sinh",
-    "Sqrt",
-    "Tan",
-    "Tanh",
-]:
+_SAME_NAME = "Abs Acos Asin Atan Cos Cosh Erf Exp Log Neg Reciprocal Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+for _name in _SAME_NAME.split():
     RULES[getattr(aten, _name.lower()).default] = _direct(_name)
 for _name in ("Ceil", "Floor", "Round"):
     RULES[getattr(aten, _name.lower()).default] = _rounding(_name)

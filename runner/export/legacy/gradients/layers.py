@@ -19,15 +19,12 @@ def convolution(node: Node, dy: Value) -> Gradients:
     strides, dilations = (options.get(name, [1] * rank) for name in ("strides", "dilations"))
     pads = options.get("pads", [0] * 2 * rank)
     if options.get("auto_pad") == b"SAME_UPPER":
-        reach = np.multiply(strides, np.subtract(dy.shape[2:], 1)) + np.multiply(
-            dilations, np.subtract(weight.shape[2:], 1)
-        )
+        span = np.multiply(dilations, np.subtract(weight.shape[2:], 1))
+        reach = np.multiply(strides, np.subtract(dy.shape[2:], 1)) + span
         needed = np.maximum(reach + 1 - x.shape[2:], 0)
         pads = [*(needed // 2).tolist(), *(needed - needed // 2).tolist()]
     geometry = Convolution(strides, pads[:rank], pads[rank:], dilations, options.get("group", 1))
-    return (
-        geometry.gradients(x, weight, dy) if node.operator == "Conv" else geometry.transposed_gradients(x, weight, dy)
-    )
+    return (geometry.gradients if node.operator == "Conv" else geometry.transposed_gradients)(x, weight, dy)
 
 
 @differentiates("BatchNormalization")
@@ -82,15 +79,13 @@ def resample(node: Node, dy: Value) -> Gradients:
 
     def operator(impulses: Array) -> Array:
         graph = Graph()
-        further: list[Any] = (
-            [None, None, [len(impulses), 1, *dy.shape[2:]]] if sizes else [None, scales.static()] if scales else []
-        )
+        size = [len(impulses), 1, *dy.shape[2:]]
+        further: list[Any] = [None, None, size] if sizes else [None, scales.static()] if scales else []
         y = graph.input("x", impulses.shape, impulses.dtype).apply(node.operator, *further, **node.attributes)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(
-            graph.to_model({"y": y}).SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        model = graph.to_model({"y": y}).SerializeToString()
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return session.run(None, {"x": impulses})[0]
 
     return [resampling.gradient(dy, resampling.measure(operator, x.shape[2:]))]
@@ -102,9 +97,8 @@ def lstm(node: Node, dy: Value, dh: Value, dc: Value) -> Gradients:
     if lengths:
         raise Unsupported("there is no rule for the gradient over packed sequences")
     gates, zeros = w.shape[1], x.graph.full(dh.shape, 0, x.dtype)
-    bias = (
-        arrays.total(biases.reshape(-1, 2, gates), [1], keep=False) if biases else x.graph.full(w.shape[:2], 0, x.dtype)
-    )
+    no_bias = x.graph.full(w.shape[:2], 0, x.dtype)
+    bias = arrays.total(biases.reshape(-1, 2, gates), [1], keep=False) if biases else no_bias
 
     def one_direction(index: int) -> list[Value]:
         def own(value: Value, axis: int = 0) -> Value:

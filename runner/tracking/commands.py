@@ -1,11 +1,13 @@
-"""`python -m runner sync DIR`: record in MLflow the results that it lacks."""
+"""The commands `sync`, which records the results that MLflow lacks, and `ui`, which serves MLflow's UI on loopback."""
 
 import argparse
 import itertools
 import os
+import socket
+import sys
 from pathlib import Path
 
-from runner.errors import InvalidInput, JobError, describe
+from runner.errors import InvalidInput, JobError, describe, raising
 from runner.protocol.result import EXIT_CODES
 from runner.reports import terminal, wording
 from runner.reports.progress import Progress
@@ -14,18 +16,18 @@ from runner.storage.results import RESULT, Entry, highest_exit_code, read_sweep
 from runner.storage.secrets import library_logs_to
 from runner.tracking import sweep_run
 from runner.tracking.job_run import is_recorded, record_late
-from runner.tracking.store import open_experiment, tracking_uri
+from runner.tracking.store import database_file, open_experiment, tracking_uri
 from runner.tracking.sweep_run import ParentRun
 
 
-def main(argv: list[str]) -> int:
+def sync(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner sync", description="Record the results that MLflow lacks.")
     parser.add_argument("folder", type=Path, help="of a job, of a sweep, or any folder above such")
     root = parser.parse_args(argv).folder.expanduser().resolve()
     entries, unreadable = read_sweep(root.parent if root.name == RESULT else root)
     entries = sorted((entry for entry in entries if entry.has_result), key=lambda entry: entry.folder.parent)
     for problem in unreadable:
-        terminal.mistake(problem)
+        terminal.print_error(problem)
     if not entries:
         raise InvalidInput(f"there is no {RESULT} to record under {root}")
     try:
@@ -42,7 +44,7 @@ def main(argv: list[str]) -> int:
 
 
 def _record(folder: Path, entries: list[Entry], progress: Progress) -> int:
-    """Of the jobs in one folder, which may be a sweep's."""
+    """Record the jobs in one folder, which may be a sweep's. Returns how many MLflow lacked."""
     lacking = [entry for entry in entries if not is_recorded(entry.result)]
     is_sweep = any((folder / name).exists() for name in (sweep_run.FILE, "multirun.yaml"))
     parent = ParentRun(folder, {}) if is_sweep and lacking else None
@@ -52,8 +54,39 @@ def _record(folder: Path, entries: list[Entry], progress: Progress) -> int:
             raise JobError(failure)
     if parent:
         overview = Overview(folder, everything := read_sweep(folder)[0])
-        if failure := parent.close(
-            highest_exit_code(everything), overview.counts, overview.headline, [*folder.glob("report.*")]
-        ):
+        exit_code, reports = highest_exit_code(everything), [*folder.glob("report.*")]
+        if failure := parent.close(exit_code, overview.counts, overview.headline, reports):
             raise JobError(failure)
     return len(lacking)
+
+
+LOOPBACK = "127.0.0.1"
+
+
+def ui(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m runner ui", description="Open MLflow's UI on the runs.")
+    parser.add_argument("--port", type=int, default=5000)
+    port, uri = parser.parse_args(argv).port, tracking_uri()
+    if problem := _why_no_ui(uri, port):
+        raise InvalidInput(problem)
+    with raising(InvalidInput, "cannot open MLflow's store"):
+        _, experiment = open_experiment()
+    # Its front page leads to the view for language-model traces.
+    page = f"http://{LOOPBACK}:{port}/#/experiments/{experiment}/runs?workflowType=machine_learning"
+    print(f"In a moment the runs will be at {page}\nCtrl-C stops the UI.", flush=True)
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # a pool of processes that viewing never needs
+    server = ["server", "--backend-store-uri", uri, "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
+    return os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server, "--uvicorn-opts=--log-level warning"])
+
+
+def _why_no_ui(uri: str, port: int) -> str | None:
+    if uri.startswith(("http://", "https://")):
+        return "MLFLOW_TRACKING_URI names a server, which has a UI of its own: open that address in a browser"
+    if (file := database_file(uri)) and not file.exists():
+        return f"there are no runs in {file}; run a job from this folder first"
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except (OSError, OverflowError):
+        return f"port {port} is not free; choose another with --port"
+    return None

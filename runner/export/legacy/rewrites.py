@@ -1,6 +1,6 @@
-"""Calls that torch's TorchScript exporter refuses or gets wrong, spelled in calls that it gets right.
+"""Calls that torch's TorchScript exporter refuses or gets wrong, rewritten as calls that it gets right.
 
-A spelling takes the arguments of the torch function, and returns None where the exporter needs no help.
+A rewrite takes the arguments of the torch function, and returns None where the exporter needs no help.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +13,14 @@ from torch.nn import functional
 
 from runner.export import resampling
 
-Spelling = Callable[..., Any]
-SPELLINGS: dict[Any, Spelling] = {}
+Rewrite = Callable[..., Any]
+REWRITES: dict[Any, Rewrite] = {}
 
 
-def spells(*functions: Any) -> Callable[[Spelling], Spelling]:
-    def register(spelling: Spelling) -> Spelling:
-        SPELLINGS.update(dict.fromkeys(functions, spelling))
-        return spelling
+def rewrites(*functions: Any) -> Callable[[Rewrite], Rewrite]:
+    def register(rewrite: Rewrite) -> Rewrite:
+        REWRITES.update(dict.fromkeys(functions, rewrite))
+        return rewrite
 
     return register
 
@@ -35,7 +35,7 @@ def untraced() -> Iterator[None]:
         torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
-@spells(functional.embedding)
+@rewrites(functional.embedding)
 def embedding(tokens: Tensor, table: Tensor, padding_idx: int | None, **options: Any) -> Tensor | None:
     """The exporter forgets that the padding row gets no gradient."""
     if padding_idx is None:
@@ -44,14 +44,14 @@ def embedding(tokens: Tensor, table: Tensor, padding_idx: int | None, **options:
     return torch.where((tokens == padding_idx % len(table)).unsqueeze(-1), rows.detach(), rows)
 
 
-@spells(functional.rms_norm, torch.rms_norm)
+@rewrites(functional.rms_norm, torch.rms_norm)
 def rms_norm(x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
     mean_square = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     normalized = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
     return normalized if weight is None else normalized * weight
 
 
-@spells(Tensor.__getitem__)
+@rewrites(Tensor.__getitem__)
 def index(x: Tensor, key: Any) -> Tensor | None:
     """The exporter merges several index tensors into one as if none were negative."""
     if not isinstance(key, tuple) or sum(map(_is_positions, key)) < 2:
@@ -75,40 +75,40 @@ def _is_positions(part: Any) -> bool:
     return isinstance(part, Tensor) and not _is_mask(part)
 
 
-@spells(torch.index_add, Tensor.index_add)
+@rewrites(torch.index_add, Tensor.index_add)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
     """The exporter keeps only one of the slices that go to the same position."""
     positions = index.long().reshape([-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)])
     return x.scatter_add(dim, positions.expand(source.shape), source * alpha)
 
 
-@spells(Tensor.index_add_)
+@rewrites(Tensor.index_add_)
 def index_add_in_place(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return x.copy_(index_add(x, *arguments, **options))
 
 
-def _extreme_with_position(position_of: Callable[..., Tensor], results: Any) -> Spelling:
+def _extreme_with_position(position_of: Callable[..., Tensor], results: Any) -> Rewrite:
     """Among ties torch gives the gradient to the position that it returns, where ReduceMax shares it out."""
 
-    def spelling(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
+    def rewrite(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
         if others or not (isinstance(dim, int) and x.requires_grad):
             return None
         positions = position_of(x, dim, keepdim=True)
         return results([part if keepdim else part.squeeze(dim) for part in (x.gather(dim, positions), positions)])
 
-    return spelling
+    return rewrite
 
 
-SPELLINGS |= dict.fromkeys([torch.max, Tensor.max], _extreme_with_position(torch.argmax, torch.return_types.max))
-SPELLINGS |= dict.fromkeys([torch.min, Tensor.min], _extreme_with_position(torch.argmin, torch.return_types.min))
+REWRITES |= dict.fromkeys([torch.max, Tensor.max], _extreme_with_position(torch.argmax, torch.return_types.max))
+REWRITES |= dict.fromkeys([torch.min, Tensor.min], _extreme_with_position(torch.argmin, torch.return_types.min))
 
 
-@spells(Tensor.mT.__get__)  # type: ignore[attr-defined]
+@rewrites(Tensor.mT.__get__)  # type: ignore[attr-defined]
 def transposed_matrices(x: Tensor) -> Tensor:
     return x.transpose(-2, -1)
 
 
-@spells(Tensor.unfold)
+@rewrites(Tensor.unfold)
 def windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """The exporter needs the length of the axis, and loses track of it after padding."""
     axis = dimension % x.ndim
@@ -117,7 +117,7 @@ def windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return gathered.permute(*range(axis + 1), *range(axis + 2, x.ndim + 1), axis + 1)
 
 
-@spells(functional.pad)
+@rewrites(functional.pad)
 def pad(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     """The exporter loses track of the shape here, and then refuses operators that need it."""
     with torch._C.DisableTorchFunction():
@@ -125,12 +125,12 @@ def pad(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return padded.reshape(padded.shape)
 
 
-@spells(torch.channel_shuffle)
+@rewrites(torch.channel_shuffle)
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     return x.reshape(len(x), groups, -1, *x.shape[2:]).transpose(1, 2).reshape(x.shape)
 
 
-@spells(functional.scaled_dot_product_attention)
+@rewrites(functional.scaled_dot_product_attention)
 def grouped_attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, **options: Any) -> Tensor | None:
     if not options.pop("enable_gqa", False):
         return None
@@ -138,7 +138,7 @@ def grouped_attention(query: Tensor, key: Tensor, value: Tensor, *others: Any, *
     return functional.scaled_dot_product_attention(query, key, value, *others, **options)
 
 
-@spells(functional.cross_entropy)
+@rewrites(functional.cross_entropy)
 def cross_entropy(scores: Tensor, target: Tensor, label_smoothing: float, **options: Any) -> Tensor | None:
     """ONNX's loss knows neither label smoothing nor targets that are probabilities."""
     if not (label_smoothing or target.is_floating_point()) or scores.ndim < 2:
@@ -166,22 +166,22 @@ def _resampled(operator: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Te
     return x
 
 
-@spells(functional.interpolate)
+@rewrites(functional.interpolate)
 def interpolate(x: Tensor, **options: Any) -> Tensor | None:
     if not (options["antialias"] or options["mode"] in ("area", "nearest-exact")):
         return None
     return _resampled(lambda impulses: functional.interpolate(impulses, **options), x, x.ndim - 2)
 
 
-def _average_pool(pool: Callable[..., Tensor], rank: int) -> Spelling:
+def _average_pool(pool: Callable[..., Tensor], rank: int) -> Rewrite:
     """The exporter ignores a divisor."""
 
-    def spelling(x: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
+    def rewrite(x: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
         if not (any(arguments[5:]) or options.get("divisor_override")):
             return None
         return _resampled(lambda impulses: pool(impulses, *arguments, **options), x, rank)
 
-    return spelling
+    return rewrite
 
 
 def _uneven_windows(x: Tensor, size: int | Sequence[int | None], rank: int) -> list[int] | None:
@@ -192,16 +192,16 @@ def _uneven_windows(x: Tensor, size: int | Sequence[int | None], rank: int) -> l
     return [count or length for length, count in pairs]
 
 
-def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> Spelling:
-    def spelling(x: Tensor, output_size: Any) -> Tensor | None:
+def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> Rewrite:
+    def rewrite(x: Tensor, output_size: Any) -> Tensor | None:
         size = _uneven_windows(x, output_size, rank)
         return _resampled(lambda impulses: pool(impulses, size), x, rank) if size else None
 
-    return spelling
+    return rewrite
 
 
-def _adaptive_max_pool(rank: int) -> Spelling:
-    def spelling(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
+def _adaptive_max_pool(rank: int) -> Rewrite:
+    def rewrite(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
         if return_indices or not (size := _uneven_windows(x, output_size, rank)):
             return None
         for axis in reversed(range(x.ndim - rank, x.ndim)):  # in this order ties go to the first element, as in torch
@@ -211,12 +211,12 @@ def _adaptive_max_pool(rank: int) -> Spelling:
             x = torch.cat([window.max(axis, keepdim=True).values for window in windows], axis)
         return x
 
-    return spelling
+    return rewrite
 
 
 for _rank in (1, 2, 3):
     _fixed, _adaptive = getattr(functional, f"avg_pool{_rank}d"), getattr(functional, f"adaptive_avg_pool{_rank}d")
-    SPELLINGS |= {
+    REWRITES |= {
         _fixed: _average_pool(_fixed, _rank),
         _adaptive: _adaptive_average_pool(_adaptive, _rank),
         getattr(functional, f"adaptive_max_pool{_rank}d"): _adaptive_max_pool(_rank),
