@@ -1,6 +1,8 @@
 """What release 8a3717b stored still opens. tests/stored/README.md says how it was made."""
 
+import importlib
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -64,3 +66,17 @@ def test_a_sweep_is_reported_and_resumes_into_the_same_folders(mlflow):
     assert len(list(Path("out").glob("*/result.json"))) == 3
     assert [mlflow.get_run(result["mlflow_run_id"]).info.status for result in after.values()] == ["FINISHED"] * 3
     assert commands.diff([str(STORED / "sweep"), "out", "--noise=1000"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "home"),
+    [
+        ("runner.fp8", "LinearFP8", "runner.workload.fp8"),
+        ("runner.job", "Fp8", "runner.protocol.job"),
+        ("runner.optimizer", "Schedule", "runner.protocol.optimizer"),
+        ("runner.weights", "WeightsFile", "runner.storage.weights"),
+        ("runner.model", "Classifier", "runner.tasks.classification"),
+    ],
+)
+def test_a_pickle_finds_a_class_that_has_moved(module, name, home):
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is getattr(importlib.import_module(home), name)

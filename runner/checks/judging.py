@@ -164,6 +164,7 @@ def compare(
     rules: Rules,
     *,
     resolutions: Mapping[Subject, Resolution] | None = None,
+    new_shares: Mapping[Subject, float] | None = None,
     always_rerun: bool = False,
     when: str = "",
 ) -> list[Comparison]:
@@ -173,6 +174,7 @@ def compare(
     rerun, and never depends on the device's tensors. So drawing reruns only while some tensor is beyond its limit gives
     the verdict of drawing them all. `always_rerun` draws the first for every tensor, to learn each one's limit.
     None means that a device is compared with itself, so its noise cannot be separated from its faults.
+    `new_shares` gives the share of a tensor that this step computed. The rest is momentum, which both sides were given.
     """
     measured, exact = {}, set()
     for subject in expected:
@@ -188,7 +190,8 @@ def compare(
         is_noisy = reruns is None or (noise and NOISE_MULTIPLES.l2 * noise.l2 >= floors.l2 * measured[subject].size)
         least = small.get(subject.kind, 0.0) if is_noisy else 0.0
         resolution = (resolutions or {}).get(subject, Resolution())
-        return _limited(subject, measured[subject], floors, noise or Errors(0, 0, 0), resolution, least, rules, when)
+        noise, share = noise or Errors(0, 0, 0), (new_shares or {}).get(subject, 1.0)
+        return _limited(subject, measured[subject], floors, noise, resolution, least, share, rules, when)
 
     comparisons = {subject: judge(subject, None) for subject in measured}
     finite = [subject for subject in measured if not math.isnan(measured[subject].distance)]
@@ -215,6 +218,7 @@ def _limited(
     noise: Errors,
     resolution: Resolution,
     negligible: float,
+    new_share: float,
     rules: Rules,
     when: str,
 ) -> Comparison:
@@ -225,7 +229,8 @@ def _limited(
         allowed = rules.tolerance * size + unresolved
         return Comparison(subject, measured, max(allowed, negligible * (size < negligible)), judged=size > 0, when=when)
     allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved
-    if allowed >= UNJUDGED_LIMIT * size or size < negligible:
+    mostly_noise = NOISE_MULTIPLES.l2 * noise.l2 > UNJUDGED_LIMIT * size * new_share
+    if mostly_noise or allowed >= UNJUDGED_LIMIT * size or size < negligible:
         allowed = max(UNJUDGED_MULTIPLE * allowed, negligible * (size < negligible))
         return Comparison(subject, measured, allowed, judged=False, when=when)
     scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size

@@ -9,6 +9,7 @@ from typing import Iterable
 import torch
 
 from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rules, Subject, compare, conclude
+from runner.checks.measuring import ratio
 from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
 from runner.checks.zero_init import zero_init_replacements
@@ -129,11 +130,24 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
         (view.observe(*run_reference(rounding)) for rounding in roundings(rules.format)),
         rules,
         resolutions=view.resolutions,
+        new_shares=_new_shares(step, before, expected_after),
         always_rerun=rules.format.is_narrow,
         when=f" in step {before.step + 1}",
     )
     reference.write_state(carried)  # the reruns have changed it
     return comparisons
+
+
+def _new_shares(step: Step, before: State, after: State) -> dict[Subject, float]:
+    """How much of each parameter's momentum, and so of its change, comes from this step's gradient."""
+    spec, shares = step.optimizer, {}
+    for name in step.trainable():
+        if spec and spec.slots and before.step and (slot := slot_name(name, spec.slots[0])) in before.slots:
+            new = after.slots[slot] - (spec.momentum if spec.name == "sgd" else spec.beta1) * before.slots[slot]
+            share = min(ratio(float(new.norm()), float(after.slots[slot].norm())), 1.0)
+            slots = (Subject("slot", slot_name(name, each)) for each in spec.slots)
+            shares.update(dict.fromkeys([Subject("change", name), *slots], share))
+    return shares
 
 
 def _unread(read: State, whole: State) -> State:

@@ -79,3 +79,11 @@ def test_integers_must_be_equal():
     ids = torch.arange(100_000)
     assert judged({"ids": ids}, {"ids": ids}).passed
     assert judged({"ids": ids.where(ids != 5, 6)}, {"ids": ids}).passed is False
+
+
+@pytest.mark.parametrize(("new_share", "error", "passed"), [(1.0, 0.15, False), (0.02, 0.15, True), (0.02, 1.0, False)])
+def test_momentum_does_not_make_a_noisy_gradient_look_exact(new_share, error, passed):
+    subject, expected = Subject("slot", "w:momentum_buffer"), noise(1000)
+    actual, rerun = ({subject: (expected + size * noise(1000, seed=1)).clone} for size in (error, 0.02))
+    [found] = compare(actual, {subject: expected.clone}, [rerun], RULES, new_shares={subject: new_share})
+    assert (found.passed, found.judged) == (passed, new_share == 1)

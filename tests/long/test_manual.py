@@ -11,9 +11,9 @@ import pytest
 from tests.support import ROOT, colour_folders, write_digits
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need hardware, a server, Google's records or a placeholder filled in. tests/test_public.py runs extending.md's.
+# These need hardware, a server, Google's records or a placeholder filled in. Other tests run those of own models.
 NOT_HERE = re.compile(
-    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom"
+    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom|MINE"
 )
 # A command that would take minutes runs with these values in place of its own.
 SHORTENED = {
