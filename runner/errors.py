@@ -54,6 +54,10 @@ class ExportError(JobError):
     stage: Stage | None = "export"
 
 
+class CompileError(JobError):
+    """A compiler fails. The message has its cause and, if known, the operator and where that comes from."""
+
+
 @contextmanager
 def raising(kind: type[JobError], message: str, *causes: type[Exception], advice: str = "") -> Iterator[None]:
     """Turns the block's errors of the types `causes` into `kind`. The default is any that is not one of ours."""
@@ -101,6 +105,8 @@ def advice_on_writing(error: BaseException) -> str | None:
 def normalized_message(message: str) -> str:
     """A failure's message without its place, advice and numbers, which differ from one model to the next."""
     message = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", message)
+    message = re.sub(r"\b([A-Z][A-Za-z0-9]*)_\d+(\.\d+)?", r"\1", message)  # the name of a graph's node
+    message = re.sub(r"\[[\d, ]*\]|(?<=<)(\d+x)+", "", message)  # shapes
     message = re.sub(r" (Try mode\.exporter=|The other exporter).*", "", message)
     return re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", message)
 

@@ -24,6 +24,10 @@ class Origin:
     phase: Phase = "forward"
     source: str = ""  # file:line
 
+    def __str__(self) -> str:
+        place = f"module {self.module!r}" if self.module else "the top module"
+        return f"{place} ({', '.join(filter(None, [self.phase, self.source]))})"
+
 
 class OriginTracker:
     """Follows a model's passes. After an exception it still points at the module that raised."""
@@ -46,10 +50,7 @@ class OriginTracker:
         return self._running[-1]
 
     def origin(self) -> Origin:
-        frame = inspect.currentframe()
-        while frame and not is_user_code(frame.f_code.co_filename):
-            frame = frame.f_back
-        return Origin(self.module, "forward", f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
+        return Origin(self.module, "forward", calling_line())
 
     def origin_in_dispatch(self) -> Origin:
         """Call within a TorchDispatchMode. A backward operator gets the origin of its forward operator."""
@@ -66,6 +67,14 @@ class OriginTracker:
 
     def _leave(self, *_: object) -> None:
         self._running.pop()
+
+
+def calling_line(*skipped_files: str) -> str:
+    """The innermost line of the user's code that is running."""
+    frame = inspect.currentframe()
+    while frame and (not is_user_code(file := frame.f_code.co_filename) or file in skipped_files):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 def is_user_code(file: str) -> bool:

@@ -69,7 +69,7 @@ def negating(graph, _):
 
 def test_options_with_dots_in_their_names_reach_the_compiler(monkeypatch):
     given = []
-    monkeypatch.setattr(torch, "compile", lambda function, dynamic, options: given.append(options) or function)
+    monkeypatch.setattr(torch, "compile", lambda function, options, **_: given.append(options) or function)
     run_job("model=linear", "device=inductor", "device.options.triton.cudagraphs=true")
     assert given == [{"triton.cudagraphs": True}]
     refused = run_job("model=linear", "device.options.session.disable_cpu_ep_fallback=1")
@@ -78,7 +78,7 @@ def test_options_with_dots_in_their_names_reach_the_compiler(monkeypatch):
 
 @needs_another_provider
 def test_state_stays_in_a_providers_own_memory(monkeypatch):
-    """The host's memory stands in for a GPU's. Only a read may bring the state back to the executable's arrays."""
+    """The host's memory stands in for a GPU's. The state stays there between steps."""
     monkeypatch.setitem(sessions.MEMORIES, "AzureExecutionProvider", "cpu")
     checks = matches("mode=conformance", "device.providers=AzureExecutionProvider").checks
     assert (checks["resume"].passed, checks["executables"].passed) == (True, True)
@@ -86,7 +86,7 @@ def test_state_stays_in_a_providers_own_memory(monkeypatch):
     before = step.state_dict()["linear.bias"]
     step(classifier()[1])
     step(classifier()[1])
-    assert np.array_equal(step._executable._state["linear.bias"], before)
+    assert isinstance(step._executable._state["linear.bias"], onnxruntime.OrtValue)
     assert not step.state_dict()["linear.bias"].equal(before)
 
 

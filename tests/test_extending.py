@@ -15,7 +15,7 @@ from tests.support import ROOT, matches, passes, plan, run_job
 
 LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
 DEVICE = """
-_target_: mine.Mine
+_target_: declared.Mine
 firmware: null
 lanes: 4
 _types_: {firmware: path, lanes: {type: int, gt: 0, limit: 64}}
@@ -35,20 +35,20 @@ class Mine(Eager):
 
 
 @pytest.fixture
-def mine(monkeypatch):
+def declared(monkeypatch):
     Path("plugins/device").mkdir(parents=True)
-    Path("plugins/device/mine.yaml").write_text(DEVICE)
-    Path("plugins/mine.py").write_text(CLASS)
+    Path("plugins/device/declared.yaml").write_text(DEVICE)
+    Path("plugins/declared.py").write_text(CLASS)
     monkeypatch.syspath_prepend(Path("plugins").absolute())
 
 
-def test_declared_keys_are_converted_and_declared_libraries_are_recorded(mine):
+def test_declared_keys_are_converted_and_declared_libraries_are_recorded(declared):
     Path("a, [b]").touch()
-    overrides = command_line.parse(["--config-dir", "plugins", "device=mine", "device.firmware=a, [b]"]).overrides
+    overrides = command_line.parse(["--config-dir", "plugins", "device=declared", "device.firmware=a, [b]"]).overrides
     result = passes(*overrides, "device.lanes='8'", *LINEAR)
     assert (result.provenance["firmware"], result.provenance["lanes"]) == (str(Path("a, [b]").absolute()), 8)
     assert "json" in result.versions
-    assert not {"_types_", "_libraries_"} & plan("device=mine").resolved["device"].keys()
+    assert not {"_types_", "_libraries_"} & plan("device=declared").resolved["device"].keys()
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_declared_keys_are_converted_and_declared_libraries_are_recorded(mine):
         ("device._types_.firmware=file", "device._types_.firmware"),
     ],
 )
-def test_a_value_that_breaks_a_declaration_is_refused(mine, override, message):
+def test_a_value_that_breaks_a_declaration_is_refused(declared, override, message):
     with pytest.raises(InvalidInput, match=message):
-        plan("device=mine", override)
+        plan("device=declared", override)
 
 
-def test_a_subclass_of_the_eager_device_is_not_replaced_by_eager_replicas(mine):
-    result = run_job("device=mine", *LINEAR, "mode=train", "mode.replicas=2")
-    assert (result.verdict, result.message) == ("invalid", "device=mine does not support mode.replicas here")
+def test_a_subclass_of_the_eager_device_is_not_replaced_by_eager_replicas(declared):
+    result = run_job("device=declared", *LINEAR, "mode=train", "mode.replicas=2")
+    assert (result.verdict, result.message) == ("invalid", "device=declared does not support mode.replicas here")
 
 
 def recipe(file, monkeypatch):

@@ -23,7 +23,7 @@ from runner.devices.base import Device, Executable
 from runner.devices.profiling import Profile
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.executables import model_exec
-from runner.executables.manifest import Manifest, ModelFacts, Randomness
+from runner.executables.manifest import Manifest, ModelFacts, Randomness, keys_that_load_code
 from runner.executables.model_exec import ExecutableFile
 from runner.host.imports import instantiate
 from runner.protocol.job import DeviceSettings, Plugin
@@ -125,7 +125,8 @@ def load(path: str | Path, **device_keys: Any) -> Compiled:
     try:
         file = ExecutableFile.unpack(Path(path).expanduser(), folder / "unpacked")
         facts, step = file.manifest.device, file.step()
-        stored = {**facts.keys, "exporter": facts.exporter}
+        unsafe = keys_that_load_code(_read(facts.name))
+        stored = {**{key: x for key, x in facts.keys.items() if key not in unsafe}, "exporter": facts.exporter}
         for key in sorted(device_keys.keys() & stored.keys() - set(facts.run_time_keys)):
             if device_keys[key] != stored[key]:
                 raise InvalidInput(f"{path} was compiled for {key}={stored[key]}, not {device_keys[key]}")
@@ -173,12 +174,20 @@ def _release(device: Device, folder: Path) -> None:
 
 FOLDER = next(folder for root in runner.__path__ if (folder := Path(root, "conf", "device")).is_dir())
 SETTINGS = ("index", "precision", "options", "exporter", "threads")
-NOT_FOR_THE_CLASS = ("_types_", "python", "activate", "env", "stand_in", "allow_fallback", "exclusive", "warm")
+NOT_FOR_THE_CLASS = (
+    "_types_",
+    "_libraries_",
+    "python",
+    "activate",
+    "env",
+    "stand_in",
+    "allow_fallback",
+    "exclusive",
+    "warm",
+)
 
 
 def device_named(name: str, keys: Mapping[str, Any], *, profile: bool = False) -> tuple[Plugin, Device]:
-    if name not in (names := [file.stem for file in FOLDER.glob("*.yaml")]):
-        raise InvalidInput(f"there is no device {name!r}. {suggest(str(name), names)}")
     own = {key: value for key, value in _read(name).items() if key not in NOT_FOR_THE_CLASS}
     target = own.pop("_target_")
     for key in keys.keys() - {*own, *SETTINGS}:
@@ -192,6 +201,8 @@ def device_named(name: str, keys: Mapping[str, Any], *, profile: bool = False) -
 
 
 def _read(name: str) -> dict[str, Any]:
+    if name not in (names := [file.stem for file in FOLDER.glob("*.yaml")]):
+        raise InvalidInput(f"there is no device {name!r}. {suggest(str(name), names)}")
     own = yaml.safe_load((FOLDER / f"{name}.yaml").read_text(encoding="utf-8"))
     bases = [_read(base) for base in own.pop("defaults", []) if base != "_self_"]
     return {key: value for keys in (*bases, own) for key, value in keys.items()}

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Sequence
 
+from runner.checks.isolated import OUTSIDE
 from runner.checks.judging import Comparison, Finding
 from runner.protocol.events import Reporter, Update
 from runner.protocol.result import COMPARISONS, TENSORS
@@ -30,6 +31,11 @@ class CheckLog:
         """Whether parity has passed, and no other comparison has failed."""
         outcomes = {name: check.passed for name, check in self._report.checks.items() if name in COMPARISONS}
         return bool(outcomes["parity"]) and False not in outcomes.values()
+
+    def wrong_modules(self) -> list[str]:
+        """Those that `layers` has named."""
+        modules = [each.subject.module for each in self._comparisons.get("layers", ()) if not each.passed]
+        return [name for name in dict.fromkeys(modules) if name and name != OUTSIDE]
 
     def record(self, name: str, finding: Finding) -> None:
         self._report.check(name, finding.check)

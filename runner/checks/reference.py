@@ -12,7 +12,7 @@ from runner.checks.measuring import measure
 from runner.checks.rounding import Rounding
 from runner.data import BatchSource
 from runner.devices.deterministic import generator_states, without_randomness
-from runner.devices.eager import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.errors import InvalidInput, JobError, describe
 from runner.step import State, Step, Tensors, assign, merged, snapshot
 

@@ -19,7 +19,7 @@ from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rul
 from runner.checks.step_parity import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.eager import torch_optimizer
+from runner.devices.pytorch.executable import torch_optimizer
 from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, slot_name
 

@@ -53,6 +53,7 @@ class KeyType(BaseModel, extra="forbid"):
     ge: int | float | None = None
     lt: int | float | None = None
     limit: int | None = None  # the largest value
+    loads_code: bool = False  # so an executable file must never set it
 
     @model_validator(mode="before")
     @classmethod

@@ -17,7 +17,7 @@ from runner.config.declarations import DECLARATIONS, LIBRARIES
 from runner.config.schema import SharedModelKeys
 from runner.errors import InvalidInput
 from runner.executables import archive
-from runner.executables.manifest import Manifest, reading_manifest
+from runner.executables.manifest import Manifest, keys_that_load_code, reading_manifest
 
 ALWAYS_FREE = ("seed", "optimizer.lr", "optimizer.warmup", "model.pretrained")
 
@@ -53,7 +53,10 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
         code = {"model._target_", *["model.factory"] * (chosen != "custom")}
         is_another = chosen != manifest.model.choice
         typed |= {key for key in settings if key in code or (is_another and key.startswith("model."))}
+    unsafe = tuple(f"device.{name}" for name in keys_that_load_code(config.device))
     for key, stored in settings.items():
+        if key.startswith(unsafe):
+            continue
         if not any(name == key or name.startswith(f"{key}.") for name in typed):
             OmegaConf.update(config, key, _as_text(stored), merge=False, force_add=True)
         elif key not in free and (value := _plain(OmegaConf.select(config, key))) != stored:

@@ -119,7 +119,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     from_hydra = {name: os.environ.get(name) for name in run.job.env_set}  # a warm parent would keep the first job's
     env = {**from_hydra, **_exporter_switch(config.mode.exporter), **device.env}
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
-    board = f"{device.target}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
+    board = f"{device.class_path}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     path_keys = [key for key, kind in config.declared_types().items() if kind.type == "path"]
     return Plan(job, launch, {"choice": _chosen(choices), **without_declarations(resolved)}, board, path_keys)
 

@@ -36,12 +36,12 @@ EnvironmentValue = Annotated[str, pydantic.BeforeValidator(lambda x: str(x).lowe
 class _PluginConfig(BaseModel):
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
-    target: str = Field(alias="_target_")
+    class_path: str = Field(alias="_target_")
     declared_types: dict[str, KeyType] = Field({}, alias="_types_")
     declared_libraries: list[str] = Field([], alias="_libraries_")
 
     def plugin(self, name: str, shared: type[BaseModel]) -> Plugin:
-        return Plugin(name, self.target, self.model_dump(exclude=set(shared.model_fields), exclude_unset=True))
+        return Plugin(name, self.class_path, self.model_dump(exclude=set(shared.model_fields), exclude_unset=True))
 
 
 class SharedDeviceKeys(_PluginConfig):

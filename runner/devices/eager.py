@@ -1,179 +1,21 @@
-"""Eager PyTorch: the devices `cpu` and `cuda`, and the reference of every check."""
+"""The presets `cpu` and `cuda` of the torch device."""
 
 from __future__ import annotations
 
-from collections import deque
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Callable, cast
-
-import torch
-
-from runner.data import BatchSource
-from runner.devices.base import Arithmetic, Device, HostDriven, Span
-from runner.devices.profiling import OperatorTimer
-from runner.errors import DeviceUnavailable, InvalidInput
+from runner.devices.pytorch import Torch
+from runner.errors import InvalidInput
 from runner.protocol.job import DeviceSettings
-from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
-
-HOST = torch.device("cpu")
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-FIRST_LOSS_SCALE = 2.0**16
 
 
-class Eager(Device):
-    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads", "replicas"}
+class Eager(Torch):
+    features = Torch.features | {"replicas"}
     replica_class: str | None = "runner.devices.replicas.Replicated"
 
     def __init_subclass__(cls) -> None:
-        """A subclass compiles in its own way, which the eager replicas would skip."""
+        """A subclass may compile in its own way, which the eager replicas would skip."""
         cls.replica_class, cls.features = None, cls.features - {"replicas"}
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
-        super().__init__(settings)
         if backend not in ("cpu", "cuda"):
             raise InvalidInput(f"device.backend={backend} is neither cpu nor cuda")
-        self.place = HOST if backend == "cpu" else _find_gpu(settings.index or 0)
-        precisions = ["fp32", *AUTOCAST, *(["tf32"] if backend == "cuda" else [])]
-        self.arithmetic = cast(Arithmetic, self.choose_precision(*precisions))
-        self.is_reference = (self.place, self.arithmetic) == (HOST, "fp32")
-        if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
-            self.features |= {"profile"}
-
-    def open(self) -> None:
-        if self.settings.threads:
-            torch.set_num_threads(self.settings.threads)
-        if self.place != HOST:
-            torch.cuda.set_device(self.place)
-            # Left alone, cuDNN would round float32 convolutions to TF32.
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.arithmetic == "tf32"
-
-    def compile(self, step: Step, folder: Path) -> EagerExecutable:
-        return EagerExecutable(step, self.place, AUTOCAST.get(self.arithmetic))
-
-    def versions(self) -> dict[str, str]:
-        return {} if self.place == HOST else {"cuda": str(torch.version.cuda)}
-
-    def details(self) -> dict[str, str]:
-        return {} if self.place == HOST else {"accelerator": torch.cuda.get_device_name(self.place)}
-
-
-class EagerExecutable(HostDriven):
-    def __init__(self, step: Step, place: torch.device = HOST, autocast: torch.dtype | None = None) -> None:
-        super().__init__(step)
-        self.forward: Callable[..., Tensors] = step.module.to(place)
-        self._place, self._autocast = place, autocast
-        self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
-        self._slots: Tensors = {}
-        self._step_counts: list[torch.Tensor] = []
-        if step.optimizer:
-            self._optimizer = torch_optimizer(step)
-            # torch makes these in the first step, but they must be there to be written before it.
-            for name, parameter in step.trainable().items():
-                kept = {slot: torch.zeros_like(parameter) for slot in step.optimizer.slots}
-                self._slots.update({slot_name(name, slot): tensor for slot, tensor in kept.items()})
-                self._step_counts.append(torch.tensor(0.0))
-                self._optimizer.state[parameter].update(kept, step=self._step_counts[-1])
-
-    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        if not self.step.training:
-            return self._on_host(self._forward_pass(batch))
-        outputs = self._gradients(batch) if self._loss_scale == 1 else self._gradients_without_overflow(batch)
-        outputs = {**outputs, **self.step.clip_gradients()}
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return self._on_host(outputs)
-
-    def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
-        # As on onnxruntime, dropout depends on the seed and on the numbers of the step and the micro-batch alone.
-        generator = torch.default_generator if self._place == HOST else torch.cuda.default_generators[self._place.index]
-        generator.manual_seed(hash((self.step.seed, self.step_number, number)) % 2**32)
-        inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
-        autocast = torch.autocast(self._place.type, self._autocast, enabled=self._autocast is not None)
-        with torch.set_grad_enabled(self.step.training), autocast:
-            return self.forward(**inputs)
-
-    def _gradients(self, batch: Tensors) -> Tensors:
-        """Computes each replica's share in turn. The first replica runs last, because its buffers are the ones kept."""
-        buffers = snapshot(dict(self.step.model.named_buffers())) if self.step.replicas > 1 else {}
-        outputs: list[Tensors] = []
-        for replica in reversed(range(self.step.replicas)):
-            self._set_buffers(buffers)
-            outputs[:0] = self._share(batch, replica)
-        return merged(outputs)
-
-    def _share(self, batch: Tensors, replica: int) -> list[Tensors]:
-        """Add the gradients of one replica's micro-batches, and return their outputs."""
-        parts, count = self.step.split(batch), self.step.micro_batches // self.step.replicas
-        found = []
-        for number in range(replica * count, (replica + 1) * count):
-            outputs = self._forward_pass(parts[number], number)
-            (outputs["loss"] * (self._loss_scale / len(parts))).backward()
-            found.append({key: x.detach().clone() for key, x in outputs.items()})  # one may be a view of a weight
-        return found
-
-    def _set_buffers(self, buffers: Tensors) -> None:
-        if buffers:
-            assign(self.step.weights(), buffers)
-
-    def _gradients_without_overflow(self, batch: Tensors) -> Tensors:
-        """Loss scaling for float16. Where GradScaler would skip the step, this repeats it at half the scale."""
-        buffers = {name: buffer.clone() for name, buffer in self.step.model.named_buffers()}
-        while True:
-            outputs = self._gradients(batch)
-            parameters = self.step.module.parameters()
-            gradients = [p.grad.div_(self._loss_scale) for p in parameters if p.grad is not None]
-            if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
-                return outputs
-            self._loss_scale /= 2
-            self._optimizer.zero_grad()
-            self._set_buffers(snapshot(buffers))
-
-    def _on_host(self, outputs: Tensors) -> Tensors:
-        if self._place != HOST:
-            torch.cuda.synchronize(self._place)
-        return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
-
-    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
-        timer = OperatorTimer(self.step, self._place)
-        with ExitStack() as stack:
-            if self.step.training:
-                optimizer = self._optimizer
-                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: timer.begin_update(optimizer)))
-                stack.enter_context(optimizer.register_step_post_hook(lambda *_: timer.end_update()))
-            with timer.origins.following(), timer:
-                deque(self.run(source, steps), 0)
-        return timer.spans
-
-    def read_state(self) -> State:
-        live = self.live_state()
-        return State(snapshot(live.weights), snapshot(live.slots), live.step)
-
-    def live_state(self) -> State:
-        """The state without copying it. The next step changes these tensors."""
-        return State({name: x.detach() for name, x in self.step.weights().items()}, self._slots, self.step_number)
-
-    def write_state(self, state: State) -> None:
-        assign(self.step.weights(), state.weights)
-        assign(self._slots, state.slots)
-        self.step_number = state.step
-        for count in self._step_counts:
-            count.fill_(state.step)
-
-
-def torch_optimizer(step: Step) -> torch.optim.Optimizer:
-    spec = step.optimizer
-    assert spec
-    if spec.name == "sgd":
-        return torch.optim.SGD(step.parameter_groups(), lr=spec.lr, momentum=spec.momentum)
-    return torch.optim.AdamW(step.parameter_groups(), lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)
-
-
-def _find_gpu(index: int) -> torch.device:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if index >= count:
-        found = f"sees {count} GPUs" if torch.version.cuda else "was built without CUDA"
-        raise DeviceUnavailable(f"there is no GPU {index}: torch {torch.__version__} {found}")
-    return torch.device("cuda", index)
+        super().__init__(settings, type=backend)

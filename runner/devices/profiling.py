@@ -7,7 +7,7 @@ import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -73,14 +73,14 @@ def _place(span: Span) -> dict[str, str]:
 
 
 class OperatorTimer(TorchDispatchMode):
-    """On a GPU it waits for each operator, so their sum is above a step's time."""
+    """Times each ATen operator of an eager step. It waits for the device after each, which slows the step down."""
 
-    def __init__(self, step: Step, place: torch.device) -> None:
+    def __init__(self, step: Step, synchronize: Callable[[], None]) -> None:
         super().__init__()
         self.origins = OriginTracker(step.model)
         self.spans: list[Span] = []
         self._owners = {id(p): name.rpartition(".")[0] for name, p in step.trainable().items()}
-        self._on_gpu = place.type == "cuda"
+        self._synchronize = synchronize
         self._update: Origin | None = None
         self._unclaimed: list[Span] = []
 
@@ -96,8 +96,7 @@ class OperatorTimer(TorchDispatchMode):
         origin = self._update or self.origins.origin_in_dispatch()
         started = time.perf_counter()
         result = func(*args, **(kwargs or {}))
-        if self._on_gpu:
-            torch.cuda.synchronize()
+        self._synchronize()
         span = Span(str(func.overloadpacket), origin, started, time.perf_counter() - started)
         if func.namespace != "profiler":  # the optimizer's marks for torch's own profiler
             (self._unclaimed if self._update else self.spans).append(span)

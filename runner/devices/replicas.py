@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from runner.devices.deterministic import switched_off
-from runner.devices.eager import AUTOCAST, HOST, Eager, EagerExecutable
+from runner.devices.eager import Eager
+from runner.devices.pytorch.executable import AUTOCAST, EagerExecutable
+from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, raising
 from runner.protocol.job import DeviceSettings, Mode
 from runner.step import State, Step, Tensors, merged, snapshot
@@ -105,7 +107,6 @@ class Replicated(Eager):
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
         super().__init__(settings, backend)
-        self.is_reference = False
         self.features = Eager.features | {"randomness_switch"}
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ContextManager, Literal, NamedTuple
@@ -93,6 +94,12 @@ class Manifest:
             for part in ("inputs", "weights"):
                 fields[part] = {name: Spec(**spec) for name, spec in stored[part].items()}
             return cls(**fields)
+
+
+def keys_that_load_code(device_config: Mapping[str, Any]) -> list[str]:
+    """A manifest's values for these are ignored. The device's YAML file declares them."""
+    declared = device_config.get("_types_", {})
+    return [name for name, kind in declared.items() if not isinstance(kind, str) and kind.get("loads_code")]
 
 
 def _require_plain_names(keys: dict[str, Any]) -> None:

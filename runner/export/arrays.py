@@ -17,6 +17,8 @@ def reduce(operator: str, x: Value, axes: Iterable[int], keep: bool = True) -> V
 
 
 def total(x: Value, axes: Iterable[int], keep: bool = True) -> Value:
+    if "sums" not in x.graph.rewrites:
+        return reduce("ReduceSum", x, axes, keep)
     axes = sorted(axis % x.rank for axis in axes) if x.rank else []
     trailing = [axis for axis in axes if all(later in axes for later in range(axis, x.rank))]
     leading = [axis for axis in axes if axis not in trailing]

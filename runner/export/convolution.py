@@ -34,7 +34,8 @@ class Convolution:
 
     def gradients(self, x: Value, weight: Value, dy: Value) -> list[Value]:
         """The gradients of the input, the weight and the bias."""
-        if {*self.strides, *self.dilations, self.groups} == {1} and winograd.is_faster(x, weight):
+        is_simple = {*self.strides, *self.dilations, self.groups} == {1}
+        if "winograd" in x.graph.rewrites and is_simple and winograd.is_faster(x, weight):
             return [*winograd.gradients(x, weight, dy, self.before), _per_channel(dy)]
         return [self.input_gradient(dy, weight, x.shape), self._weight_gradient(x, dy, weight.shape), _per_channel(dy)]
 
@@ -48,7 +49,8 @@ class Convolution:
         before = (reach - self.before).tolist()
         after = (np.add(input_shape[2:], self.before) - dy.shape[2:]).tolist()
         # ONNX Runtime's Conv is better tuned than its ConvTranspose, but mirroring a large weight undoes that.
-        if max(self.strides) == 1 and min(before + after) >= 0 and weight.size < dy.size:
+        is_faster = "convolution_gradients" in dy.graph.rewrites and weight.size < dy.size
+        if is_faster and max(self.strides) == 1 and min(before + after) >= 0:
             reverse = Convolution(self.strides, before, after, self.dilations, self.groups)
             return reverse.forward(dy, self._mirrored(weight))
         covered = np.multiply(self.strides, np.subtract(dy.shape[2:], 1)) + reach + 1
@@ -66,9 +68,14 @@ class Convolution:
         return arrays.pad(dx, [0] * len(extra), np.subtract(input_shape[2:], dx.shape[2:]).tolist())
 
     def _weight_gradient(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
-        if self.groups == 1:
-            return self._weight_gradient_by_product(x, dy, weight_shape)
-        return self._weight_gradient_by_convolution(x, dy, weight_shape)
+        """Slide `dy` over `x` as a kernel, with the samples as channels."""
+        if "convolution_gradients" in x.graph.rewrites:
+            rewritten = self._weight_gradient_by_product if self.groups == 1 else self._weight_gradient_by_sample
+            return rewritten(x, dy, weight_shape)
+        (batch, _, *space), inputs = x.shape, weight_shape[1]
+        images = arrays.swap(x.reshape(batch, self.groups, inputs, -1), 0, 2).reshape(inputs, -1, *space)
+        sliding = Convolution(self.dilations, self.before, self.after, self.strides, self.groups)
+        return _corner(arrays.swap(sliding.forward(images, arrays.swap(dy, 0, 1)), 0, 1), weight_shape)
 
     def _mirrored(self, weight: Value) -> Value:
         """Flip the kernel, and exchange input and output channels within each group."""
@@ -96,8 +103,8 @@ class Convolution:
         products = dy.reshape(batch, outputs, -1).apply("MatMul", gathered.reshape(batch, len(corners), -1))
         return arrays.total(products, [0]).reshape(outputs, -1, inputs).transpose(0, 2, 1).reshape(*weight_shape)
 
-    def _weight_gradient_by_convolution(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
-        """Slide `dy` over `x` as a kernel, with each sample's groups as further groups."""
+    def _weight_gradient_by_sample(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
+        """Like the plain form, but with each sample's groups as further groups, and a sum over the samples."""
         (batch, _, *space), (outputs, inputs, *_) = x.shape, weight_shape
         sliding = Convolution(self.dilations, self.before, self.after, self.strides, batch * self.groups)
         images = x.reshape(1, -1, *space) if inputs == 1 else arrays.swap(x.reshape(-1, inputs, *space), 0, 1)

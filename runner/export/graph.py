@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -17,10 +18,19 @@ from runner.origins import Origin
 
 OPSET = 20
 IR_VERSION = 10  # the first with metadata on nodes
+NODE_NAME = re.compile(r"[A-Z][A-Za-z0-9]*_\d+")  # of a node and, with a suffix, of its outputs
 LARGEST_SHAPE_OPERAND = 4096  # shape inference reads the constants that are no larger
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]
+# Other ways to write the same thing, which a device may ask for. Without any, the graph is plain.
+Rewrite = Literal[
+    "convolution_gradients",  # as matrix products and forward convolutions
+    "winograd",  # the gradients of 3x3 convolutions in Winograd's form
+    "sums",  # long sums, and sums over a mix of axes, in several nodes
+    "unsigned_hash",  # random numbers from a hash in uint32, which is quicker
+    "broadcasts",  # a scalar gets the rank of a tensor whose last axis has length 1
+]
 
 
 class Unsupported(Exception):
@@ -70,7 +80,7 @@ class Value:
 
     def _aligned(self, other: "Operand") -> "Operand":
         """Along a last axis of length 1, ONNX Runtime applies a number of lower rank to one element at a time."""
-        if self.shape[-1:] != (1,) or self.dtype.kind != "f":
+        if "broadcasts" not in self.graph.rewrites or self.shape[-1:] != (1,) or self.dtype.kind != "f":
             return other
         ones = [1] * self.rank
         if isinstance(other, int | float):
@@ -132,7 +142,8 @@ class Node:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, rewrites: Collection[Rewrite] = ()) -> None:
+        self.rewrites = rewrites
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.inputs: list[Value] = []
@@ -243,6 +254,10 @@ class Graph:
 @functools.cache
 def _type(shape: Shape, dtype: np.dtype[Any]) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+def origin_of(node: onnx.NodeProto) -> Origin:
+    return Origin(**{entry.key: entry.value for entry in node.metadata_props})
 
 
 def _with_origin(proto: onnx.NodeProto, origin: Origin) -> onnx.NodeProto:

@@ -5,7 +5,7 @@ batch/KEY, state/NAME, learning_rate, step, seed, randomness  ->  output/KEY, ne
 The graph of a step with micro-batches takes one of them at a time, and its number as `micro_batch`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import onnx
 import torch
 
 from runner.errors import ExportError
-from runner.export.graph import Array, Graph, Value
+from runner.export.graph import Array, Graph, Rewrite, Value
 from runner.export.randomness import Randomness
 from runner.export.update import clipped, update
 from runner.origins import Origin
@@ -41,9 +41,9 @@ class Computed:
 class Program:
     """A graph under construction, with a step's inputs declared."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, rewrites: Collection[Rewrite] = ()) -> None:
         self.step = step
-        self.graph = Graph()
+        self.graph = Graph(rewrites)
         self.batch = {key: self._declare(BATCH + key, tensor) for key, tensor in step.sample.items()}
         self.weights = {name: self._declare(STATE + name, tensor) for name, tensor in step.weights().items()}
         self.rate = self.graph.input("learning_rate", (), np.float32)
@@ -96,9 +96,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def cannot_export(exporter: str, operator: str, origin: Origin, cause: str) -> ExportError:
-    place = f"module {origin.module!r}" if origin.module else "the top module"
-    details = ", ".join(filter(None, [origin.phase, origin.source]))
-    return ExportError(f"{exporter} cannot export {operator} in {place} ({details}): {cause.rstrip('.')}.")
+    return ExportError(f"{exporter} cannot export {operator} in {origin}: {cause.rstrip('.')}.")
 
 
 def save(model: onnx.ModelProto, path: Path, frozen: Mapping[str, Array]) -> None:

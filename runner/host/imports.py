@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
+from types import ModuleType
 from typing import Any, Callable, TypeVar, cast
 
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput, JobError, raising, suggest
@@ -26,21 +27,25 @@ def source_file(module: str) -> str | None:
     return file if isinstance(file, str) else None
 
 
+def import_module(name: str, missing_package: type[JobError] = InvalidInput, wanted: str | None = None) -> ModuleType:
+    """`missing_package` is raised if the module imports what is not installed. Messages name `wanted`, if given."""
+    try:
+        with gc_tuning.uncollected():
+            return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            places = "the working directory, a --config-dir or the installed packages"
+            raise InvalidInput(f"cannot find {wanted or name}: there is no module {error.name} in {places}") from error
+        lacking = f"the package {error.name}, which {sys.executable} lacks"
+        raise missing_package(f"{wanted or name} needs {lacking}") from error
+
+
 def resolve(dotted: str, missing_package: type[JobError] = InvalidInput) -> Any:
-    """The object named `module.attribute`. `missing_package` is raised if the module imports what is not installed."""
+    """The object named `module.attribute`."""
     module_name, _, attribute = dotted.replace(":", ".").rpartition(".")
     if not module_name or module_name.startswith("."):
         raise InvalidInput(f"{dotted!r} is not of the form module.name")
-    try:
-        with gc_tuning.uncollected():
-            module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if f"{module_name}.".startswith(f"{error.name}."):
-            raise InvalidInput(
-                f"cannot find {dotted}: there is no module {error.name} in the working directory, "
-                "a --config-dir or the installed packages"
-            ) from error
-        raise missing_package(f"{dotted} needs the package {error.name}, which {sys.executable} lacks") from error
+    module = import_module(module_name, missing_package, dotted)
     if not hasattr(module, attribute):
         public = [name for name in dir(module) if not name.startswith("_")]
         raise InvalidInput(f"{module_name} has no {attribute}. {suggest(attribute, public)}")
@@ -60,10 +65,15 @@ def instantiate(
     return cast(T, target(*arguments, **plugin.options))
 
 
+def block_openvino_telemetry() -> None:
+    """`import openvino` sends an event, unless its telemetry package cannot be imported."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+
 def import_sdk(name: str, set_up: str) -> Any:
     """A vendor's package. `set_up` says how to install it."""
     # The outer package comes first, since looking for `a.b` raises an error if there is no `a`.
     if not all(map(importlib.util.find_spec, (name.partition(".")[0], name))):
         raise DeviceAbsent(f"{sys.executable} has no {name}; {set_up}")
-    with raising(DeviceUnavailable, f"{name} does not import", advice=f"It needs the torch that it pins; {set_up}"):
+    with raising(DeviceUnavailable, f"{name} does not import", advice=f"It needs the versions that it pins; {set_up}"):
         return importlib.import_module(name)

@@ -36,6 +36,11 @@ def hardware(threads: int | None) -> Provenance:
     return Provenance(hardware=processor, platform=platform.platform(), threads=threads or torch.get_num_threads())
 
 
+def processor_features() -> str:
+    """The instruction sets that code compiled for this host may use."""
+    return _read_proc("cpuinfo", "flags") or _read_proc("cpuinfo", "Features") or platform.processor()
+
+
 def peak_rss_mb() -> float:
     """The peak memory of the whole worker, including the reference."""
     unit = 1 if sys.platform == "darwin" else 1024

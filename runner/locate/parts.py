@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_map
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import switched_off
 from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
+from runner.origins import calling_line
 from runner.step import Step, Tensors, assign, snapshot
 
 
@@ -25,10 +28,15 @@ class Part:
     module: nn.Module
     step: Step
     harness: dict[str, Any] = field(default_factory=dict)  # its ModuleHarness's arguments; empty for the whole model
+    source: str = ""  # the file and line from which the model calls it
 
     @property
     def type(self) -> str:
         return type(self.module).__name__
+
+    def in_the_model(self, text: str) -> str:
+        """`text` with each line of the harness replaced by the model's own line."""
+        return re.sub(rf"{re.escape(inspect.getfile(ModuleHarness))}:\d+", lambda _: self.source, text)
 
     @property
     def path(self) -> str:
@@ -48,16 +56,17 @@ def children(part: Part) -> list[Part]:
     """The calls that its module makes of others, in order. Containers that are never called are skipped."""
     ran = part.step.copy()
     recorder = _Recorder(ran.module.get_submodule(part.path))
-    _run(ran, recorder)
+    run_passes(ran, recorder)
     found = []
     for call in recorder.calls:
         name = f"{part.name}.{call.name}".lstrip(".")
         offsets = {key: list(call.inputs[key].shape) for key in call.differentiated}
         module = part.module.get_submodule(call.name)
         if call.outputs:
-            found.append(
-                _part(part.step, name, module, call.inputs, call.structure, offsets, call.outputs, call.gradients)
+            child = make_part(
+                part.step, name, module, call.inputs, call.structure, offsets, call.outputs, call.gradients
             )
+            found.append(dataclasses.replace(child, source=part.in_the_model(call.source)))
     return found
 
 
@@ -65,16 +74,16 @@ def forward_only(part: Part) -> Part:
     if not part.harness:
         return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=None))
     inputs = {key: x for key, x in part.step.sample.items() if key.startswith(INPUT)}
-    return _part(part.step, part.name, part.module, inputs, part.harness["call"], {}, {}, {})
+    return make_part(part.step, part.name, part.module, inputs, part.harness["call"], {}, {}, {})
 
 
 def update_only(part: Part) -> Part | None:
     """The optimizer on its parameters, given their right gradients. None if it has none."""
     ran = part.step.copy()
-    _run(ran)
+    run_passes(ran)
     parameters = numbered(OUTPUT, list(ran.module.get_submodule(part.path).parameters()))
     gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None}
-    found = _part(part.step, part.name, part.module, {}, None, {}, snapshot(parameters), gradients)
+    found = make_part(part.step, part.name, part.module, {}, None, {}, snapshot(parameters), gradients)
     return found if found.step.training else None
 
 
@@ -85,11 +94,11 @@ def dummy_parameters(step: Step) -> Part:
         bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
     values = snapshot(numbered(OUTPUT, list(bare.parameters())))
     gradients = {key: torch.randn(x.shape, generator=generator) for key, x in values.items()}
-    part = _part(step, "", bare, {}, None, {}, values, gradients)
+    part = make_part(step, "", bare, {}, None, {}, values, gradients)
     return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=step.optimizer))
 
 
-def _part(
+def make_part(
     around: Step,
     name: str,
     module: nn.Module,
@@ -114,7 +123,7 @@ def _part(
     return Part(name, module, step, harness)
 
 
-def _run(step: Step, recorder: _Recorder | None = None) -> None:
+def run_passes(step: Step, recorder: _Recorder | None = None) -> None:
     with switched_off(step.module), torch.set_grad_enabled(step.training):
         with recorder or ExitStack():  # a pass that is recomputed is not recorded again
             outputs = step.module(**snapshot(step.sample))
@@ -128,6 +137,7 @@ class _Call:
     structure: Any
     inputs: Tensors
     differentiated: list[str]
+    source: str
     outputs: Tensors = field(default_factory=dict)
     gradients: Tensors = field(default_factory=dict)
 
@@ -149,7 +159,7 @@ class _Recorder(ExitStack):
             keys = iter(given)
             structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
             differentiated = [key for key in given if given[key].requires_grad]
-            self.calls.append(_Call(name, structure, snapshot(given), differentiated))
+            self.calls.append(_Call(name, structure, snapshot(given), differentiated, calling_line(__file__)))
 
     def _after(self, module: nn.Module, arguments: Any, result: Any) -> Any:
         self._depth -= 1

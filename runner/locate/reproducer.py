@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
+import logging
+import os
 import pickle
 import re
 import shutil
+import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 from typing import Any
@@ -22,19 +26,22 @@ from runner.checks.step_parity import RATES, STEPS
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
-from runner.devices.eager import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.executables.manifest import DeviceFacts
 from runner.host.imports import is_installed, source_file
+from runner.locate.operators import Case
 from runner.locate.parts import Part
 from runner.locate.search import Examiner
-from runner.protocol.job import Job
+from runner.protocol.job import Job, Symptom
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Located, flattened, without_non_finite
 from runner.step import Step, Tensors, snapshot
 from runner.storage.checkpoint import flat_tensors
-from runner.storage.files import atomically
+from runner.storage.files import SCRATCH, atomically
 from runner.storage.secrets import SECRETS, is_secret
 from runner.storage.weights import save_tensors
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 SITE_SPECIFIC = re.compile("address|namespace|host|url|uri|proxy")
@@ -46,7 +53,7 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
     overrides, left_out = _overrides(step, device, job)
     case = {"format": FORMAT, **dataclasses.asdict(located), "versions": device.versions}
     case.update(message=ABSOLUTE_FOLDERS.sub("", located.message), overrides=overrides, left_out=left_out)
-    case["symptom"] = "error" if examiner.compile_error else "check"
+    case["symptom"] = examiner.symptom.kind
     del case["tried"]
     with atomically(folder) as partial:
         partial.mkdir()
@@ -55,11 +62,41 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
             shutil.copyfile(Path(__file__).with_name(source), partial / name)
         _save_module(partial, part.harness)
         values = {"inputs": step.sample, "expected": _trajectory(EagerExecutable(without_randomness(step)), step)}
-        if not examiner.compile_error:
-            with examiner.compiled(step, deterministic=Reference(step).is_random) as executable:
+        if examiner.symptom.kind == "check":
+            is_random = Reference(step).is_random
+            with examiner.question.compiled(examiner.device, step, deterministic=is_random) as executable:
                 values["actual"] = _trajectory(executable, step)
         for name, tensors in values.items():
             save_tensors(partial / f"{name}.safetensors", tensors)
+
+
+def write_standalone(
+    folder: Path, case: Case, located: Located, examiner: Examiner, device: DeviceFacts, job: Job
+) -> None:
+    """The script is run once, and a warning says so if it does not fail."""
+    options = {key: x for key, x in flattened(job.settings.options) if not _is_site_specific(f"device.{key}", x)}
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=job.folder) as temporary:
+        case.write(Path(temporary), examiner.device, options, examiner.symptom)
+        if not any(Path(temporary).iterdir()):
+            return
+        versions = ", ".join(f"{name} {version}" for name, version in device.versions.items() if name != "runner")
+        summary = f"{ABSOLUTE_FOLDERS.sub('', located.message)}\n\nVersions: {versions}\n"
+        Path(temporary, "README.txt").write_text(SECRETS.scrub(summary), encoding="utf-8")
+        with atomically(folder) as partial:
+            shutil.copytree(temporary, partial, copy_function=shutil.copyfile)
+            partial.chmod(folder.parent.stat().st_mode)
+    if (script := folder / "run.py").exists() and not _fails(script, examiner.symptom, job):
+        log.warning("repro/standalone/run.py does not show the fault. It may need something that only the job sets up.")
+
+
+def _fails(script: Path, symptom: Symptom, job: Job) -> bool:
+    paths = os.pathsep.join(filter(None, [*job.import_paths, os.environ.get("PYTHONPATH")]))
+    try:
+        command, env = [sys.executable, "-B", str(script)], {**os.environ, "PYTHONPATH": paths}
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=symptom.seconds)
+    except subprocess.TimeoutExpired:
+        return True
+    return "FAILS" in done.stdout if symptom.kind == "check" else done.returncode != 0
 
 
 def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], list[str]]:
@@ -69,7 +106,7 @@ def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], li
     left_out = [key for key, value in settings.items() if _is_site_specific(key, value)]
     left_out += ["--config-dir"] * (len(job.import_paths) > 1)
     settings.update({"mode.exporter": device.exporter, "mode.tolerance": job.mode.tolerance, "mode.steps": 1})
-    settings["seed"] = step.seed
+    settings.update(seed=step.seed, timeout=job.symptom and job.symptom.seconds)
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
     if optimizer := step.optimizer:
         groups.append(f"optimizer={optimizer.name}")

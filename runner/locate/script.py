@@ -43,7 +43,7 @@ def main() -> int:
         result: Any = json.loads(result_file.read_text()) if result_file.exists() else {"message": "It did not start."}
     checks = [result.get("checks", {}).get(name, {}) for name in ("parity", "layers", "update")]
     faults = [check["reason"] for check in checks if check.get("passed") is False]
-    if case["symptom"] == "error" and result.get("verdict") == "error":
+    if case["symptom"] == result.get("verdict"):
         faults.append(result["message"])
     if faults:
         print(f"FAILS: {faults[0]}")

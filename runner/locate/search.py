@@ -2,164 +2,88 @@
 
 from __future__ import annotations
 
-import logging
-import shutil
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Callable, ContextManager, Iterator, Sequence
+import dataclasses
+from typing import Callable, Sequence
 
-from runner.checks.inference_parity import InferenceParity
-from runner.checks.isolated import CheckInput
-from runner.checks.judging import Rules
-from runner.checks.reference import Reference
-from runner.checks.rounding import format_of
-from runner.checks.step_parity import training_parity
-from runner.data import BatchSource
-from runner.devices.base import Device, Executable
-from runner.devices.deterministic import without_randomness
-from runner.errors import DeviceUnavailable, Phase, VersionMismatch, describe, listing, normalized_message
-from runner.host.imports import resolve
+from runner.errors import Phase, listing
 from runner.locate import parts
+from runner.locate.examiner import Examiner, Finding
 from runner.locate.parts import Part
-from runner.protocol.result import ISOLATED_CHECKS, Located, Suspect
-from runner.step import Step
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Finding:
-    wrong: bool | None  # None: it could not be judged, or fails in another way
-    text: str = ""
-    error: float | None = None
-    limit: float | None = None
-    in_forward: bool | None = None  # None: the finding does not say
-
-
-class Examiner:
-    def __init__(
-        self, device: Device, folder: Path, tolerance: float | None, error: Exception | None, failed: Sequence[str]
-    ) -> None:
-        """Given the error of a compile, it looks for that. Otherwise it looks for a failure of the checks `failed`."""
-        self.compiles = 0
-        self.compile_error = error
-        self._device, self._folder, self._tolerance, self._failed = device, folder, tolerance, failed
-
-    def examine(self, part: Part) -> Finding:
-        try:
-            if not self.compile_error:
-                return self._compare(part.step)
-            with self.compiled(part.step):
-                return Finding(False)
-        except (DeviceUnavailable, VersionMismatch):
-            raise
-        except Exception as error:
-            log.info("%s alone fails", part.name, exc_info=True)
-            wanted = self.compile_error and normalized_message(describe(self.compile_error))
-            alike = normalized_message(describe(error)) == wanted
-            return Finding(True if alike else None, describe(error))
-
-    @contextmanager
-    def compiled(self, step: Step, *, deterministic: bool = False) -> Iterator[Executable]:
-        self.compiles += 1
-        (folder := self._folder / str(self.compiles)).mkdir(parents=True)
-        deterministic = deterministic and "randomness_switch" not in self._device.features
-        try:
-            own = without_randomness(step) if deterministic else step.copy()
-            with closing(self._device.compile(own, folder)) as executable:
-                yield executable
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _compare(self, step: Step) -> Finding:
-        reference, rules = Reference(step), Rules(format_of(step, self._device.arithmetic), self._tolerance)
-        with self.compiled(step, deterministic=reference.is_random) as executable:
-            if step.training:
-                found = training_parity(executable, reference, rules, loss_only=self._device.trains_with_loss_alone)
-                check, failures = found.check, [each for each in found.comparisons if not each.passed]
-                in_forward = any(each.subject.kind in ("output", "buffer") for each in failures)
-            else:
-                parity = InferenceParity(reference, rules, classifier=False)
-                [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=False)
-                parity.add(step.sample, outcome.outputs, {})
-                parity.add_buffers(executable)
-                check, in_forward = parity.parity().check, True
-        if check.passed is not False and "parity" not in self._failed and (sharper := self._isolate(reference, rules)):
-            return sharper
-        wrong = None if check.passed is None else not check.passed
-        return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
-
-    def _isolate(self, reference: Reference, rules: Rules) -> Finding | None:
-        """Look for a fault that is too small for parity, using the sharper check that found it in the job."""
-        step, device = reference.step, self._device
-
-        def compiled(program: Step, *_names: str) -> ContextManager[Executable]:
-            return self.compiled(program)
-
-        loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features
-        given = CheckInput(step, compiled, rules, reference.is_random, loss_only, can_reset)
-        for name in reversed(self._failed):  # `update` first, since a wrong update disturbs `layers` too
-            if ("train" if step.training else "infer") not in ISOLATED_CHECKS.get(name, ()):
-                continue
-            found = resolve(f"runner.checks.{name}.check")(given)
-            if found.check.passed is False:
-                in_forward = any(each.subject.phase == "forward" for each in found.comparisons if not each.passed)
-                return Finding(True, found.check.reason or "", found.check.value, found.check.limit, in_forward)
-        return None
-
+from runner.protocol.result import Located, Suspect
 
 Progress = Callable[[str], None]
+MOST_FOR_OTHERS = 48  # compiles, in looking for further wrong modules
 
 
-def search(whole: Part, examiner: Examiner, progress: Progress) -> tuple[Located, Part | None]:
-    """Also returns the smallest step that fails, unless that is the whole model's."""
-    # A fault of the optimizer itself would make every module look wrong.
-    if whole.step.training:
-        progress("Locating: the optimizer alone")
-        if (finding := examiner.examine(bare := parts.dummy_parameters(whole.step))).wrong:
-            message = f"the update is wrong by itself, on dummy parameters: {finding.text}"
-            return Located("", "optimizer", "update", finding.error, True, message), bare
+class ModuleSearch:
+    def __init__(self, whole: Part, examiner: Examiner, progress: Progress) -> None:
+        self._whole, self._examiner, self._progress = whole, examiner, progress
+        self._tried: list[Suspect] = []
+        self._untried: list[Part] = []  # the later siblings of the wrong modules, in the model's order
 
-    part, found, tried = whole, None, []
-    while True:
+    def run(self, named: Sequence[str] = ()) -> tuple[Located, Part | None]:
+        """Also returns the smallest step that fails. `named` are wrong modules that are known already."""
+        whole, examine = self._whole, self._examiner.examine
+        # A fault of the optimizer itself would make every module look wrong.
+        if whole.step.training:
+            self._progress("Locating: the optimizer alone")
+            if (finding := examine((bare := parts.dummy_parameters(whole.step)).step)).wrong:
+                message = f"the update is wrong by itself, on dummy parameters: {finding.text}"
+                return Located("", "optimizer", "update", finding.error, True, message), bare
+
+        part, found, is_leaf, unjudged = self._descend(whole, None)
+        self._progress(f"Locating: the phase in {part.name or 'the model'}")
+        found = found or examine(whole.step)
+        phase, smallest = self._phase(part, found) if found.wrong else (None, None)
+        alone = bool(found.wrong) and is_leaf and part is not whole
+        message = part.in_the_model(_message(part, found, phase, alone=alone))
+        if unjudged:
+            message += f". These could not be judged alone: {listing(unjudged)}"
+        others = [name for name in dict.fromkeys(named or self._search_on()) if name != part.name]
+        if self._untried and not named:
+            message += f". The search for others stopped after {MOST_FOR_OTHERS} compiles"
+        error = found.error if found.wrong else None
+        return Located(part.name, part.type, phase, error, alone, message, self._tried, others=others), (
+            smallest and dataclasses.replace(smallest, source=part.source)
+        )
+
+    def _descend(self, part: Part, found: Finding | None) -> tuple[Part, Finding | None, bool, list[str]]:
+        """The smallest wrong part in `part`, its finding, whether it is a leaf, and its children without a verdict."""
         children, unjudged = parts.children(part), []
         for number, child in enumerate(children, start=1):
-            place = f"{number} of {len(children)} in {part.name or 'the model'}"
-            progress(f"Locating: {child.name} ({child.type}), {place}")
-            finding = examiner.examine(child)
-            tried.append(Suspect(child.name, child.type, finding.wrong, finding.error, finding.limit))
+            finding = self._examine(child, f"{number} of {len(children)} in {part.name or 'the model'}")
             if finding.wrong:
-                part, found = child, finding
-                break
+                self._untried[:0] = children[number:]
+                return self._descend(child, finding)
             unjudged += [child.name] * (finding.wrong is None)
-        else:
-            break
+        return part, found, not children, unjudged
 
-    progress(f"Locating: the phase in {part.name or 'the model'}")
-    found = found or examiner.examine(whole)
-    phase, smallest = _phase(part, found, examiner) if found.wrong else (None, part)
-    alone = bool(found.wrong) and not children and part is not whole
-    message = _message(part, found, phase, alone=alone)
-    if unjudged:
-        message += f". These could not be judged alone: {listing(unjudged)}"
-    located = Located(part.name, part.type, phase, found.error if found.wrong else None, alone, message, tried)
-    return located, None if part is whole else smallest
+    def _search_on(self) -> list[str]:
+        found, last = [], self._examiner.compiles + MOST_FOR_OTHERS
+        while self._untried and self._examiner.compiles < last:
+            if (finding := self._examine(part := self._untried.pop(0), "in case it is wrong too")).wrong:
+                found.append(self._descend(part, finding)[0].name)
+        return found
 
+    def _examine(self, part: Part, remark: str) -> Finding:
+        self._progress(f"Locating: {part.name} ({part.type}), {remark}")
+        finding = self._examiner.examine(part.step)
+        self._tried.append(Suspect(part.name, part.type, finding.wrong, finding.error, finding.limit))
+        return finding
 
-def _phase(part: Part, found: Finding, examiner: Examiner) -> tuple[Phase | None, Part]:
-    """Tries the forward pass and the update separately. If both are right, the backward pass is wrong."""
-    if found.in_forward or not part.step.training:
-        return "forward", part
-    if found.in_forward is None:
-        finding = examiner.examine(forward := parts.forward_only(part))
-        if finding.wrong is not False:
-            return ("forward", forward) if finding.wrong else (None, part)
-    if update := parts.update_only(part):
-        finding = examiner.examine(update)
-        if finding.wrong is not False:
-            return ("update", update) if finding.wrong else (None, part)
-    return "backward", part
+    def _phase(self, part: Part, found: Finding) -> tuple[Phase | None, Part]:
+        """Tries the forward pass and the update separately. If both are right, the backward pass is wrong."""
+        if found.in_forward or not part.step.training:
+            return "forward", part
+        if found.in_forward is None:
+            finding = self._examiner.examine((forward := parts.forward_only(part)).step)
+            if finding.wrong is not False:
+                return ("forward", forward) if finding.wrong else (None, part)
+        if update := parts.update_only(part):
+            finding = self._examiner.examine(update.step)
+            if finding.wrong is not False:
+                return ("update", update) if finding.wrong else (None, part)
+        return "backward", part
 
 
 def _message(part: Part, found: Finding, phase: Phase | None, *, alone: bool) -> str:

@@ -32,6 +32,14 @@ class Training(Event):
 
 
 @dataclass
+class Locating(Event):
+    """The job has failed, and keeps this verdict even if the worker dies while it locates the fault."""
+
+    verdict: Verdict
+    message: str | None
+
+
+@dataclass
 class SourceLoaded(Event):
     path: str
 
@@ -133,6 +141,11 @@ class Reporter:
     def stage(self, stage: Stage, activity: str) -> None:
         self.send(Update(stage=stage))
         self.progress(activity)
+
+    def failure(self) -> str | None:
+        """The first check that failed, and `layers`, which says where."""
+        failed = [name for name, check in self.checks.items() if check.passed is False]
+        return ". ".join(f"{n}: {self.checks[n].reason}" for n in failed if n in (failed[0], "layers")) or None
 
     def progress(self, activity: str, done: int = 0, total: int | None = None) -> None:
         self.send(Activity(activity, done, total))

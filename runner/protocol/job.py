@@ -95,6 +95,20 @@ class Mode:
 
 
 @dataclass(frozen=True)
+class Symptom:
+    """How a job failed, which is what locating looks for in its parts."""
+
+    kind: Literal["check", "error", "crashed", "timeout"]
+    checks: list[str] = field(default_factory=list)  # those that failed
+    message: str = ""  # of an error; of a crash, the signal or exit status
+    seconds: float | None = None  # the job's timeout
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.kind in ("crashed", "timeout")
+
+
+@dataclass(frozen=True)
 class Job:
     device: Plugin
     settings: DeviceSettings
@@ -121,6 +135,7 @@ class Job:
     env: dict[str, str | None] = field(default_factory=dict)  # device.env, which the worker has been started with
     libraries: list[str] = field(default_factory=list)  # whose versions matter to the model and the data
     local_rank: int = 0  # among the replicas of this node
+    symptom: Symptom | None = None  # for the worker that locates, after the job's own has died
 
     @property
     def replicas(self) -> int:
@@ -144,4 +159,5 @@ class Job:
         fields = json.loads(text)
         parts: dict[str, Any] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
         parts.update(settings=DeviceSettings, weights=WeightsSource, fp8=Fp8, mode=Mode, optimizer=Optimizer)
+        parts["symptom"] = Symptom
         return cls(**{**fields, **{key: part(**fields[key]) for key, part in parts.items() if fields[key]}})

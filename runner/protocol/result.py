@@ -78,6 +78,8 @@ class Located:
     alone: bool  # false if it is only the smallest wrong module around parts that are each right
     message: str
     tried: list[Suspect] = field(default_factory=list)
+    operator: str | None = None  # or the smallest group that fails, joined by " + "
+    others: list[str] = field(default_factory=list)  # the other wrong modules
 
 
 class WeightsProvenance(TypedDict):

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from runner.errors import listing
 from runner.protocol.job import DEVICE_MODES
 from runner.protocol.result import Result
 from runner.reports import wording
@@ -51,8 +52,11 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(f"Found: {wording.environment_line(result)}", soft_wrap=True)
     if result.located:
         out.print(f"Located: {result.located.message}", style="bold", soft_wrap=True)
-    if (folder / "repro").is_dir():
-        out.print(f"Reproducer: python {shown(folder / 'repro' / 'repro.py')}", soft_wrap=True)
+        if result.located.others:
+            out.print(f"Also wrong: {listing(result.located.others, shown=8)}", soft_wrap=True)
+    for name, script in {"Reproducer": "repro.py", "Reproducer without runner": "standalone/run.py"}.items():
+        if (folder / "repro" / script).exists():
+            out.print(f"{name}: python {shown(folder / 'repro' / script)}", soft_wrap=True)
     if wording.could_be_located(result):
         out.print(wording.LOCATE_HINT, soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")

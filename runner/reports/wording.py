@@ -55,15 +55,24 @@ def environment_line(result: Result) -> str:
 
 def faulty_module_type(located: Located) -> str:
     """Leaves out the module's name, so that similar faults of different models fall into one group."""
+    if located.operator:
+        return f"{located.operator} ({located.phase or 'phase unknown'})"
     if located.alone:
         return f"{located.type} ({located.phase or 'phase unknown'})"
     return f"no module alone, within {located.type}" if located.module else "no module alone"
 
 
+def stopped_in_the_device(result: Result) -> bool:
+    """Whether the worker died or hung while it was compiling or running the job's model."""
+    is_late = result.stage in ("compile", "run", "check") and result.mode not in DEVICE_MODES
+    return result.verdict in ("crashed", "timeout") and is_late
+
+
 def could_be_located(result: Result) -> bool:
     differs = any(result.checks[name].passed is False for name in LOCATABLE if name in result.checks)
     does_not_compile = result.verdict == "error" and result.stage in ("export", "compile")
-    return (differs or does_not_compile) and result.mode not in DEVICE_MODES and not result.config.get("locate")
+    has_failed = differs or does_not_compile or stopped_in_the_device(result)
+    return has_failed and result.mode not in DEVICE_MODES and not result.config.get("locate")
 
 
 def known(result: Result) -> str:

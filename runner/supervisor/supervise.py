@@ -15,7 +15,9 @@ from runner.config import executable_keys, schema
 from runner.config.plan import Launch, Plan, make_plan, plain_config
 from runner.errors import CannotWrite, InvalidInput, JobError, describe
 from runner.protocol import events
+from runner.protocol.job import Symptom
 from runner.protocol.result import Placement, Result
+from runner.reports import wording
 from runner.reports.progress import Progress
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
@@ -26,7 +28,7 @@ from runner.supervisor.process import record_death, run_worker
 from runner.supervisor.signals import Interruption
 from runner.tracking.job_run import UNRECORDED, Tracker, sync_advice
 
-WorkerTask = Literal["run", "reload", "probe_environment", "probe_device"]
+WorkerTask = Literal["run", "reload", "locate", "probe_environment", "probe_device"]
 OWN_MODELS = {"check": "linear", "conformance": "suite"}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -115,9 +117,11 @@ def supervise(job: ComposedJob, context: JobContext) -> None:
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: JobContext) -> None:
-    used = inputs.Inputs(plan.resolved, plan.path_keys)
+    used, settled = inputs.Inputs(plan.resolved, plan.path_keys), list[events.Locating]()
 
     def on_event(event: events.Event) -> None:
+        if isinstance(event, events.Locating):
+            settled.append(event)
         if isinstance(event, events.SourceLoaded):
             used.add(event.path)
         event.apply(result)
@@ -126,10 +130,36 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: Jo
 
     with reserved_space(folder):
         run_worker_task("run", plan, folder, result, context, on_event)
+    if result.verdict in ("crashed", "timeout") and settled:
+        on_event(events.Warned(f"Locating stopped: {result.message}"))
+        result.verdict, result.message, result.crash = settled[0].verdict, settled[0].message, None
+    elif plan.job.locate and result.crash and wording.stopped_in_the_device(result):
+        _locate_after_death(plan, folder, result, context, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
         run_worker_task("reload", plan, folder, result, context, on_event)
     with suppress(CannotWrite, OSError):  # without it, a resumed sweep runs the job again
         used.save(folder)
+
+
+def _locate_after_death(
+    plan: Plan, folder: Path, result: Result, context: JobContext, on_event: events.Listener
+) -> None:
+    """In a new worker, which tries each candidate in a process of its own. The timeout applies to each of those."""
+    assert result.crash
+    kind: Literal["timeout", "crashed"] = "timeout" if result.verdict == "timeout" else "crashed"
+    symptom = Symptom(kind, [], str(result.crash.signal or result.crash.exit_status), plan.launch.timeout)
+    job, launch = dataclasses.replace(plan.job, symptom=symptom), dataclasses.replace(plan.launch, timeout=None)
+    own = Result(result.device, result.model, result.mode)
+
+    def on_own_event(event: events.Event) -> None:
+        if isinstance(event, events.Finished):
+            event.apply(own)
+        elif isinstance(event, events.Activity | events.Warned) or getattr(event, "located", None):
+            on_event(event)
+
+    run_worker_task("locate", dataclasses.replace(plan, job=job, launch=launch), folder, own, context, on_own_event)
+    if own.verdict != "passed":
+        on_event(events.Warned(f"Locating stopped: {own.message}"))
 
 
 def run_worker_task(

@@ -128,7 +128,9 @@ class Tracker:
         size = {key: value for key, value in result.config.items() if key == "batch_size"}
         path: list[Point] = []
         if located := result.located:
-            tags |= {f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone")}
+            tags |= {
+                f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone", "operator")
+            }
             errors = [suspect.error for suspect in located.tried if suspect.wrong and suspect.error is not None]
             path = [("located.error", error, _now(), depth) for depth, error in enumerate(errors)]
         curves: list[Point] = []

@@ -14,12 +14,15 @@ from runner.checks.log import CheckLog
 from runner.devices import features
 from runner.devices.base import Device
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
+from runner.executables.model_exec import device_facts
 from runner.executables.provider import Programs
 from runner.host import machine
 from runner.host.imports import instantiate, resolve
+from runner.locate import isolation
+from runner.locate.examiner import Examiner
 from runner.modes.compile_only import compile_only, install_check
 from runner.modes.infer import infer
-from runner.modes.locating import locate_if_failed
+from runner.modes.locating import locate_fault, locate_if_failed
 from runner.modes.saving import check_reloaded
 from runner.modes.train import train
 from runner.modes.trial import Trial
@@ -75,6 +78,21 @@ def reload(job: Job, report: Reporter) -> None:
         report.check("reload", check_reloaded(device, Path(job.folder)))
 
 
+def locate(job: Job, report: Reporter) -> None:
+    """After the job's own worker has died. This one never opens the device."""
+    assert job.symptom
+    plugin, device, _ = _find_device(job)
+    facts, work = device_facts(plugin, device), prepare(job, report)
+    locate_fault(job, work, facts, Examiner(job, device, job.symptom), report)
+
+
+def try_candidate(job: Job, report: Reporter) -> None:
+    device = _find_device(job)[1]
+    device.open()
+    isolation.serve(Path(job.folder), device)
+    device.close()
+
+
 def _required_evidence(required: Evidence, report: Reporter) -> Check:
     if report.evidence == required:
         return Check(True, reason=f"the evidence is {required}")
@@ -113,7 +131,7 @@ def _run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: 
                 (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
             finally:
                 if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                    locate_if_failed(trial, machine.library_versions(job.libraries))
+                    locate_if_failed(trial, sys.exc_info()[1])
     finally:
         report.send(Update(metrics={"peak_rss_mb": machine.peak_rss_mb()}))
 
@@ -159,4 +177,11 @@ def _unused_options(job: Job) -> str:
     return ", ".join(f"device.{key}={value}" for key, value in options.items() if value is not None)
 
 
-COMMANDS = {"run": execute, "reload": reload, "probe_environment": probe_environment, "probe_device": probe_device}
+COMMANDS = {
+    "run": execute,
+    "reload": reload,
+    "locate": locate,
+    "candidate": try_candidate,
+    "probe_environment": probe_environment,
+    "probe_device": probe_device,
+}

@@ -10,7 +10,6 @@ from runner.errors import DeviceUnavailable, JobError, describe, printable
 from runner.host import gc_tuning
 from runner.protocol.events import Event, Finished, Names, Reporter, Update, Warned, encode
 from runner.protocol.job import WORKER_PACKAGES, Job
-from runner.protocol.result import Check
 from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
@@ -57,17 +56,11 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
             report.send(Update(stage=error.stage))
         report.send(Finished(error.verdict if isinstance(error, JobError) else "error", describe(error)))
     else:
-        if message := _failure(report.checks):
+        if message := report.failure():
             report.send(Update(stage="check"))
         report.send(Finished("failed" if message else "passed", message))
     finally:
         logging.getLogger("runner").removeHandler(warnings)
-
-
-def _failure(checks: dict[str, Check]) -> str | None:
-    """The first check that failed, and `layers`, which says where."""
-    failed = [name for name, check in checks.items() if check.passed is False]
-    return ". ".join(f"{name}: {checks[name].reason}" for name in failed if name in (failed[0], "layers")) or None
 
 
 def _list_timm(report: Reporter) -> None:

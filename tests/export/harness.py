@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from runner.data import BatchSource
-from runner.devices.eager import EagerExecutable
 from runner.devices.onnxruntime import OnnxRuntime
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.protocol.job import DeviceSettings
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import Step
@@ -40,9 +40,10 @@ def step_of(module, sample, optimizer=SGD, **options):
 
 
 def compiled(step, exporter, folder=None):
-    return OnnxRuntime(DeviceSettings(exporter=exporter)).compile(
-        step.copy(), Path(folder or tempfile.mkdtemp(dir="."))
-    )
+    """The exporter `plain` is `fx2onnx` without ONNX Runtime's rewrites, as other graph devices get it."""
+    device = OnnxRuntime(DeviceSettings(exporter=exporter.replace("plain", "fx2onnx")))
+    device.rewrites = () if exporter == "plain" else device.rewrites
+    return device.compile(step.copy(), Path(folder or tempfile.mkdtemp(dir=".")))
 
 
 def run(executable, steps=1, **options):

@@ -36,6 +36,11 @@ def test_values_and_gradients_match_torch(exporter, name):
     check_case(name, exporter)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "convolution" in name])
+def test_plain_convolutions_match_torch(name):
+    given(st.data())(lambda data: assert_function_matches(*CASES[name](Draw(data)), "plain"))()
+
+
 @pytest.mark.parametrize("exporter", TABLES)
 def test_every_rule_has_a_case(exporter):
     used = set().union(*(check_case(name, exporter) for name in NAMES[exporter]))

@@ -9,7 +9,7 @@ from runner.checks.reference import Reference
 from runner.step import State
 from tests.export.harness import EXPORTERS, Applied, compiled, run, step_of
 
-pytestmark = pytest.mark.parametrize("exporter", EXPORTERS)
+pytestmark = pytest.mark.parametrize("exporter", [*EXPORTERS, "plain"])
 
 COUNT = 40_000
 DROPPED = 0.25

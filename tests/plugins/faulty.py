@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from runner.devices.base import Device
-from runner.devices.eager import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.step import State
 
 CALLS = itertools.count()

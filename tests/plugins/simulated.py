@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.devices.base import Device
-from runner.devices.eager import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from tests.doubles.arithmetic import Bfloat16, BlockFloatingPoint, UnorderedBfloat16
 
 ARITHMETICS = {"fp32": nullcontext, "bf16": Bfloat16, "mncore_half": BlockFloatingPoint}

@@ -13,7 +13,7 @@ from runner.checks.measuring import measure
 from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.eager import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.protocol.optimizer import Schedule
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 

@@ -17,8 +17,8 @@ import torch
 
 from runner.data import BatchSource
 from runner.devices.base import HostDriven, Span
-from runner.devices.eager import torch_optimizer
 from runner.devices.mncore.sdk import Contexts, Sdk
+from runner.devices.pytorch.executable import torch_optimizer
 from runner.errors import InvalidInput, describe
 from runner.step import State, Step, Tensors, assign, slot_name, snapshot
 

@@ -1,77 +1,98 @@
 """ONNX Runtime: the whole step as one graph, with no torch arithmetic at run time."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnxruntime
 import torch
 
-from runner.devices.base import Device, Executable
-from runner.devices.onnxruntime.executable import PROGRAM, OnnxExecutable
-from runner.devices.onnxruntime.sessions import CPU, CUDA, TENSORRT, Runtime
-from runner.errors import DeviceUnavailable, ExportError, InvalidInput, suggest
-from runner.host.imports import resolve
+from runner.devices.graph import GraphDevice
+from runner.devices.onnxruntime import providers as execution_providers
+from runner.devices.onnxruntime.executable import OnnxExecutable
+from runner.devices.onnxruntime.sessions import CPU, OPTIMIZED, TENSORRT, BoundSession
+from runner.errors import DeviceUnavailable, InvalidInput, listing
 from runner.protocol.job import DeviceSettings
 from runner.protocol.result import flattened
-from runner.step import Step
+
+ERRORS_ONLY = 3
+SCRIPT = """
+import onnxruntime
+
+def run(path, inputs):
+    options = onnxruntime.SessionOptions()
+    for key, value in {entries!r}.items():
+        options.add_session_config_entry(key, value)
+    session = onnxruntime.InferenceSession(path, options, {providers!r})
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
+"""
 
 
-class OnnxRuntime(Device):
-    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "fp8", "randomness_switch"}
-    features |= {"executables", "profile", "threads"}
-    run_time_keys = ("providers", "options")
+class OnnxRuntime(GraphDevice):
+    features = GraphDevice.features | {"fp8", "profile", "threads"}
+    run_time_keys = ("providers", "options", "provider_libraries", "provider_options")
+    rewrites = ("convolution_gradients", "winograd", "sums", "unsigned_hash", "broadcasts")
+    executable_class = OnnxExecutable
 
-    def __init__(self, settings: DeviceSettings, providers: Sequence[str] = (CPU,)) -> None:
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        providers: Sequence[str] = (CPU,),
+        provider_libraries: Sequence[str] | None = None,
+        provider_options: dict[str, dict[str, Any]] | None = None,
+    ) -> None:
         super().__init__(settings)
         self.choose_precision("fp32")
         onnxruntime.disable_telemetry_events()
-        known, built_in = onnxruntime.get_all_providers(), onnxruntime.get_available_providers()
-        for provider in providers:
-            if provider not in known:
-                raise InvalidInput(f"device.providers: there is no {provider}. {suggest(provider, known)}")
-            if provider not in built_in and not settings.offline:
-                advice = "; install onnxruntime-gpu in place of onnxruntime" if provider in (CUDA, TENSORRT) else ""
-                raise DeviceUnavailable(f"this ONNX Runtime lacks {provider}. It has {', '.join(built_in)}{advice}")
+        self._libraries, self._provider_options = provider_libraries or (), provider_options or {}
+        for name, options in self._provider_options.items():
+            if name not in providers or not isinstance(options, dict):
+                form = f"device.provider_options.PROVIDER.NAME, for a provider among {listing(providers)}"
+                raise InvalidInput(f"device.provider_options.{name} is not of the form {form}")
+        for library in self._libraries:
+            execution_providers.register(library)
+        execution_providers.require(providers, self._libraries, offline=settings.offline)
         if TENSORRT in providers:  # which has no option to turn it off
             self.arithmetic = "tf32"
-        # The graph is the same for every provider, so the CPU's can vouch for one that is not to run here.
-        usable = [CPU] if settings.offline else list(providers)
-        entries = dict(flattened(settings.options))  # their names have dots, at which Hydra nests them
-        self._runtime = Runtime(usable, settings.index, settings.threads or torch.get_num_threads(), entries)
+        # The graph is the same for every provider, so without the hardware the CPU's provider compiles it.
+        self._providers = [CPU] if settings.offline else list(providers)
 
-    def compile(self, step: Step, folder: Path) -> Executable:
-        one_pass = dataclasses.replace(step, sample=step.split(step.sample)[0])
-        try:
-            model = _export(self.settings.exporter, one_pass)
-        except ExportError as error:
-            error.args = (f"{error} {_advice(self.settings.exporter, one_pass)}",)
-            raise
-        return OnnxExecutable(self._runtime, step, model, folder)
+    def open_graph(self, path: Path, profile_in: Path | None = None) -> BoundSession:
+        """With `profile_in`, the session writes its profile and its optimized graph into that folder."""
+        options, index = onnxruntime.SessionOptions(), self.settings.index
+        options.log_severity_level = ERRORS_ONLY
+        options.intra_op_num_threads = self.settings.threads or torch.get_num_threads()
+        options.enable_mem_pattern = False  # it would allocate all activations once more in the second step
+        # Threads that spin on after a run would compete with the reference's.
+        entries: dict[str, Any] = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1}
+        if profile_in:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "onnxruntime")
+            options.optimized_model_filepath = str(profile_in / OPTIMIZED)
+            entries["session.optimized_model_external_initializers_file_name"] = "optimized.weights"
+        for key, value in _as_text(entries | self.settings.options).items():
+            options.add_session_config_entry(key, value)
 
-    def load(self, step: Step, saved: Path, folder: Path) -> Executable:
-        return OnnxExecutable(self._runtime, step, onnx.load(saved / PROGRAM, load_external_data=False), folder)
+        given = {name: _as_text(self._provider_options.get(name, {})) for name in self._providers}
+        built_in = [(name, execution_providers.default_options(name, index) | own) for name, own in given.items()]
+        for name, own in given.items() if self._libraries else ():
+            execution_providers.add(options, name, own, None if name == CPU else index)
+        providers = None if self._libraries else built_in
+        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        # A provider that fails to start is dropped with no more than a line in the log.
+        if dropped := set(self._providers) - set(session.get_providers()):
+            raise DeviceUnavailable(f"{listing(dropped)} did not start; the worker's log says why")
+        return BoundSession(session, path, index)
 
-    def compiled_in(self, step: Step) -> None:
-        """Weights, rate and seed are inputs of the graph."""
+    def script(self, options: dict[str, Any]) -> str | None:
+        return None if self._libraries else SCRIPT.format(entries=_as_text(options), providers=self._providers)
 
     def versions(self) -> dict[str, str]:
-        return {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+        return super().versions() | {"onnxruntime": onnxruntime.__version__}
 
     def details(self) -> dict[str, Any]:
-        return {"exporter": self.settings.exporter, "providers": ", ".join(self._runtime.providers)}
+        return super().details() | {"providers": ", ".join(self._providers)}
 
 
-def _export(exporter: str, step: Step) -> onnx.ModelProto:
-    return resolve(f"runner.export.{exporter}.export")(step)  # a slow import, which loading does not need
-
-
-def _advice(exporter: str, step: Step) -> str:
-    other = "legacy" if exporter == "fx2onnx" else "fx2onnx"
-    try:
-        _export(other, step)
-    except Exception:
-        return "The other exporter fails too, so the model's code has to change."
-    return f"Try mode.exporter={other}, which exports it."
+def _as_text(options: dict[str, Any]) -> dict[str, str]:
+    """The names have dots, at which Hydra has nested them."""
+    return {key: str(int(value) if isinstance(value, bool) else value) for key, value in flattened(options)}

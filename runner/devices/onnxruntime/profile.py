@@ -1,20 +1,15 @@
 """ONNX Runtime's profile, with each node traced back through its fusions to the origin that the exporter gave it."""
 
 import json
-import re
 from pathlib import Path
 
 import onnx
 
 from runner.devices.base import Span
+from runner.export.graph import NODE_NAME, origin_of
 from runner.origins import Origin
 
-EXPORTED_NAME = re.compile(r"[A-Z][A-Za-z]*_\d+")  # of a node and, with a suffix, of its outputs
 KERNEL_TIME = "_kernel_time"
-
-
-def operators(model: onnx.ModelProto) -> list[Span]:
-    return [Span(node.op_type, _origin(node)) for node in model.graph.node if node.op_type != "Identity"]
 
 
 def timed_operators(model: onnx.ModelProto, optimized: onnx.ModelProto, profile: Path, skipped_runs: int) -> list[Span]:
@@ -30,16 +25,12 @@ def timed_operators(model: onnx.ModelProto, optimized: onnx.ModelProto, profile:
 
 def _origins_after_fusion(model: onnx.ModelProto, optimized: onnx.ModelProto) -> dict[str, Origin]:
     """A fused node keeps the name or an output of one that it replaces. One that is inserted follows its input."""
-    exported = {node.name: _origin(node) for node in model.graph.node}
+    exported = {node.name: origin_of(node) for node in model.graph.node}
     of_node: dict[str, Origin] = {}
     of_value: dict[str, Origin] = {}
     for node in optimized.graph.node:
-        names = [node.name, *EXPORTED_NAME.findall(" ".join([node.name, *node.output])), *node.output]
+        names = [node.name, *NODE_NAME.findall(" ".join([node.name, *node.output])), *node.output]
         candidates = [*map(exported.get, names), *map(of_value.get, node.input), Origin()]
         of_node[node.name] = next(filter(None, candidates))
         of_value |= dict.fromkeys(node.output, of_node[node.name])
     return of_node
-
-
-def _origin(node: onnx.NodeProto) -> Origin:
-    return Origin(**{entry.key: entry.value for entry in node.metadata_props})

@@ -1,61 +1,88 @@
-"""Opening a graph in ONNX Runtime."""
+"""A graph in ONNX Runtime, with its inputs and outputs bound to buffers that it reads and writes in place."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import onnxruntime
 
-from runner.errors import DeviceUnavailable
+from runner.devices.graph.executable import Session, named, zeros
+from runner.export.graph import Array
+from runner.export.program import NEXT, STATE
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 MEMORIES = {CUDA: "cuda", TENSORRT: "cuda"}  # of the providers that can keep the state between steps
-ERRORS_ONLY = 3
 OPTIMIZED = "optimized.onnx"
+LARGEST_COPY = 64 << 20  # bytes of outputs. Beyond that their buffers are handed over, and new ones bound
 
 
-@dataclass(frozen=True)
-class Runtime:
-    providers: list[str]
-    index: int | None
-    threads: int
-    entries: dict[str, Any]  # of the session's config
+class BoundSession(Session):
+    """Keeps two buffers for each state that changes: a step reads one and writes the other."""
 
-    def open(self, path: Path, profile_in: Path | None = None) -> onnxruntime.InferenceSession:
-        """A session that profiles leaves the graph as it runs it in `profile_in` too."""
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = ERRORS_ONLY
-        options.intra_op_num_threads = self.threads
-        options.enable_mem_pattern = False  # it would allocate all activations once more in the second step
-        # Threads that spin on after a run would compete with the reference's.
-        entries = {"session.force_spinning_stop": 1, "session.record_ep_graph_assignment_info": 1, **self.entries}
-        if profile_in:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "onnxruntime")
-            options.optimized_model_filepath = str(profile_in / OPTIMIZED)
-            entries["session.optimized_model_external_initializers_file_name"] = "optimized.weights"
-        for key, value in entries.items():
-            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
-        board = {} if self.index is None else {"device_id": self.index}
-        own_options = {CPU: {}, CUDA: {**board, "use_tf32": 0}}
-        providers = [(name, own_options.get(name, board)) for name in self.providers]
-        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
-        # A provider that fails to start is dropped with no more than a line in the log.
-        if dropped := set(self.providers) - set(session.get_providers()):
-            raise DeviceUnavailable(f"{', '.join(sorted(dropped))} did not start; the worker's log says why")
-        return session
+    def __init__(self, session: onnxruntime.InferenceSession, path: Path, index: int | None) -> None:
+        self._session, self._index = session, index or 0
+        first = session.get_providers()[0]
+        self._on_cpu, self._memory = first == CPU, MEMORIES.get(first)
+        graph = onnx.load(path, load_external_data=False).graph
+        inputs, outputs = named(graph.input), named(graph.output)
+        self._state: dict[str, Any] = dict.fromkeys(name for name in inputs if name.startswith(STATE))
+        # Buffers of its own, because binding a small step's tensors takes longer than copying them.
+        self._inputs = {name: zeros(info) for name, info in inputs.items() if name not in self._state}
+        changing = {name: STATE + name.removeprefix(NEXT) for name in outputs if name.startswith(NEXT)}
+        self._changing = {name: state for name, state in changing.items() if state in self._state}
+        self._outputs = {name: zeros(info) for name, info in outputs.items() if name not in self._changing}
+        self._next = {name: self.to_device(zeros(outputs[name])) for name in self._changing}
+        self._bindings: list[onnxruntime.IOBinding | None] = [None, None]  # of this step and the following one
+        if not self._on_cpu:
+            parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
+            counts = Counter(node.op_type for part in parts for node in part.get_nodes())
+            self.fallbacks = [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]
 
-    def resident(self, arrays: dict[str, Any]) -> dict[str, onnxruntime.OrtValue]:
-        """The arrays in the first provider's own memory. Nothing if it has none that can be bound."""
-        if not (memory := MEMORIES.get(self.providers[0])):
-            return {}
-        place = onnxruntime.OrtValue.ortvalue_from_numpy
-        return {name: place(array.copy(), memory, self.index or 0) for name, array in arrays.items()}
+    def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name, array in self._inputs.items():
+            array[...] = inputs[name]
+        # A provider with a memory of its own copies an input when it is bound.
+        if not self._on_cpu or any(inputs[name] is not bound for name, bound in self._state.items()):
+            self._state, self._bindings = {name: inputs[name] for name in self._state}, [None, None]
+        binding = self._bindings[0] or self._bind()
+        # Without randomness a check runs the reference next, which needs the memory of the activations.
+        releases = self._changing and not inputs.get("randomness", True)
+        self._session.run_with_iobinding(binding, _releasing_memory() if releases else None)
 
-    def left_to_cpu(self, session: onnxruntime.InferenceSession) -> list[str]:
-        """The kinds of nodes that no provider of the user's would take."""
-        if self.providers[0] == CPU:
-            return []
-        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
-        counts = Counter(node.op_type for part in parts for node in part.get_nodes())
-        return [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]
+        results, self._bindings = self._next, [self._bindings[1], binding]
+        self._next = {name: self._state[state] for name, state in self._changing.items()}
+        self._state.update({state: results[name] for name, state in self._changing.items()})
+        if sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY:
+            return results | {name: array.copy() for name, array in self._outputs.items()}
+        filled, self._outputs = self._outputs, {name: np.empty_like(array) for name, array in self._outputs.items()}
+        self._bindings = [None, None]
+        return results | filled
+
+    def to_device(self, array: Array) -> Any:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array, self._memory, self._index) if self._memory else array
+
+    def to_host(self, value: Any) -> Array:
+        return value if isinstance(value, np.ndarray) else value.numpy()
+
+    def end_profiling(self) -> str:
+        return str(self._session.end_profiling())
+
+    def _bind(self) -> onnxruntime.IOBinding:
+        binding = self._session.io_binding()
+        for side, values in (("input", self._inputs | self._state), ("output", self._outputs | self._next)):
+            for name, value in values.items():
+                if isinstance(value, np.ndarray):
+                    getattr(binding, f"bind_{side}")(name, "cpu", 0, value.dtype, value.shape, value.ctypes.data)
+                else:
+                    getattr(binding, f"bind_ortvalue_{side}")(name, value)
+        binding.synchronize_inputs()
+        return binding
+
+
+def _releasing_memory() -> onnxruntime.RunOptions:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options

@@ -1,7 +1,7 @@
 """The default exporter: torch's autograd traces the backward pass, and a table of rules lowers the result."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import onnx
@@ -10,13 +10,13 @@ from torch import fx
 
 from runner.export.fx2onnx.rules import Site, find_rule
 from runner.export.fx2onnx.trace import label_of, trace
-from runner.export.graph import Unsupported, Value
+from runner.export.graph import Rewrite, Unsupported, Value
 from runner.export.program import Computed, Program, cannot_export, numpy_dtype
 from runner.step import Step
 
 
-def export(step: Step) -> onnx.ModelProto:
-    program = Program(step)
+def export(step: Step, rewrites: Collection[Rewrite] = ()) -> onnx.ModelProto:
+    program = Program(step, rewrites)
     traced = trace(step)
     results = iter(lower(traced.module, program, [*program.weights.values(), *program.batch.values()]))
     groups = (traced.outputs, traced.buffers, traced.gradients)

@@ -1,11 +1,11 @@
 """The older route: TorchScript writes the forward pass, and the backward pass is derived on the ONNX graph."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx
 
-from runner.export.graph import Node, Unsupported, Value
+from runner.export.graph import Node, Rewrite, Unsupported, Value
 from runner.export.legacy.gradients import GRADIENTS
 from runner.export.legacy.importer import Importer
 from runner.export.legacy.torchscript import export_forward
@@ -13,8 +13,8 @@ from runner.export.program import Computed, Program, cannot_export
 from runner.step import Step
 
 
-def export(step: Step) -> onnx.ModelProto:
-    program = Program(step)
+def export(step: Step, rewrites: Collection[Rewrite] = ()) -> onnx.ModelProto:
+    program = Program(step, rewrites)
     importer = Importer(program, export_forward(step))
     outputs, buffers = importer.run()
     parameters = {name: program.weights[name] for name in step.trainable()}

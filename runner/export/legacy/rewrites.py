@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from runner.export import resampling
 
-Rewrite = Callable[..., Any]
-REWRITES: dict[Any, Rewrite] = {}
+CallRewrite = Callable[..., Any]
+REWRITES: dict[Any, CallRewrite] = {}
 
 
-def rewrites(*functions: Any) -> Callable[[Rewrite], Rewrite]:
-    def register(rewrite: Rewrite) -> Rewrite:
+def rewrites(*functions: Any) -> Callable[[CallRewrite], CallRewrite]:
+    def register(rewrite: CallRewrite) -> CallRewrite:
         REWRITES.update(dict.fromkeys(functions, rewrite))
         return rewrite
 
@@ -87,7 +87,7 @@ def index_add_in_place(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return x.copy_(index_add(x, *arguments, **options))
 
 
-def _extreme_with_position(position_of: Callable[..., Tensor], results: Any) -> Rewrite:
+def _extreme_with_position(position_of: Callable[..., Tensor], results: Any) -> CallRewrite:
     """Among ties torch gives the gradient to the position that it returns, where ReduceMax shares it out."""
 
     def rewrite(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
@@ -173,7 +173,7 @@ def interpolate(x: Tensor, **options: Any) -> Tensor | None:
     return _resampled(lambda impulses: functional.interpolate(impulses, **options), x, x.ndim - 2)
 
 
-def _average_pool(pool: Callable[..., Tensor], rank: int) -> Rewrite:
+def _average_pool(pool: Callable[..., Tensor], rank: int) -> CallRewrite:
     """The exporter ignores a divisor."""
 
     def rewrite(x: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
@@ -192,7 +192,7 @@ def _uneven_windows(x: Tensor, size: int | Sequence[int | None], rank: int) -> l
     return [count or length for length, count in pairs]
 
 
-def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> Rewrite:
+def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> CallRewrite:
     def rewrite(x: Tensor, output_size: Any) -> Tensor | None:
         size = _uneven_windows(x, output_size, rank)
         return _resampled(lambda impulses: pool(impulses, size), x, rank) if size else None
@@ -200,7 +200,7 @@ def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> Rewrite:
     return rewrite
 
 
-def _adaptive_max_pool(rank: int) -> Rewrite:
+def _adaptive_max_pool(rank: int) -> CallRewrite:
     def rewrite(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
         if return_indices or not (size := _uneven_windows(x, output_size, rank)):
             return None

@@ -76,7 +76,7 @@ def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None 
     if overview.rows:
         out.print(_matrix(overview) if len(overview.targets) <= COLUMNS_SHOWN else _totals(overview), "")
     for cause, rows in overview.causes:
-        out.print(f"{len(rows):>4}  {cause}", soft_wrap=True)
+        out.print(f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})", soft_wrap=True)
     if any(wording.could_be_located(row.result) for row in overview.rows):
         out.print(wording.LOCATE_HINT, soft_wrap=True)
     for row in overview.now_passing:

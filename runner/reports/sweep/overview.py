@@ -109,12 +109,16 @@ class Overview:
 
     @functools.cached_property
     def causes(self) -> list[tuple[str, list[Row]]]:
-        """The failures in groups, the largest first."""
+        """The failures in groups. The cause that blocks the most models comes first."""
         groups: dict[str, list[Row]] = {}
         for row in self.rows:
             if row.result.exit_code:
                 groups.setdefault(cause(row.result), []).append(row)
-        return sorted(groups.items(), key=lambda group: -len(group[1]))
+        return sorted(groups.items(), key=lambda group: (-self.blocked(group[1]), -len(group[1])))
+
+    @staticmethod
+    def blocked(rows: Sequence[Row]) -> int:
+        return len({row.result.model for row in rows})
 
 
 def cause(result: Result) -> str:
@@ -123,6 +127,7 @@ def cause(result: Result) -> str:
     module = result.located and wording.faulty_module_type(result.located)
     if failed:
         return f"wrong: {module}" if module else f"failed {' and '.join(failed)}"
+    module = None if result.located and result.located.operator and result.verdict == "error" else module
     text = (result.message or "").replace(result.model, "MODEL") if len(result.model) > 6 else result.message or ""
     place = f", in {module}" if module else ""
     return f"{result.verdict} at {result.stage}{place}: {normalized_message(text)}"

@@ -1,0 +1,147 @@
+"""An exported step in a compiler's session. Each step's `next/` outputs become the next one's `state/` inputs."""
+
+import dataclasses
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+import torch
+
+from runner.devices.base import HostDriven, Span
+from runner.export import program
+from runner.export.graph import Array, origin_of
+from runner.export.program import BATCH, NEXT, OUTPUT, STATE, SUM
+from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
+
+if TYPE_CHECKING:
+    from runner.devices.graph import GraphDevice
+
+PROGRAM = "step.onnx"
+
+
+class Session(ABC):
+    """A compiled graph. Values are NumPy arrays, unless `to_device` and `to_host` say otherwise."""
+
+    fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """All outputs by name. A `next/` output must stay valid through the following call, whose input it is."""
+
+    def to_device(self, array: Array) -> Any:
+        """A `state/` input in the form that `run` takes without copying it."""
+        return array
+
+    def to_host(self, value: Any) -> Array:
+        """An output or a state, once the device has computed it. Later calls must not overwrite an `output/`."""
+        return np.asarray(value)
+
+
+class GraphExecutable(HostDriven):
+    def __init__(self, device: "GraphDevice", step: Step, model: onnx.ModelProto, folder: Path) -> None:
+        super().__init__(dataclasses.replace(step, module=torch.nn.Module()))  # which frees a copy of the weights
+        self._device, self._model, self._path = device, model, folder / PROGRAM
+        self._weight_names = set(step.weights())
+        self._state: dict[str, Any] = initial_arrays(step, model)
+        self._changing = list(named(model.graph.output, NEXT))
+        self._outputs = list(named(model.graph.output, OUTPUT))
+        self._frozen = frozen_names(device, step, model)
+        self._variable = [name for name in named(model.graph.input, STATE) if name not in self._frozen]
+        self._unsent = set(self._variable)  # sent only when a step runs, since compiling needs no device
+        self._open()
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        while self._unsent:
+            name = self._unsent.pop()
+            self._state[name] = self._session.to_device(self._state[name])
+        scalars = scalar_inputs(self.step, rate, self.step_number, randomness)
+        if self.step.micro_batches == 1:
+            return self._run_graph(batch, scalars)
+        outputs = [
+            self._run_graph(part, scalars | {"micro_batch": np.array(number, np.int64)})
+            for number, part in enumerate(self.step.split(batch))
+        ]
+        return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
+
+    def _run_graph(self, batch: Tensors, scalars: dict[str, Array]) -> Tensors:
+        inputs = {BATCH + key: x.contiguous().numpy() for key, x in batch.items()}
+        results = self._session.run(inputs | scalars | {STATE + name: self._state[name] for name in self._variable})
+        self._state.update({name: results[NEXT + name] for name in self._changing})
+        arrays = {key: self._session.to_host(results[OUTPUT + key]) for key in self._outputs}
+        return {key: torch.from_numpy(x if x.flags.writeable else x.copy()) for key, x in arrays.items()}
+
+    def read_state(self) -> State:
+        tensors = {name: torch.tensor(self._on_host(name)) for name in self._state if not name.endswith(f":{SUM}")}
+        weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
+        return State(weights, tensors, self.step_number)
+
+    def write_state(self, state: State) -> None:
+        arrays = {name: tensor.numpy() for name, tensor in (state.weights | state.slots).items()}
+        stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
+        for name, array in arrays.items():
+            if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
+                own[...] = array
+            else:
+                self._state[name] = np.array(array, order="C")
+                self._unsent.add(name)
+        self.step_number = state.step
+        if stale:
+            self._open()
+
+    def save(self, folder: Path, *, alone: bool) -> None:
+        program.save(self._model, folder / PROGRAM, {})
+        for file in () if self._device.freezes_weights else compiled_files(self._path.parent):
+            shutil.copyfile(file, folder / file.name)
+
+    def operators(self) -> list[Span]:
+        return [Span(node.op_type, origin_of(node)) for node in self._model.graph.node if node.op_type != "Identity"]
+
+    def close(self) -> None:
+        self._state.clear()
+        del self._session
+
+    def _on_host(self, name: str) -> Array:
+        value = self._state[name]
+        return value if isinstance(value, np.ndarray) else self._session.to_host(value)
+
+    def _open(self) -> None:
+        program.save(self._model, self._path, {STATE + name: self._state[name] for name in sorted(self._frozen)})
+        self._session = self._device.session(self._path)
+        self.fallbacks = self._session.fallbacks
+
+
+def initial_arrays(step: Step, model: onnx.ModelProto) -> dict[str, Array]:
+    """The step's state, and zeros for the slots that only the graph has."""
+    initial = step.initial_state()
+    arrays = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
+    return {name: zeros(info) for name, info in named(model.graph.input, STATE).items() if name not in arrays} | arrays
+
+
+def frozen_names(device: "GraphDevice", step: Step, model: onnx.ModelProto) -> set[str]:
+    """The weights that become constants of the graph."""
+    if step.training or not device.freezes_weights:
+        return set()
+    return step.weights().keys() - named(model.graph.output, NEXT).keys()
+
+
+def scalar_inputs(step: Step, rate: float, number: int, randomness: bool) -> dict[str, Array]:
+    integers = {"step": np.array(number, np.int64), "seed": np.array(step.seed, np.int64)}
+    return {"learning_rate": np.array(rate, np.float32), "randomness": np.array(randomness), **integers}
+
+
+def compiled_files(folder: Path) -> list[Path]:
+    """The files that a compiler wrote beside the graph."""
+    return [file for file in folder.glob("step.*") if file.name != PROGRAM and file.is_file()]
+
+
+def named(values: Sequence[onnx.ValueInfoProto], prefix: str = "") -> dict[str, onnx.ValueInfoProto]:
+    return {value.name.removeprefix(prefix): value for value in values if value.name.startswith(prefix)}
+
+
+def zeros(info: onnx.ValueInfoProto) -> Array:
+    tensor = info.type.tensor_type
+    return np.zeros([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))

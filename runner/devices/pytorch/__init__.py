@@ -1,0 +1,61 @@
+"""Any torch device type, with any torch.compile backend or none. The optimizer's update is always eager."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Sequence, cast
+
+import torch
+
+from runner.devices.base import Arithmetic, Device
+from runner.devices.pytorch import dynamo, places
+from runner.devices.pytorch.executable import AUTOCAST, EagerExecutable
+from runner.devices.pytorch.places import HOST
+from runner.errors import DeviceUnavailable
+from runner.host.imports import block_openvino_telemetry, import_module
+from runner.protocol.job import DeviceSettings
+from runner.step import Step
+
+
+class Torch(Device):
+    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads"}
+
+    def __init__(
+        self,
+        settings: DeviceSettings,
+        type: str = "cpu",  # noqa: A002
+        compiler: str | None = None,
+        imports: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(settings)
+        block_openvino_telemetry()  # OpenVINO is a backend of torch.compile too
+        self.compiler, self.imports = compiler, list(imports or ())
+        self._imported = [import_module(name, missing_package=DeviceUnavailable) for name in self.imports]
+        self.place = places.find(type, settings.index)
+        self._backend = dynamo.find_backend(compiler) if compiler else None
+        self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
+        is_eager = compiler is None and self.__class__.compile is Torch.compile
+        self.is_reference = is_eager and (self.place, self.arithmetic) == (HOST, "fp32")
+        if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
+            self.features |= {"profile"}
+
+    def open(self) -> None:
+        if self.settings.threads:
+            torch.set_num_threads(self.settings.threads)
+        places.select(self.place, tf32=self.arithmetic == "tf32")
+
+    def compile(self, step: Step, folder: Path) -> EagerExecutable:
+        autocast = AUTOCAST.get(self.arithmetic)
+        if self.compiler is None:
+            return EagerExecutable(step, self.place, autocast)
+        executable = dynamo.CompiledExecutable(step, self.place, autocast)
+        executable.compile(self.compiler, self._backend, self.settings.options)
+        return executable
+
+    def versions(self) -> dict[str, str]:
+        versions = {each.__name__: str(each.__version__) for each in self._imported if hasattr(each, "__version__")}
+        return {**versions, **places.versions(self.place)}
+
+    def details(self) -> dict[str, str]:
+        details = {"accelerator": self.place != HOST and places.name(self.place), "compiler": self.compiler}
+        return {key: value for key, value in details.items() if value}

@@ -1,0 +1,140 @@
+"""A step in eager PyTorch on any torch device. On the CPU it is the reference of every check."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any, Callable, ContextManager
+
+import torch
+
+from runner.data import BatchSource
+from runner.devices.base import HostDriven, Span
+from runner.devices.profiling import OperatorTimer
+from runner.devices.pytorch import places
+from runner.devices.pytorch.places import HOST
+from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
+
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FIRST_LOSS_SCALE = 2.0**16
+
+
+class EagerExecutable(HostDriven):
+    def __init__(self, step: Step, place: torch.device = HOST, autocast: torch.dtype | None = None) -> None:
+        super().__init__(step)
+        self.forward: Callable[..., Tensors] = places.move(step.module, place)
+        self._place, self._autocast = place, autocast
+        self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
+        self._slots: Tensors = {}
+        self._step_counts: list[torch.Tensor] = []
+        if step.optimizer:
+            self._optimizer = torch_optimizer(step)
+            # torch makes these in the first step, but they must be there to be written before it.
+            for name, parameter in step.trainable().items():
+                kept = {slot: torch.zeros_like(parameter) for slot in step.optimizer.slots}
+                self._slots.update({slot_name(name, slot): tensor for slot, tensor in kept.items()})
+                self._step_counts.append(torch.tensor(0.0))
+                self._optimizer.state[parameter].update(kept, step=self._step_counts[-1])
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        if not self.step.training:
+            return self._on_host(self._forward_pass(batch))
+        outputs = self._gradients(batch) if self._loss_scale == 1 else self._gradients_without_overflow(batch)
+        places.flush(self._place)  # an update that reads a value would otherwise run the passes more than once
+        outputs = {**outputs, **self.step.clip_gradients()}
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return self._on_host(outputs)
+
+    def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
+        # As on onnxruntime, dropout depends on the seed and on the numbers of the step and the micro-batch alone.
+        places.seed(self._place, hash((self.step.seed, self.step_number, number)) % 2**32)
+        inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
+        autocast = (
+            torch.autocast(self._place.type, self._autocast) if self._autocast else _without_autocast(self._place)
+        )
+        with torch.set_grad_enabled(self.step.training), autocast:
+            return self.forward(**inputs)
+
+    def _gradients(self, batch: Tensors) -> Tensors:
+        """Computes each replica's share in turn. The first replica runs last, because its buffers are the ones kept."""
+        buffers = snapshot(dict(self.step.model.named_buffers())) if self.step.replicas > 1 else {}
+        outputs: list[Tensors] = []
+        for replica in reversed(range(self.step.replicas)):
+            self._set_buffers(buffers)
+            outputs[:0] = self._share(batch, replica)
+        return merged(outputs)
+
+    def _share(self, batch: Tensors, replica: int) -> list[Tensors]:
+        """Add the gradients of one replica's micro-batches, and return their outputs."""
+        parts, count = self.step.split(batch), self.step.micro_batches // self.step.replicas
+        found = []
+        for number in range(replica * count, (replica + 1) * count):
+            outputs = self._forward_pass(parts[number], number)
+            outputs["loss"].backward(torch.full_like(outputs["loss"], self._loss_scale / len(parts)))
+            found.append({key: x.detach().clone() for key, x in outputs.items()})  # one may be a view of a weight
+        return found
+
+    def _set_buffers(self, buffers: Tensors) -> None:
+        if buffers:
+            assign(self.step.weights(), buffers)
+
+    def _gradients_without_overflow(self, batch: Tensors) -> Tensors:
+        """Loss scaling for float16. Where GradScaler would skip the step, this repeats it at half the scale."""
+        buffers = {name: buffer.clone() for name, buffer in self.step.model.named_buffers()}
+        while True:
+            outputs = self._gradients(batch)
+            parameters = self.step.module.parameters()
+            gradients = [p.grad.div_(self._loss_scale) for p in parameters if p.grad is not None]
+            if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
+                return outputs
+            self._loss_scale /= 2
+            self._optimizer.zero_grad()
+            self._set_buffers(snapshot(buffers))
+
+    def _on_host(self, outputs: Tensors) -> Tensors:
+        places.synchronize(self._place)
+        return {key: x.float() if x.dtype == self._autocast else x for key, x in snapshot(outputs).items()}
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        timer = OperatorTimer(self.step, functools.partial(places.synchronize, self._place))
+        with ExitStack() as stack:
+            if self.step.training:
+                optimizer = self._optimizer
+                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: timer.begin_update(optimizer)))
+                stack.enter_context(optimizer.register_step_post_hook(lambda *_: timer.end_update()))
+            with timer.origins.following(), timer:
+                deque(self.run(source, steps), 0)
+        return timer.spans
+
+    def read_state(self) -> State:
+        live = self.live_state()
+        return State(snapshot(live.weights), snapshot(live.slots), live.step)
+
+    def live_state(self) -> State:
+        """The state without copying it. The next step changes these tensors."""
+        return State({name: x.detach() for name, x in self.step.weights().items()}, self._slots, self.step_number)
+
+    def write_state(self, state: State) -> None:
+        assign(self.step.weights(), state.weights)
+        assign(self._slots, state.slots)
+        self.step_number = state.step
+        for count in self._step_counts:
+            count.fill_(state.step)
+
+
+def _without_autocast(place: torch.device) -> ContextManager[Any]:
+    """The caller of the Python API may have it on."""
+    return torch.autocast(place.type, enabled=False) if "bf16" in places.precisions(place) else nullcontext()
+
+
+def torch_optimizer(step: Step) -> torch.optim.Optimizer:
+    spec = step.optimizer
+    assert spec
+    if spec.name == "sgd":
+        return torch.optim.SGD(step.parameter_groups(), lr=spec.lr, momentum=spec.momentum)
+    return torch.optim.AdamW(step.parameter_groups(), lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)

@@ -1,0 +1,92 @@
+"""What differs between torch's device types. Most have a module such as `torch.xpu`, whose functions are optional."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.errors import DeviceUnavailable, InvalidInput, raising
+
+HOST = torch.device("cpu")
+
+
+def find(kind: str, index: int | None) -> torch.device:
+    if kind == "cpu":
+        return HOST
+    advice = "If a package registers it, name that in device.imports"
+    with raising(InvalidInput, f"device.type={kind} is not a device type of torch", advice=advice):
+        place = torch.device(kind, index or 0)
+    if kind == "lazy":
+        _start_lazy_backend()
+    count = _call(place, "device_count") if _call(place, "is_available") is not False else 0
+    if count is not None and place.index >= count:
+        what = "GPU" if kind == "cuda" else f"{kind} device"
+        raise DeviceUnavailable(f"there is no {what} {place.index}: torch {torch.__version__} finds {count}")
+    if count is None:  # only trying it can tell
+        with raising(DeviceUnavailable, f"torch cannot compute on {kind}", advice=advice):
+            torch.ones(1).to(place).cpu()
+    return place
+
+
+def precisions(place: torch.device) -> list[str]:
+    has_autocast = getattr(torch.amp, "is_autocast_available", lambda kind: kind in ("cpu", "cuda"))(place.type)
+    return ["fp32", *["bf16", "fp16"] * has_autocast, *["tf32"] * (place.type == "cuda")]
+
+
+def select(place: torch.device, *, tf32: bool) -> None:
+    _call(place, "set_device", place.index)
+    if place.type == "cuda":  # by default cuDNN would round float32 convolutions to TF32
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+
+
+def seed(place: torch.device, number: int) -> None:
+    """A device type without a generator of its own uses the host's."""
+    torch.default_generator.manual_seed(number)
+    _call(place, "manual_seed", number)
+
+
+def flush(place: torch.device) -> None:
+    """A lazy device only records operators, until it is told to run them."""
+    if place.type == "lazy":
+        torch._lazy.mark_step()
+
+
+def synchronize(place: torch.device) -> None:
+    flush(place)
+    _call(place, "synchronize")
+
+
+def move(module: nn.Module, place: torch.device) -> nn.Module:
+    """As `module.to`, which for some device types makes two parameters of a tied one."""
+    slots = [(each._parameters, name, id(p)) for each in module.modules() for name, p in each._parameters.items()]
+    module.to(place)
+    moved: dict[int, Any] = {}
+    for parameters, name, identity in slots:
+        parameters[name] = moved.setdefault(identity, parameters[name])
+    return module
+
+
+def name(place: torch.device) -> str:
+    return str(_call(place, "get_device_name", place.index) or place.type)
+
+
+def versions(place: torch.device) -> dict[str, str]:
+    """The version of the device's toolkit, if torch was built with one."""
+    kinds = ("cuda", "hip") if place.type == "cuda" else (place.type,)
+    return {kind: str(version) for kind in kinds if (version := getattr(torch.version, kind, None))}
+
+
+def _call(place: torch.device, function: str, *arguments: Any) -> Any:
+    found = place != HOST and getattr(getattr(torch, place.type, None), function, None)
+    return found(*arguments) if found else None
+
+
+@functools.lru_cache(None)
+def _start_lazy_backend() -> None:
+    with contextlib.suppress(RuntimeError):  # device.imports has started one already
+        importlib.import_module("torch._lazy.ts_backend").init()

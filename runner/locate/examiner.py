@@ -1,0 +1,138 @@
+"""Trying a candidate on the device, to see whether it fails as the job did."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Iterator
+
+from runner.checks.inference_parity import InferenceParity
+from runner.checks.isolated import CheckInput
+from runner.checks.judging import Rules
+from runner.checks.reference import Reference
+from runner.checks.rounding import format_of
+from runner.checks.step_parity import training_parity
+from runner.data import BatchSource
+from runner.devices.base import Device, Executable
+from runner.devices.deterministic import without_randomness
+from runner.errors import DeviceUnavailable, VersionMismatch, describe, normalized_message
+from runner.host.imports import resolve
+from runner.locate import isolation
+from runner.protocol.job import Job, Symptom
+from runner.protocol.result import ISOLATED_CHECKS
+from runner.step import Step
+from runner.storage.files import SCRATCH
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Finding:
+    wrong: bool | None  # None: it could not be judged, or fails in another way
+    text: str = ""
+    error: float | None = None
+    limit: float | None = None
+    in_forward: bool | None = None  # None: the finding does not say
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a candidate is tried for. It may go to another process."""
+
+    symptom: Symptom
+    tolerance: float | None
+    job_folder: Path
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=self.job_folder) as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def compiled(self, device: Device, step: Step, *, deterministic: bool = False) -> Iterator[Executable]:
+        own = without_randomness(step) if deterministic and "randomness_switch" not in device.features else step.copy()
+        with self.scratch() as folder, closing(device.compile(own, folder)) as executable:
+            yield executable
+
+
+class Examiner:
+    def __init__(self, job: Job, device: Device, symptom: Symptom) -> None:
+        """After a crash or a timeout `device` is not open, and each candidate runs in a process of its own."""
+        self.device, self.symptom, self._job = device, symptom, job
+        self.question = Question(symptom, job.mode.tolerance, Path(job.folder))
+        self.compiles = 0
+
+    def examine(self, step: Step) -> Finding:
+        return self.attempt(try_step, step)
+
+    def attempt(self, function: Callable[[Device, Question, Any], Finding], candidate: Any) -> Finding:
+        """`function` tries the candidate. An error or a death counts as wrong if it is like the job's."""
+        self.compiles += 1
+        symptom = self.symptom
+        try:
+            if not symptom.is_fatal:
+                return function(self.device, self.question, candidate)
+            return isolation.call(self._job, symptom.seconds, function, self.question, candidate)
+        except (DeviceUnavailable, VersionMismatch):
+            raise
+        except isolation.Died as death:
+            hangs = str(death) == "timeout"
+            alike = hangs if symptom.kind == "timeout" else str(death) == symptom.message
+            return Finding(alike or None, "it hangs" if hangs else f"it ends the process with {death}")
+        except Exception as error:
+            log.info("A candidate fails", exc_info=True)
+            alike = symptom.kind == "error" and normalized_message(describe(error)) == normalized_message(
+                symptom.message
+            )
+            return Finding(alike or None, describe(error))
+
+
+def try_step(device: Device, question: Question, step: Step) -> Finding:
+    if question.symptom.kind == "check":
+        return _compare(device, question, step)
+    with question.compiled(device, step) as executable:
+        if question.symptom.is_fatal and not (device.settings.compile_only or device.only_lowers):
+            list(executable.run(BatchSource.repeating(step.sample), 1))
+    return Finding(False)
+
+
+def _compare(device: Device, question: Question, step: Step) -> Finding:
+    reference, rules = Reference(step), Rules(format_of(step, device.arithmetic), question.tolerance)
+    with question.compiled(device, step, deterministic=reference.is_random) as executable:
+        if step.training:
+            found = training_parity(executable, reference, rules, loss_only=device.trains_with_loss_alone)
+            check, failures = found.check, [each for each in found.comparisons if not each.passed]
+            in_forward = any(each.subject.kind in ("output", "buffer") for each in failures)
+        else:
+            parity = InferenceParity(reference, rules, classifier=False)
+            [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=False)
+            parity.add(step.sample, outcome.outputs, {})
+            parity.add_buffers(executable)
+            check, in_forward = parity.parity().check, True
+    if check.passed is not False and "parity" not in question.symptom.checks:
+        sharper = _compare_in_isolation(device, question, reference, rules)
+        if sharper:
+            return sharper
+    wrong = None if check.passed is None else not check.passed
+    return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
+
+
+def _compare_in_isolation(device: Device, question: Question, reference: Reference, rules: Rules) -> Finding | None:
+    """Look for a fault that is too small for parity, using the sharper check that found it in the job."""
+
+    def compiled(program: Step, *_names: str) -> ContextManager[Executable]:
+        return question.compiled(device, program)
+
+    step, loss_only = reference.step, device.trains_with_loss_alone
+    given = CheckInput(step, compiled, rules, reference.is_random, loss_only, "resume" in device.features)
+    for name in reversed(question.symptom.checks):  # `update` first, since a wrong update disturbs `layers` too
+        if ("train" if step.training else "infer") not in ISOLATED_CHECKS.get(name, ()):
+            continue
+        found = resolve(f"runner.checks.{name}.check")(given)
+        if found.check.passed is False:
+            in_forward = any(each.subject.phase == "forward" for each in found.comparisons if not each.passed)
+            return Finding(True, found.check.reason or "", found.check.value, found.check.limit, in_forward)
+    return None

@@ -1,0 +1,55 @@
+"""Calling a function on the device in a new process, for compilers that crash or hang."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from runner.devices.base import Device
+from runner.errors import JobError, describe
+from runner.protocol.job import Job
+from runner.storage.files import SCRATCH, unnamed_file
+
+BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
+REQUEST, ANSWER = "request.pt", "answer.pt"
+
+
+class Died(Exception):
+    """Its text is `timeout`, a signal's name, or an exit status."""
+
+
+def call(job: Job, seconds: float | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns `function(device, *arguments)`. The process stays in the worker's group, so it ends with the worker."""
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=job.folder) as folder:
+        torch.save((function, arguments), Path(folder, REQUEST))
+        own = dataclasses.replace(job, folder=folder)
+        with Path(os.devnull).open("w") as events, unnamed_file(own.to_json()) as given:
+            command = [sys.executable, str(BOOT), str(events.fileno()), "candidate", str(given.fileno())]
+            try:
+                status = subprocess.run(command, pass_fds=[events.fileno(), given.fileno()], timeout=seconds).returncode
+            except subprocess.TimeoutExpired:
+                raise Died("timeout") from None
+        if not Path(folder, ANSWER).exists():
+            raise Died(signal.Signals(-status).name if status < 0 else str(status))
+        error, result = torch.load(Path(folder, ANSWER), weights_only=False)
+    if error:
+        raise JobError(error)
+    return result
+
+
+def serve(folder: Path, device: Device) -> None:
+    """The other side of `call`."""
+    try:
+        function, arguments = torch.load(folder / REQUEST, weights_only=False)
+        answer = (None, function(device, *arguments))
+    except Exception as error:
+        answer = (describe(error), None)
+    torch.save(answer, folder / ANSWER)
