@@ -11,7 +11,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2
 
 test-long: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,manual.py launchers.py server.py wheel.py)
+	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,compilers.py manual.py launchers.py server.py wheel.py)
 
 # These three build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras

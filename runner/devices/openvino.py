@@ -42,6 +42,7 @@ class OpenVino(GraphDevice):
         if settings.offline:  # the file is the same for every target
             self._target = "CPU"
         try:
+            self._name = self._core.get_property(self._target, "FULL_DEVICE_NAME").strip()
             capabilities = self._core.get_property(self._target, "OPTIMIZATION_CAPABILITIES")
         except RuntimeError:
             found = ", ".join(self._core.available_devices)
@@ -68,7 +69,7 @@ class OpenVino(GraphDevice):
         return super().versions() | {"openvino": self._openvino.__version__.partition("-")[0]}
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"accelerator": self._core.get_property(self._target, "FULL_DEVICE_NAME").strip()}
+        return super().details() | {"accelerator": self._name}
 
     def _config(self, options: dict[str, Any]) -> dict[str, Any]:
         # By default OpenVINO picks the narrowest format that the hardware has.

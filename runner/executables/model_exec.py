@@ -131,7 +131,9 @@ class ExecutableFile:
 
     def weights(self) -> WeightsFile:
         if not self.manifest.has_weights:
-            raise InvalidInput(f"{self.path} holds a program without weights; give model= or model.checkpoint")
+            raise InvalidInput(
+                f"{self.path} holds a program without weights; name them with model= or model.checkpoint"
+            )
         return WeightsFile(self.path, self.state.weights, self.manifest.model.class_ids)
 
     @property

@@ -48,9 +48,9 @@ class Convolution:
         reach = np.multiply(self.dilations, np.subtract(weight.shape[2:], 1))
         before = (reach - self.before).tolist()
         after = (np.add(input_shape[2:], self.before) - dy.shape[2:]).tolist()
-        # ONNX Runtime's Conv is better tuned than its ConvTranspose, but mirroring a large weight undoes that.
-        is_faster = "convolution_gradients" in dy.graph.rewrites and weight.size < dy.size
-        if is_faster and max(self.strides) == 1 and min(before + after) >= 0:
+        # Without a stride it is an ordinary convolution. ONNX Runtime is slow to mirror a large weight for that.
+        is_slow = "convolution_gradients" in dy.graph.rewrites and weight.size >= dy.size
+        if max(self.strides) == 1 and min(before + after) >= 0 and not is_slow:
             reverse = Convolution(self.strides, before, after, self.dilations, self.groups)
             return reverse.forward(dy, self._mirrored(weight))
         covered = np.multiply(self.strides, np.subtract(dy.shape[2:], 1)) + reach + 1

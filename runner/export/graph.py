@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 Array = NDArray[Any]
 # Other ways to write the same thing, which a device may ask for. Without any, the graph is plain.
 Rewrite = Literal[
-    "convolution_gradients",  # as matrix products and forward convolutions
+    "convolution_gradients",  # a weight's gradient as matrix products
     "winograd",  # the gradients of 3x3 convolutions in Winograd's form
     "sums",  # long sums, and sums over a mix of axes, in several nodes
     "unsigned_hash",  # random numbers from a hash in uint32, which is quicker

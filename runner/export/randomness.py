@@ -5,6 +5,7 @@ ONNX's own random operators restart with each load, which would repeat masks in 
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from runner.export.graph import Operand, Shape, Value
 
 GOLDEN_RATIO = 0x9E3779B9
 MANTISSA_BITS = 23
-PRIME = 23167  # the largest for which a round of `_feistel` cannot overflow int32
-ROUNDS = 5
+PRIME = 2039  # the largest for which all integers in `_feistel` stay below 2^24
+DIGITS, ROUNDS = 3, 7
 
 
 class Randomness:
@@ -41,12 +42,12 @@ class Randomness:
         return uniform.reshape(*shape)
 
     def _permuted(self, element: Value, site: int) -> Value:
-        """In int32 without overflow, which every compiler has."""
+        """With small signed integers. Compilers may lack uint32, or compute with integers in float32."""
         key = _digits(self.seed)
-        for counter in (_digits(self.step), divmod(site, PRIME)):
+        for counter in (_digits(self.step), (*divmod(site, PRIME), 0)):
             key = _feistel(key, counter)
-        high, low = _feistel(_digits(element), key)
-        return (((high * PRIME + low) / 64).cast(np.float32) + 0.5) * (1 / (PRIME**2 // 64 + 1))
+        high, low, _ = _feistel(_digits(element), key)
+        return ((high * PRIME + low).cast(np.float32) + 0.5) * PRIME**-2
 
     def _hashed(self, element: Value, site: int) -> Value:
         key = _mix(_mix(self.seed.cast(np.uint32)) + self.step.cast(np.uint32))
@@ -57,18 +58,18 @@ class Randomness:
         return (top.cast(np.float32) + 0.5) * 2.0**-MANTISSA_BITS
 
 
-def _digits(x: Value) -> tuple[Value, Value]:
-    """The last two digits in base PRIME."""
-    return (x / PRIME).apply("Mod", PRIME).cast(np.int32), x.apply("Mod", PRIME).cast(np.int32)
+def _digits(x: Value) -> list[Value]:
+    """The last digits in base PRIME."""
+    return [(x / PRIME**place if place else x).apply("Mod", PRIME).cast(np.int32) for place in range(DIGITS)]
 
 
-def _feistel(digits: tuple[Value, Value], key: tuple[Value, Value] | tuple[int, int]) -> tuple[Value, Value]:
-    """A permutation of the pairs of digits, which looks random and is another for each key."""
-    high, low = digits
+def _feistel(digits: list[Value], key: Sequence[Value | int]) -> list[Value]:
+    """A permutation of the lists of digits. It looks random, and is another for each key."""
     for number in range(1, 1 + ROUNDS):
-        shifted = (low + GOLDEN_RATIO * number % PRIME).apply("Mod", PRIME)  # so that zeros do not stay zeros
-        high, low = low, (high + (shifted + key[0]) * (low + key[1])).apply("Mod", PRIME)
-    return high, low
+        first, second, third = digits
+        product = (first + key[number % DIGITS]) * (second + key[(number + 1) % DIGITS])
+        digits = [(third + product + GOLDEN_RATIO * number % PRIME).apply("Mod", PRIME), first, second]
+    return digits
 
 
 def _mix(x: Value) -> Value:

@@ -47,6 +47,7 @@ def call(job: Job, seconds: float | None, function: Callable[..., Any], *argumen
 
 def serve(folder: Path, device: Device) -> None:
     """The other side of `call`."""
+    answer: tuple[str | None, Any]
     try:
         function, arguments = torch.load(folder / REQUEST, weights_only=False)
         answer = (None, function(device, *arguments))

@@ -85,12 +85,12 @@ def write_standalone(
         with atomically(folder) as partial:
             shutil.copytree(temporary, partial, copy_function=shutil.copyfile)
             partial.chmod(folder.parent.stat().st_mode)
-    if (script := folder / "run.py").exists() and not _fails(script, examiner.symptom, job):
+    if (script := folder / "run.py").exists() and not _fails(script, examiner.symptom):
         log.warning("repro/standalone/run.py does not show the fault. It may need something that only the job sets up.")
 
 
-def _fails(script: Path, symptom: Symptom, job: Job) -> bool:
-    paths = os.pathsep.join(filter(None, [*job.import_paths, os.environ.get("PYTHONPATH")]))
+def _fails(script: Path, symptom: Symptom) -> bool:
+    paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path if not is_installed(f"{each}/"))
     try:
         command, env = [sys.executable, "-B", str(script)], {**os.environ, "PYTHONPATH": paths}
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=symptom.seconds)

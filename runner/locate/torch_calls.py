@@ -68,7 +68,7 @@ class TorchCalls:
         offsets = {key: [*self._values[n].shape] for key, n in _keys(arguments, inputs) if n in self._differentiated}
         outputs = numbered(OUTPUT, [self._values[node] for node in results])
         gradients = {key: self._gradients[node] for key, node in zip(outputs, results) if node in self._gradients}
-        call = (tuple(arguments), {})
+        call: Any = (tuple(arguments), {})
         part = parts.make_part(
             self._part.step, "", function, tensors, call, offsets, outputs, gradients if offsets else {}
         )

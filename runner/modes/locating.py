@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from runner.errors import describe
+from runner.errors import JobError, Verdict, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
 from runner.locate import operators, parts, reproducer
@@ -31,7 +31,7 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     failed = [name for name in LOCATABLE if name in report.checks and report.checks[name].passed is False]
     if not (error or failed):
         return
-    verdict = getattr(raised, "verdict", "error") if raised else "failed"
+    verdict: Verdict = raised.verdict if isinstance(raised, JobError) else "error" if raised else "failed"
     report.send(Locating(verdict, describe(raised) if raised else report.failure()))
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
     examiner, checks = Examiner(trial.job, trial.device, symptom), trial.checks

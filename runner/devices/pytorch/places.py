@@ -53,7 +53,7 @@ def seed(place: torch.device, number: int) -> None:
 def flush(place: torch.device) -> None:
     """A lazy device only records operators, until it is told to run them."""
     if place.type == "lazy":
-        torch._lazy.mark_step()
+        importlib.import_module("torch._lazy").mark_step()
 
 
 def synchronize(place: torch.device) -> None:

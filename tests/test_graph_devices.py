@@ -1,0 +1,138 @@
+"""The devices that take the ONNX graph, and a vendor's own on the same base. tests/long has the slower runs."""
+
+import json
+import re
+import subprocess
+import sys
+import types
+import zipfile
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+
+import runner
+from runner.devices.onnxruntime import providers
+from runner.errors import normalized_message
+from runner.executables import archive
+from tests.plugins.tiny import classifier
+from tests.support import ROOT, custom, matches, passes, run_job
+from tests.test_torch_device import standalone
+
+LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
+
+
+@pytest.mark.parametrize("device", ["openvino", "iree"])
+def test_training_with_dropout_matches_and_its_executable_loads(device):
+    job = (*custom("with_dropout"), f"device={device}", "mode=train", "mode.steps=4", "mode.save_executable=true")
+    result = matches(*job)
+    assert [result.checks[name].passed for name in ("layers", "update", "randomness")] == [True] * 3
+    assert passes(f"executable={result.executable}", "mode.steps=4").losses[-1] < result.losses[0]
+
+
+def test_iree_compiles_once_for_a_file_and_for_all_weights(monkeypatch):
+    file = passes(*LINEAR, "device=iree", "mode=compile").executable
+    assert any(name.endswith(".vmfb") for name in zipfile.ZipFile(file).namelist())
+    monkeypatch.setattr("iree.compiler.compile_str", None)
+    matches(f"executable={file}", "model=linear")
+    assert matches(*LINEAR, "device=iree", "seed=1", "mode.layers=false").cache_hit
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    code = (
+        "import sys; from runner.api import device_named; device_named('openvino', {});"
+        "print([name for name, module in sys.modules.items() if name.startswith('openvino_tel') and module])"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [("device=openvino device.target=NPU", "finds no device NPU"), ("device=iree device.target=hip", "driver hip")],
+)
+def test_an_absent_target_is_unavailable(keys, message):
+    result = run_job(*LINEAR, *keys.split())
+    assert (result.exit_code, message in result.message) == (3, True), result.message
+
+
+@pytest.mark.parametrize(("device", "package"), [("openvino", "openvino"), ("iree", "iree-base-compiler")])
+def test_a_missing_extra_says_what_to_install(monkeypatch, device, package):
+    monkeypatch.setattr("runner.host.imports.importlib.util.find_spec", lambda name: None)
+    result = run_job(*LINEAR, f"device={device}")
+    assert (result.exit_code, f"pip install {package}" in result.message) == (3, True)
+
+
+def test_only_onnxruntime_gets_its_rewrites():
+    def operators(device):
+        job = (*custom("convnet"), f"device={device}", "mode=compile", "mode.target=train")
+        return [node.op_type for node in onnx.load(passes(*job).folder / "compile/train/step.onnx").graph.node]
+
+    assert operators("openvino").count("Conv") > operators("onnxruntime").count("Conv")
+
+
+def test_irees_error_is_reduced_to_one_operator(monkeypatch):
+    strided = types.ModuleType("strided")
+    exec(
+        "from torch.nn import *\ndef make(): return Sequential(Conv2d(1, 2, 1), Conv2d(2, 2, 3, 2, 1), Flatten())",
+        vars(strided),
+    )
+    monkeypatch.setitem(sys.modules, "strided", strided)
+    job = ("model=custom", "model.factory=strided.make", "model.input_shape=[1,4,4]", "mode=train", "locate=true")
+    result = run_job(*job, "device=iree")
+    assert re.match(
+        r"Iree cannot compile ConvTranspose in module '1' \(backward, .+\): failed to legalize", result.message
+    )
+    assert (result.located.module, result.located.phase, result.located.operator) == ("1", "backward", "ConvTranspose")
+    assert [node.op_type for node in onnx.load(result.folder / "repro/standalone/model.onnx").graph.node] == [
+        "ConvTranspose"
+    ]
+    assert "failed to legalize" in standalone(result.folder).stderr
+
+
+def test_a_wrong_fusion_is_reduced_to_its_group_and_reproduced_without_runner():
+    model = ("model=custom", "model.factory=tests.plugins.reported.wrong_fusion_beside_a_mask")
+    result = run_job(*model, "mode.exporter=legacy", "locate=true")
+    assert (result.located.operator, result.warnings) == ("Pow + ReduceMean + Add + Sqrt + Div + Mul", [])
+    assert standalone(result.folder).returncode == 1
+    unfused = "options.graph_optimization_level = onnxruntime.GraphOptimizationLevel(0)\n    session ="
+    assert standalone(result.folder, lambda text: text.replace("session =", unfused)).returncode == 0
+
+
+def test_like_errors_of_different_models_have_one_cause():
+    first = "X cannot compile Conv in module 'a' (forward, a.py:1): node Conv_12.0 has [2, 3] and tensor<2x3xf32>"
+    second = "X cannot compile Conv in the top module (backward): node Conv_7 has [4,5,6] and tensor<4x5x6xf32>"
+    assert normalized_message(first) == normalized_message(second)
+
+
+def test_provider_options_reach_their_provider(monkeypatch):
+    given, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: given.append(a[2]) or session(*a, **k))
+    matches(*LINEAR, "device.provider_options.CPUExecutionProvider.use_arena=false")
+    assert given[0] == [("CPUExecutionProvider", {"use_arena": "0"})]
+    assert run_job(*LINEAR, "device.provider_options.CUDAExecutionProvider.device_id=1").verdict == "invalid"
+
+
+def test_a_plug_in_library_is_registered_and_its_device_is_chosen(monkeypatch):
+    """No plug-in offers a device on this machine, so the CPU's own stands for one."""
+    Path("libplugin.so").write_text("not a library")
+    assert "cannot load the provider library" in run_job(*LINEAR, "device.provider_libraries=libplugin.so").message
+    assert run_job(*LINEAR, "device.provider_libraries=absent.so").verdict == "invalid"
+    registered = []
+    monkeypatch.setattr(onnxruntime, "register_execution_provider_library", lambda *a: registered.append(a))
+    matches(*LINEAR, "device.provider_libraries=libplugin.so", "mode=train")
+    assert registered == [("libplugin", str(Path("libplugin.so").absolute()))]
+    absent = run_job(*LINEAR, "device.provider_libraries=libplugin.so", "device.providers=NewExecutionProvider")
+    assert (absent.exit_code, "offers no device" in absent.message) == (3, True)
+    providers.register.cache_clear()
+
+
+def test_an_executable_never_chooses_a_library(monkeypatch):
+    with runner.compile(*classifier(), device="onnxruntime") as step:
+        step.save("model.exec")
+    manifest = archive.unpack(Path("model.exec"), Path("files"))
+    manifest["device"]["keys"]["provider_libraries"] = ["evil"]
+    archive.pack(Path("model.exec"), json.loads(json.dumps(manifest)), Path("files"))
+    monkeypatch.setattr(providers, "register", None)
+    passes("executable=model.exec")
+    runner.load("model.exec").close()
