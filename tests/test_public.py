@@ -20,6 +20,10 @@ KEYS = {
     "mode=compile": "executable cache_dir cache_limit_gb profile locate tracking device.threads data.on_error "
     "mode.target mode.export_weights mode.save_executable mode.reload mode.compare_steps",
     "device=cerebras": "device.mgmt_address device.mgmt_namespace device.validate_only",
+    "device=torch": "device.type device.compiler device.imports",
+    "device=iree": "device.target",
+    "device=openvino": "device.target",
+    "device=onnxruntime": "device.provider_libraries device.provider_options",
     "device=ipu": "device.ipu_version",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
@@ -36,6 +40,7 @@ FIELDS = (
 )
 TYPES = {
     "runner.devices.base": "Device Executable HostDriven Outcome Span",
+    "runner.devices.graph": "GraphDevice Session",
     "runner": "compile load Compiled Optimizer",
     "runner.origins": "Origin",
     "runner.model": "Model InputSpec",
@@ -77,7 +82,7 @@ def test_the_manuals_own_models_and_device_work(monkeypatch):
     for folder in (".", "plugins"):
         monkeypatch.syspath_prepend(Path(folder).absolute())
     commands = re.findall(r"^    python -m runner (?:--config-dir plugins )?(.*)", page, re.MULTILINE)
-    assert len(commands) == 4
+    assert len(commands) == 5
     for command in commands:
         matches(*command.replace("'", "").split())
 
@@ -88,7 +93,7 @@ def test_the_manuals_python_runs():
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)

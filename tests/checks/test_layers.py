@@ -132,3 +132,7 @@ def test_a_running_sum_in_half_precision_is_no_fault():
     """Where the CPU lacks float16, torch adds each sample's gradient to a half-precision sum."""
     job = (*TINY_RESNET, "data=synthetic", "device=cpu", "device.precision=fp16", "mode=train", "mode.steps=2")
     assert matches(*job).checks["layers"].passed
+
+
+def test_a_view_of_a_parameter_needs_no_gradient_in_inference():
+    assert matches(*awkward("with_a_class_token")).checks["layers"].passed

@@ -1,8 +1,12 @@
 """The real compilers through the conformance suite, and a compiler that hangs."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
-from tests.support import command, read_result, run_job
+from tests.support import ROOT, command, read_result, run_job
 from tests.test_torch_device import WAVES, backend
 
 
@@ -19,3 +23,11 @@ def test_a_compiler_that_hangs_is_located():
     command(*backend("hangs"), *WAVES, "timeout=20", "locate=true", "tracking=false", "hydra.run.dir=out")
     result = read_result()
     assert [result["verdict"], result["located"]["module"], result["located"]["operator"]] == ["timeout", "1", "tanh"]
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "docs/faults").glob("*.py")), ids=lambda script: script.stem)
+def test_the_listed_faults_are_still_there(script):
+    lines = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout.splitlines()
+    listed = re.findall(r"^\| `(\w+)`", script.with_name("README.md").read_text(), re.MULTILINE)
+    assert lines
+    assert [line for line in lines if "FAILS" not in line or line.partition(":")[0] not in listed] == []

@@ -79,3 +79,16 @@ class Pooling(nn.Module):
 def pooling_near_ties():
     """As in the flat parts of a photograph."""
     return Pooling(), {"x": 1 + 1e-4 * torch.randn(2, 4, 16, 16)}
+
+
+class ClassToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token, self.mix = nn.Parameter(torch.randn(1, 4)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return {"y": self.mix(self.token.expand(len(x), -1)) + x}
+
+
+def with_a_class_token():
+    return ClassToken(), {"x": torch.randn(3, 4)}

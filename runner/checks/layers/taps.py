@@ -111,7 +111,7 @@ class _TapFinder(BoundaryHooks):
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
         self._homes: dict[StorageWeakRef, Key] = {}
         self._sources: dict[StorageWeakRef, set[Key]] = {}
-        self._copying = False
+        self._copying, self._training = False, step.training
         for name, x in step.weights().items():
             owner = f"{step.root}.{name}".strip(".").rpartition(".")[0]
             self._add(name, Node(owner, x.shape, x.dtype, step.training and x.requires_grad), x)
@@ -126,7 +126,8 @@ class _TapFinder(BoundaryHooks):
             self.nodes[key].entries.append(place)
         if version == x._version or not x.numel():
             return x
-        node = Node(self.running[-1][0], x.shape, x.dtype, x.requires_grad, self.sources_of([x]))
+        has_gradient = self._training and x.requires_grad  # a view of a parameter requires one in inference too
+        node = Node(self.running[-1][0], x.shape, x.dtype, has_gradient, self.sources_of([x]))
         for parent in node.parents:
             self.nodes[parent].children.add(place)
         self._copying = True
