@@ -109,6 +109,14 @@ def test_a_compiler_that_aborts_is_located():
     assert standalone("out").returncode == -6
 
 
+def test_a_worker_that_dies_while_it_locates_keeps_its_verdict():
+    command(*backend("fails_and_then_aborts"), *WAVES, "tracking=false", "hydra.run.dir=out", "locate=true")
+    result = read_result()
+    assert (result["verdict"], result["stage"], result["crash"]) == ("error", "compile", None)
+    assert result["message"].endswith("NotImplementedError: no kernel")
+    assert result["warnings"][-1].startswith("Locating stopped: the worker was killed by SIGABRT")
+
+
 @pytest.mark.parametrize("needed", [{5}, {0, 99}, {10, 11, 12, 40}])
 def test_delta_debugging_finds_exactly_the_items_that_fail_together(needed):
     assert minimized(list(range(100)), needed.issubset) == sorted(needed)

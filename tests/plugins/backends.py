@@ -60,3 +60,10 @@ class Wave(torch.nn.Module):
 def model():
     layers = torch.nn.Linear(4, 4), Wave(), torch.nn.Linear(4, 4), Wave()
     return torch.nn.Sequential(*layers)
+
+
+def fails_and_then_aborts(graph, inputs):
+    if os.environ.get("HAS_FAILED"):
+        os.abort()
+    os.environ["HAS_FAILED"] = "1"
+    raise NotImplementedError("no kernel")

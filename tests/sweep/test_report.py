@@ -111,3 +111,13 @@ def test_the_page_filters_and_sorts(page):
     assert shown("jobs") == ["resnet101", "resnet18", "resnet18"]
     page.get_by_role("button", name="step ms").click()
     assert shown("jobs") == ["resnet18", "resnet18", "resnet101"]
+
+
+def test_the_cause_that_blocks_the_most_models_comes_first():
+    one_model = [
+        broken("net", "out of registers", mode=mode, device=device) for mode in ("infer", "train") for device in "ab"
+    ]
+    assert commands.report([store_sweep("out", [*one_model, no_rule("vit", "a", 1), no_rule("swin", "b", 2)])]) == 0
+    text = Path("out/report.md").read_text()
+    assert text.index("aten.lgamma") < text.index("out of registers")
+    assert "blocks 2 of 3 models" in Path("out/report.html").read_text()

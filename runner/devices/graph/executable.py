@@ -51,6 +51,7 @@ class GraphExecutable(HostDriven):
         self._outputs = list(named(model.graph.output, OUTPUT))
         self._frozen = frozen_names(device, step, model)
         self._variable = [name for name in named(model.graph.input, STATE) if name not in self._frozen]
+        self._scalars = scalar_inputs(step, 0.0, 0, True)
         self._unsent = set(self._variable)  # sent only when a step runs, since compiling needs no device
         self._open()
 
@@ -58,7 +59,12 @@ class GraphExecutable(HostDriven):
         while self._unsent:
             name = self._unsent.pop()
             self._state[name] = self._session.to_device(self._state[name])
-        scalars = scalar_inputs(self.step, rate, self.step_number, randomness)
+        scalars = self._scalars
+        scalars["learning_rate"][()], scalars["step"][()], scalars["randomness"][()] = (
+            rate,
+            self.step_number,
+            randomness,
+        )
         if self.step.micro_batches == 1:
             return self._run_graph(batch, scalars)
         outputs = [
@@ -68,11 +74,18 @@ class GraphExecutable(HostDriven):
         return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
 
     def _run_graph(self, batch: Tensors, scalars: dict[str, Array]) -> Tensors:
-        inputs = {BATCH + key: x.contiguous().numpy() for key, x in batch.items()}
-        results = self._session.run(inputs | scalars | {STATE + name: self._state[name] for name in self._variable})
-        self._state.update({name: results[NEXT + name] for name in self._changing})
-        arrays = {key: self._session.to_host(results[OUTPUT + key]) for key in self._outputs}
-        return {key: torch.from_numpy(x if x.flags.writeable else x.copy()) for key, x in arrays.items()}
+        inputs, state, outputs = dict(scalars), self._state, {}
+        for key, x in batch.items():
+            inputs[BATCH + key] = x.contiguous().numpy()
+        for name in self._variable:
+            inputs[STATE + name] = state[name]
+        results = self._session.run(inputs)
+        for name in self._changing:
+            state[name] = results[NEXT + name]
+        for key in self._outputs:
+            array = self._session.to_host(results[OUTPUT + key])
+            outputs[key] = torch.from_numpy(array if array.flags.writeable else array.copy())
+        return outputs
 
     def read_state(self) -> State:
         tensors = {name: torch.tensor(self._on_host(name)) for name in self._state if not name.endswith(f":{SUM}")}

@@ -34,6 +34,7 @@ class BoundSession(Session):
         changing = {name: STATE + name.removeprefix(NEXT) for name in outputs if name.startswith(NEXT)}
         self._changing = {name: state for name, state in changing.items() if state in self._state}
         self._outputs = {name: zeros(info) for name, info in outputs.items() if name not in self._changing}
+        self._copies_outputs = sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY
         self._next = {name: self.to_device(zeros(outputs[name])) for name in self._changing}
         self._bindings: list[onnxruntime.IOBinding | None] = [None, None]  # of this step and the following one
         if not self._on_cpu:
@@ -53,9 +54,10 @@ class BoundSession(Session):
         self._session.run_with_iobinding(binding, _releasing_memory() if releases else None)
 
         results, self._bindings = self._next, [self._bindings[1], binding]
-        self._next = {name: self._state[state] for name, state in self._changing.items()}
-        self._state.update({state: results[name] for name, state in self._changing.items()})
-        if sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY:
+        self._next = {}
+        for name, state in self._changing.items():
+            self._next[name], self._state[state] = self._state[state], results[name]
+        if self._copies_outputs:
             return results | {name: array.copy() for name, array in self._outputs.items()}
         filled, self._outputs = self._outputs, {name: np.empty_like(array) for name, array in self._outputs.items()}
         self._bindings = [None, None]
