@@ -76,7 +76,14 @@ class Rounding(TorchDispatchMode):
                 operands[position] = self._in_blocks(x, axes[position]) if position in axes else self.round(x)
         if func is torch.ops.aten.convolution_backward.default and self._format.is_narrow and self._rerun % 4 == 3:
             return self._sample_by_sample(func, *operands)
+        if func is torch.ops.aten._softmax_backward_data.default and self._format.is_narrow and self._rerun % 4 == 2:
+            return self._softmax_backward_in_steps(*operands[:3])
         return func(*operands, **(kwargs or {}))
+
+    def _softmax_backward_in_steps(self, gradient: Tensor, y: Tensor, axis: int) -> Tensor:
+        """A graph has no such operator, so a compiler rounds each row's sum. That error is the same along the row."""
+        products = self.round(gradient * y)
+        return products - self.round(y * self.round(products.sum(axis, keepdim=True)))
 
     def _sample_by_sample(self, backward: Any, gradient: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
         """A device may keep a weight's running sum in its own format, as torch does for float16 on the CPU."""

@@ -1,5 +1,6 @@
 """Intel's OpenVINO, which reads the step's ONNX graph."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ from runner.devices.graph.executable import named, zeros
 from runner.errors import DeviceUnavailable
 from runner.host.imports import block_openvino_telemetry, import_sdk
 from runner.protocol.job import DeviceSettings
+
+log = logging.getLogger(__name__)
 
 PRECISIONS = {"fp32": "f32", "bf16": "bf16"}
 SCRIPT = """
@@ -48,7 +51,9 @@ class OpenVino(GraphDevice):
             found = ", ".join(self._core.available_devices)
             raise DeviceUnavailable(f"OpenVINO finds no device {self._target}. It has {found}") from None
         if self.arithmetic == "bf16" and "BF16" not in capabilities and not settings.offline:
-            raise DeviceUnavailable(f"this {self._target} has no bfloat16, so OpenVINO would use float32")
+            if not self._emulates_bfloat16():
+                raise DeviceUnavailable(f"this {self._target} has no bfloat16, so OpenVINO would use float32")
+            log.warning("This CPU has no bfloat16 instructions. OpenVINO emulates them, so its timings mean little.")
 
     def open_graph(self, path: Path) -> Session:
         graph, model = onnx.load(path, load_external_data=False).graph, self._core.read_model(path)
@@ -70,6 +75,14 @@ class OpenVino(GraphDevice):
 
     def details(self) -> dict[str, Any]:
         return super().details() | {"accelerator": self._name}
+
+    def _emulates_bfloat16(self) -> bool:
+        """It does on CPUs with AVX-512. Only a compiled model tells which format it has chosen."""
+        if self._target != "CPU":
+            return False
+        x = self._openvino.opset13.parameter([1], self._openvino.Type.f32)
+        compiled = self._core.compile_model(self._openvino.Model([x], [x]), "CPU", self._config({}))
+        return bool(compiled.get_property("INFERENCE_PRECISION_HINT") == self._openvino.Type.bf16)
 
     def _config(self, options: dict[str, Any]) -> dict[str, Any]:
         # By default OpenVINO picks the narrowest format that the hardware has.
