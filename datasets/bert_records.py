@@ -13,7 +13,7 @@ from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput
 from runner.step import Tensors
 from runner.storage.files import matching
-from runner.tasks.masked_lm import as_example, feature_lengths, text_spec, with_mask_weights
+from runner.tasks.bert_pretraining import as_example, feature_lengths, text_spec, with_mask_weights
 
 from . import tfrecord
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,17 +10,15 @@ from PIL import Image
 from timm.data import create_transform
 
 from runner.data import DataRequest, Dataset
-from runner.errors import InvalidInput, listing
+from runner.errors import InvalidInput
 from runner.step import Tensors
-from runner.storage.files import walk
 from runner.storage.images import read_rgb
 
-log = logging.getLogger(__name__)
+from .folders import class_folders, find_files, split_folder
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Pillow may be unable to read these. Ignoring them silently would change an accuracy.
 SUFFIXES |= {".dng", ".heic", ".heif", ".jp2", ".jxl"}
-HELD_OUT = ("val", "validation", "valid", "test")
 
 
 class Images(Dataset):
@@ -34,17 +31,12 @@ class Images(Dataset):
         unnamed = {"input_size": shape, "mean": (0.5,), "std": (0.5,)} if self._grey else {"input_size": shape}
         self._transform = create_transform(**request.inputs.preprocessing or unnamed)
 
-        root = _split(Path(path), request.training)
+        root = split_folder(Path(path), request.training, SUFFIXES)
         self.description = str(root)
-        self.files = [root] if root.is_file() else _find_images(root)
+        self.files = [root] if root.is_file() else find_files(root, SUFFIXES)
         if not self.files:
             raise InvalidInput(f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))})")
-        folders = [file.relative_to(root).parts[:-1][:1] for file in self.files]
-        if all(folders):
-            self.classes = sorted({name for (name,) in folders})
-        elif any(folders):
-            loose = listing(file.name for file, folder in zip(self.files, folders) if not folder)
-            log.warning(f"The folders in {root} are not taken for classes, because images lie beside them: {loose}.")
+        self.classes = class_folders(root, self.files)
         if request.skip_damaged:  # all are decoded now, since the batches and their order must be known beforehand
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 faults = list(pool.map(_fault, self.files))
@@ -77,29 +69,3 @@ def _fault(file: Path) -> str | None:
     except InvalidInput as error:
         return str(error)
     return None
-
-
-def _split(root: Path, training: bool) -> Path:
-    folders = {each.name for each in root.glob("*") if each.is_dir() and _visible(each.name)}
-    held_out = [root / name for name in HELD_OUT if name in folders]
-    if "train" not in folders:
-        has_images = any(each.suffix.lower() in SUFFIXES for each in root.iterdir()) if held_out else False
-        return held_out[0] if held_out and len(held_out) == len(folders) and not has_images else root
-    if not held_out and len(folders) > 1:
-        return root  # `train` is one of the classes
-    return held_out[0] if held_out and not training else root / "train"
-
-
-def _find_images(root: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise InvalidInput(f"cannot list the images in {error.filename}: {error.strerror}")
-
-    files = []
-    for folder, subfolders, names in walk(root, on_error=refuse):
-        subfolders[:] = filter(_visible, subfolders)
-        files += [folder / name for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
-    return sorted(files)
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))

@@ -1,33 +1,26 @@
-"""A few photographs that come with the package. photos/CREDITS.md names their makers."""
+"""A few examples that come with the package: photographs, or sentences for a model that takes text."""
 
 from __future__ import annotations
 
-from pathlib import Path
-
-import numpy as np
-from PIL import Image
+from typing import Any
 
 from runner.data import DataRequest
+from runner.host.imports import resolve
+from runner.tasks import task_of
 
-from .images import Images
-
-PHOTOS = Path(__file__).parent / "photos"
+from .text import Passage, Tokenized
 
 
-class Samples(Images):
+class Samples(Tokenized):
+    """For a model that takes no text this gives SamplePhotos, which needs timm."""
+
     repeat_batch = True
 
-    def __init__(self, request: DataRequest) -> None:
-        super().__init__(request, str(PHOTOS))
-        self.description = "the sample photographs"
-        self._photos = len(self.files)
-        if request.training:  # a batch of repeated images would hide faults in indexing it
-            self.files = [self.files[index % self._photos] for index in range(max(self._photos, request.batch_size))]
+    def __new__(cls, request: DataRequest | None = None) -> Any:
+        if request and not request.inputs.tokens:
+            return resolve(f"{__package__}.sample_photos.SamplePhotos")(request)
+        return super().__new__(cls)
 
-    def image(self, index: int) -> Image.Image:
-        """An index beyond the photographs gives a seeded crop of one."""
-        photo = super().image(index)
-        if index < self._photos:
-            return photo
-        left, top, right, bottom = np.random.RandomState(index).uniform(0, 0.3, 4) * (photo.size * 2)
-        return photo.crop((left, top, photo.width - right, photo.height - bottom))
+    def __init__(self, request: DataRequest) -> None:
+        task: Any = task_of(request.inputs)
+        super().__init__(request, [Passage(text) for text in task.sample_texts], "the sample sentences")

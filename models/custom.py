@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -13,8 +13,14 @@ from runner.model import InputSpec, Model
 
 
 class Custom(Model):
-    def __init__(self, factory: str, input_shape: Sequence[int], num_classes: int | None = None) -> None:
-        self._name, self._factory = factory, resolve(factory)
+    def __init__(
+        self,
+        factory: str,
+        input_shape: Sequence[int],
+        num_classes: int | None = None,
+        args: dict[str, Any] | None = None,
+    ) -> None:
+        self._name, self._factory, self._args = factory, resolve(factory), args or {}
         if not callable(self._factory):
             raise InvalidInput(f"model.factory={factory} is not a function")
         self.num_classes = num_classes
@@ -28,15 +34,43 @@ class Custom(Model):
     def _call(self, num_classes: int | None) -> tuple[nn.Module, dict[str, Tensor] | None]:
         sized = num_classes is not None and "num_classes" in inspect.signature(self._factory).parameters
         try:
-            made: Any = self._factory(num_classes=num_classes) if sized else self._factory()
+            made: Any = self._factory(**{**self._args, **({"num_classes": num_classes} if sized else {})})
         except Exception as error:
             raise InvalidInput(f"{self._name}() raised {describe(error)}") from error
         if isinstance(made, nn.Module):
             return made, None
         if isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], nn.Module) and _is_batch(made[1]):
+            made[0].register_forward_hook(_name_outputs)
             return made[0], {key: tensor.detach() for key, tensor in made[1].items()}
         wanted = "an nn.Module, or a pair of one and a dict of tensors"
         raise InvalidInput(f"{self._name}() must return {wanted}, not {type(made).__name__}")
+
+
+def _name_outputs(module: nn.Module, arguments: Any, returned: Any) -> Any:
+    """Nested tensors get their path as a name. In a tuple, or alone, a first tensor with one number is the loss."""
+    named = dict(_tensors_in(returned, ""))
+    first = next(iter(named), None)
+    if first in ("", "0") and named[first].ndim == 0:
+        named["loss"] = named.pop(first)
+    is_unnamed = isinstance(returned, (Tensor, list, tuple)) and not hasattr(returned, "_fields")
+    return {
+        f"output.{key}".rstrip(".") if is_unnamed and key != "loss" else key: x for key, x in named.items()
+    } or returned
+
+
+def _tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    """Anything else, such as None or a cache object, is left out."""
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, (list, tuple)):
+        items = zip(getattr(value, "_fields", range(len(value))), value)
+    elif hasattr(value, "__dataclass_fields__"):
+        items = vars(value).items()
+    for key, item in items:
+        yield from _tensors_in(item, f"{path}.{key}" if path else str(key))
 
 
 def _is_batch(batch: object) -> bool:

@@ -26,6 +26,21 @@ class TextSpec:
 
 
 @dataclass(frozen=True)
+class TokenSpec:
+    """The input of a transformers model that reads or writes text."""
+
+    model_type: str
+    sequence_length: int
+    vocabulary_size: int
+    source: str | None = None  # the hub id or folder of its tokenizer. Without one, each byte of a text is a token
+    pad_id: int | None = None
+    start_id: int | None = None  # the first token of a decoder
+    end_ids: list[int] = field(default_factory=list)  # those that end a generated text
+    new_tokens: int = 0  # to generate
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
 class InputSpec:
     """All that a dataset knows of the model."""
 
@@ -34,10 +49,12 @@ class InputSpec:
     batch: Tensors | None = None  # of a model that is no classifier, in place of the above
     text: TextSpec | None = None  # likewise
     task: str | None = None  # a name in runner/tasks; by default it follows from the fields above
+    tokens: TokenSpec | None = None  # needs `task`
 
     @property
     def task_name(self) -> str:
-        return self.task or ("masked_lm" if self.text else "classification" if self.batch is None else "generic")
+        by_fields = "bert_pretraining" if self.text else "classification" if self.batch is None else "generic"
+        return self.task or by_fields
 
     @property
     def of_classifier(self) -> bool:
@@ -49,6 +66,7 @@ class Model(ABC):
 
     inputs: InputSpec
     num_classes: int | None = None  # of the head as it comes
+    class_names: list[str] | None = None  # of that head, if known. Training on other classes replaces them
     pretrained_source: str | None = None  # where pretrained weights come from, if there are any
     initial_source: str = "random"  # and where the weights come from otherwise
     recomputes = False  # it repeats parts of the forward pass in the backward pass

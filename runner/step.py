@@ -91,7 +91,9 @@ class Step:
 
     def copy(self) -> Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
-        module = copy.deepcopy(self.module)
+        # torch's older weight_norm leaves a computed tensor in an attribute, which deepcopy refuses.
+        attributes = (x for each in self.module.modules() for x in vars(each).values() if isinstance(x, Tensor))
+        module = copy.deepcopy(self.module, {id(x): x.detach().clone() for x in attributes if x.grad_fn})
         module.train(self.training)
         for encoder in module.modules():
             # Eager inference would drop the padding and return zeros there, which no program of static shapes does.

@@ -7,3 +7,6 @@ model:
   factory: ???
   input_shape: [3, 224, 224]
   num_classes: null
+
+  _types_:
+    args: dict

@@ -2,3 +2,6 @@ _target_: runner.models.timm_zoo.Timm
 name: ???
 pretrained: true
 num_classes: null
+
+_types_:
+  args: dict

@@ -20,6 +20,7 @@ from runner.checks.reference import Reference
 from runner.data import BatchSource
 from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
+from runner.devices.casting import widened, widened_batch
 from runner.devices.profiling import Profile
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.executables import model_exec
@@ -46,7 +47,8 @@ class Compiled:
 
     def __call__(self, batch: Mapping[str, Tensor] | None = None, /, **tensors: Tensor) -> Tensors:
         """Takes tensors of the sample's names and shapes, as a mapping or as keywords."""
-        source = BatchSource.repeating(_on_host({**(batch or {}), **tensors}))
+        lacking = set(self._device.lacks_dtypes) - {x.dtype for x in self._step.sample.values()}
+        source = BatchSource.repeating(widened_batch(_on_host({**(batch or {}), **tensors}), lacking))
         with self._own.applied():
             *_, outcome = self._live().run(source, self._step.device_iterations)
         return outcome.outputs
@@ -104,8 +106,9 @@ def compile(  # noqa: A001
     step = Step(module, snapshot(_on_host(sample)), spec, Schedule(spec.lr if spec else 0.0)).copy()
     step.module.cpu()
     with (own := TorchSettings()).applied():
-        reference = Reference(step)
         plugin, found = device_named(device, device_keys, profile=profile)
+        widened(step.module, found.lacks_dtypes)
+        reference = Reference(step := dataclasses.replace(step, sample=widened_batch(step.sample, found.lacks_dtypes)))
         features.require(found, device, features.needed_by(step))
         facts = model_exec.device_facts(plugin, found)
         randomness = Randomness(reference.is_random, reference.stays_random)

@@ -10,7 +10,7 @@ from runner.checks.isolated import OUTSIDE
 from runner.checks.judging import Comparison, Finding
 from runner.protocol.events import Reporter, Update
 from runner.protocol.result import COMPARISONS, TENSORS
-from runner.step import Tensors
+from runner.step import Step, Tensors
 from runner.storage.files import csv_writer, spreadsheet_cell
 
 COLUMNS = (
@@ -23,6 +23,7 @@ COLUMNS = (
 class CheckLog:
     def __init__(self, report: Reporter, folder: Path) -> None:
         self.failed_batch: Tensors | None = None  # the first on which inference differed from the reference
+        self.failed_step: Step | None = None  # in a job with several
         self._report, self._folder = report, folder
         self._comparisons: dict[str, Sequence[Comparison]] = {}
 

@@ -53,7 +53,7 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
         code = {"model._target_", *["model.factory"] * (chosen != "custom")}
         is_another = chosen != manifest.model.choice
         typed |= {key for key in settings if key in code or (is_another and key.startswith("model."))}
-    unsafe = tuple(f"device.{name}" for name in keys_that_load_code(config.device))
+    unsafe = tuple(f"{group}.{name}" for group in ("device", "model") for name in keys_that_load_code(config[group]))
     for key, stored in settings.items():
         if key.startswith(unsafe):
             continue

@@ -130,6 +130,12 @@ class Config(RunPolicy):
         return self
 
     @model_validator(mode="after")
+    def _generation_has_no_executable(self) -> Self:
+        if self.mode.name == "generate" and (self.mode.save_executable or self.mode.reload):
+            raise ValueError("mode=generate has two programs, and an executable holds only one")
+        return self
+
+    @model_validator(mode="after")
     def _device_iterations_are_whole(self) -> Self:
         if not self.mode.trains or (at_once := self.mode.device_iterations) == 1:
             return self

@@ -8,7 +8,9 @@ from abc import ABC, abstractmethod
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator, Literal, Sequence
+from typing import Any, Collection, Iterator, Literal, Sequence
+
+import torch
 
 from runner.data import BatchSource
 from runner.errors import InvalidInput
@@ -71,6 +73,10 @@ class Executable(ABC):
     def write_state(self, state: State) -> None:
         """Between runs: set the step number and the tensors that `state` holds. The others keep their values."""
 
+    def read_weights(self, names: Collection[str]) -> Tensors:
+        """A part of `read_state().weights`. A device can override this to avoid copying the rest."""
+        return {name: x for name, x in self.read_state().weights.items() if name in names}
+
     def save(self, folder: Path, *, alone: bool) -> None:
         """Write what `Device.load` needs, except the state. `alone`: it may be loaded without the model's code."""
         raise NotImplementedError
@@ -128,6 +134,7 @@ class Device(ABC):
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
+    lacks_dtypes: Collection[torch.dtype] = ()  # a model's weights and batch of these types are cast to float32
     replica_class: str | None = None  # if each replica is a process of its own: the class that runs there
     run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load
 

@@ -55,6 +55,7 @@ class ModelFacts:
     labels: list[str] | None = None
     weights_source: str | None = None
     task: str | None = None  # InputSpec.task
+    tokens: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         _require_plain_names(self.keys)
@@ -96,9 +97,9 @@ class Manifest:
             return cls(**fields)
 
 
-def keys_that_load_code(device_config: Mapping[str, Any]) -> list[str]:
-    """A manifest's values for these are ignored. The device's YAML file declares them."""
-    declared = device_config.get("_types_", {})
+def keys_that_load_code(plugin_config: Mapping[str, Any]) -> list[str]:
+    """A manifest's values for these are ignored. The plug-in's YAML file declares them."""
+    declared = plugin_config.get("_types_", {})
     return [name for name, kind in declared.items() if not isinstance(kind, str) and kind.get("loads_code")]
 
 

@@ -26,39 +26,43 @@ class Programs:
         self._job, self._device, self._report, self._file = job, device, report, file
         caches = not file and "executables" in device.features
         self._cache = Cache(Path(job.cache_dir), job.cache_limit_gb) if job.cache_dir and caches else None
-        self._main_step: Step | None = None
-        self._main_key: str | None = None
+        self.main_step: Step | None = None  # the one that was compiled last
+        self._keys: dict[int, str] = {}  # by the id of a main step
+        self._fallbacks: list[str] = []
+        self._seconds, self._all_cached = 0.0, True
 
-    def main(self, step: Step) -> Executable:
-        """The program of the job's own step. Its time and its fallbacks are reported."""
-        self._main_step, started = step, time.perf_counter()
+    def main(self, step: Step, name: str | None = None) -> Executable:
+        """The program of a step that the job is about. The time and the fallbacks of all these are reported."""
+        self.main_step, started = step, time.perf_counter()
         try:
-            executable, cache_hit = self._obtain(step, "train" if step.training else "infer")
+            executable, cache_hit = self._obtain(step, name or ("train" if step.training else "infer"))
         except Exception as error:
             self.compile_error = error if getattr(error, "verdict", "error") == "error" else None
             raise
         evidence: Evidence = "lowered" if self._device.only_lowers else "compiled"
-        seconds = time.perf_counter() - started
-        self._report.send(Update(evidence=evidence, cache_hit=cache_hit, metrics={"compile_s": seconds}))
-        self._report_fallbacks(executable.fallbacks)
+        self._seconds, self._all_cached = self._seconds + time.perf_counter() - started, self._all_cached and cache_hit
+        self._fallbacks += [each for each in executable.fallbacks if each not in self._fallbacks]
+        self._report.send(Update(evidence=evidence, cache_hit=self._all_cached, metrics={"compile_s": self._seconds}))
+        self._report_fallbacks(self._fallbacks)
         return executable
 
-    def further(self, step: Step, name: str, recipe: str | None = None) -> Executable:
-        """Another program. `recipe` says how its operators differ from the main one's, which makes its key cheap."""
-        derivation = None if recipe is None or not self._main_key else f"{self._main_key} {name} {recipe}"
+    def further(self, step: Step, name: str, recipe: str | None = None, main: Step | None = None) -> Executable:
+        """Another program. `recipe` says how its operators differ from those of `main`, which makes its key cheap."""
+        derivation = f"{self._keys[id(main)]} {name} {recipe}" if id(main) in self._keys else None
         return self._obtain(step, name, derivation)[0]
 
     def _obtain(self, step: Step, name: str, derivation: str | None = None) -> tuple[Executable, bool]:
         """Also says whether it came from the cache."""
         (folder := Path(self._job.folder, "compile", name)).mkdir(parents=True)
-        if self._file and step is self._main_step:
+        if self._file and step is self.main_step:
             self._report.stage("compile", f"Loading {self._file.path.name}")
             return self._file.load(self._device, step.copy(), folder), False
         self._report.stage("compile", f"Compiling the {name} step")
         if not self._cache:
             return self._device.compile(step.copy(), folder), False
         key = cache_key(step, self._device, self.facts, self._job.model, derivation)
-        self._main_key = key if step is self._main_step else self._main_key
+        if step is self.main_step:
+            self._keys[id(step)] = key
         if executable := self._cache.load(key, self._device, step, folder):
             return executable, True
         executable = self._device.compile(step.copy(), folder)

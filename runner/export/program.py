@@ -85,7 +85,13 @@ class Program:
         return outputs | {NEXT + name: value for name, value in changed.items()}
 
     def _declare(self, name: str, like: torch.Tensor) -> Value:
+        like = torch.view_as_real(like.detach().resolve_conj()) if like.is_complex() else like
         return self.graph.input(name, like.shape, numpy_dtype(like.dtype))
+
+
+def as_array(x: torch.Tensor) -> Array:
+    """As the graph takes it. A complex tensor gets a last axis with its real and imaginary parts."""
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).numpy()
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

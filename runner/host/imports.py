@@ -77,3 +77,9 @@ def import_sdk(name: str, set_up: str) -> Any:
         raise DeviceAbsent(f"{sys.executable} has no {name}; {set_up}")
     with raising(DeviceUnavailable, f"{name} does not import", advice=f"It needs the versions that it pins; {set_up}"):
         return importlib.import_module(name)
+
+
+def import_transformers() -> Any:
+    with raising(DeviceUnavailable, f"{sys.executable} cannot import transformers", advice="pip install transformers"):
+        with gc_tuning.uncollected():
+            return importlib.import_module("transformers")

@@ -34,7 +34,7 @@ class Checker:
     """Checks compare single steps without randomness, and then restore the state. If the job's own program cannot
     do that, `program` is a second one, and `notes` says so."""
 
-    def __init__(self, trial: Trial, executable: Executable) -> None:
+    def __init__(self, trial: Trial, executable: Executable, probe: str = "probe") -> None:
         self._trial, self._executable = trial, executable
         work, device = trial.work, trial.device
         self.rules = Rules(format_of(work.step, device.arithmetic), trial.job.mode.tolerance)
@@ -60,7 +60,7 @@ class Checker:
         if is_hidden and not self._reasons:
             self._reasons.append("because the device cannot reset its optimizer")
         self.notes = [f"checked on a second program, {' and '.join(self._reasons)}"] if self._reasons else []
-        self.program = self.new_program("probe")
+        self.program = self.new_program(probe)
         self._step = self._step if trial.job.mode.compare_steps else work.step  # frees a copy of the weights
 
     def new_program(self, name: str) -> Executable:
@@ -84,11 +84,15 @@ class Checker:
 
     def check_isolated(self) -> None:
         """Run the mode's checks that compile a program of their own."""
+        for name, finding in self.isolated_findings():
+            self._trial.checks.record(name, finding)
+
+    def isolated_findings(self) -> Iterator[tuple[str, Finding]]:
         trial = self._trial
         why_not = IS_REFERENCE if trial.device.is_reference else FROM_A_FILE if trial.job.executable else None
         for name in (name for name, modes in ISOLATED_CHECKS.items() if trial.job.mode.name in modes):
             reason = why_not or (f"mode.{name}=false" if getattr(trial.job.mode, name, None) is False else None)
-            trial.checks.record(name, Finding.not_run(reason) if reason else self._attempt(name))
+            yield name, Finding.not_run(reason) if reason else self._attempt(name)
 
     def _attempt(self, name: str) -> Finding:
         """If the check's program does not compile or run, the job's step is not at fault, and the job goes on."""
@@ -97,7 +101,7 @@ class Checker:
         @contextmanager
         def compiled(step: Step, program: str, recipe: str) -> Iterator[Executable]:
             try:
-                with closing(trial.programs.further(step, program, recipe)) as own:
+                with closing(trial.programs.further(step, program, recipe, work.step)) as own:
                     fallbacks.update(set(own.fallbacks) - set(self._executable.fallbacks))
                     trial.report.stage("check", f"Running the check {name}")
                     yield own

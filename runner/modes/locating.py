@@ -35,9 +35,9 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     report.send(Locating(verdict, describe(raised) if raised else report.failure()))
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
     examiner, checks = Examiner(trial.job, trial.device, symptom), trial.checks
-    locate_fault(
-        trial.job, trial.work, trial.programs.facts, examiner, report, checks.failed_batch, checks.wrong_modules()
-    )
+    step = (trial.programs.main_step if error else checks.failed_step) or trial.work.step
+    work = dataclasses.replace(trial.work, step=step)
+    locate_fault(trial.job, work, trial.programs.facts, examiner, report, checks.failed_batch, checks.wrong_modules())
 
 
 def locate_fault(

@@ -27,7 +27,7 @@ class Trial:
     def folder(self) -> Path:
         return Path(self.job.folder)
 
-    def compile_step(self) -> Executable:
+    def compile_step(self, name: str | None = None) -> Executable:
         """Refuses the job first, if it needs a feature that the device lacks."""
         job, mode, step = self.job, self.job.mode, self.work.step
         compiles_a_file = mode.name == "compile" and not self.device.compiles_elsewhere
@@ -39,4 +39,4 @@ class Trial:
         }
         wanted = [*features.needed_by(step), *(feature for feature, needed in needs.items() if needed)]
         features.require(self.device, job.device.name, wanted)
-        return self.programs.main(step)
+        return self.programs.main(step, name)

@@ -46,7 +46,7 @@ class SourceLoaded(Event):
 
 @dataclass
 class Names(Event):
-    """A device's features, or timm's models."""
+    """A device's features, or the models that a wildcard can match."""
 
     names: list[str]
 
@@ -81,6 +81,7 @@ class Update(Event):
     executable: str | None = None
     located: Located | None = None
     predictions: list[dict[str, Any]] | None = None
+    generated: list[dict[str, Any]] | None = None
     profile: list[dict[str, Any]] | None = None
     checks: dict[str, Check] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)

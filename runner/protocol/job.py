@@ -64,7 +64,7 @@ class Fp8:
 class Mode:
     """All modes share these keys, so that a sweep can cross modes. The metadata holds their ranges."""
 
-    name: Literal["infer", "train", "compile", "check", "conformance"]
+    name: Literal["infer", "train", "generate", "compile", "check", "conformance"]
     exporter: Exporter = "fx2onnx"
     target: Target = "infer"  # of `compile`
     export_weights: bool = True

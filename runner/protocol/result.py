@@ -15,7 +15,7 @@ FORMAT = 1
 TENSORS = "tensors.csv"
 # The checks that compile a program of their own, with the modes that run them. Each is the function `check` in the
 # module of its name under runner/checks.
-ISOLATED_CHECKS = {"layers": ("infer", "train"), "update": ("train",), "randomness": ("train",)}
+ISOLATED_CHECKS = {"layers": ("infer", "train", "generate"), "update": ("train",), "randomness": ("train",)}
 COMPARISONS = ("parity", *ISOLATED_CHECKS)  # if one of these fails, the evidence is not `matched`
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 
@@ -140,6 +140,7 @@ class Result:
     metrics: dict[str, float] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
     predictions: list[dict[str, Any]] = field(default_factory=list)
+    generated: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     crash: Crash | None = None
     located: Located | None = None

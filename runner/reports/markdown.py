@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from runner.protocol.result import Check, Result
 from runner.reports import wording
@@ -14,13 +13,15 @@ def summary(result: Result) -> str:
     """In lists, because MLflow shows a table's cells without space between them."""
     checks = [_check_line(name, check) for name, check in result.checks.items()]
     guesses = [
-        f"{Path(prediction['input']).name}: {', '.join(map(wording.guess, prediction['top5']))}"
+        f"{wording.input_name(prediction)}: {', '.join(map(wording.guess, prediction['top5']))}"
         for prediction in result.predictions[:INPUTS_SHOWN]
     ]
     verdict = f"**{text(wording.verdict_line(result))}**"
     located = bullets("Located:", [result.located.message] if result.located else [])
     sensitivity = [text(line)] if (line := wording.sensitivity(result)) else []
-    return "\n\n".join([verdict, *sensitivity, *located, *bullets("Checks:", checks), *bullets("Top-5:", guesses)])
+    texts = [f"{each['prompt']!r}: {each['text']!r}" for each in result.generated[:INPUTS_SHOWN]]
+    lists = [*bullets("Checks:", checks), *bullets("Top-5:", guesses), *bullets("Generated:", texts)]
+    return "\n\n".join([verdict, *sensitivity, *located, *lists])
 
 
 def _check_line(name: str, check: Check) -> str:

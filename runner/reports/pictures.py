@@ -3,6 +3,7 @@
 import functools
 import importlib.resources
 import math
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ def draw(result: Result, folder: Path) -> None:
     if result.losses:
         _draw_curves(result, {"": result.losses}, folder / "loss.png")
     for number, prediction in enumerate(result.predictions[:INPUTS_DRAWN]):
-        if Path(prediction["input"]).is_file():
+        if os.path.isfile(prediction["input"]):  # noqa: PTH113  (pathlib raises on a long text)
             _top5(result, prediction).save(folder / f"top5_{number}.png", compress_level=1)
 
 

@@ -15,7 +15,7 @@ from runner.reports import wording
 from runner.storage.results import RESULT
 from runner.storage.secrets import SECRETS
 
-INPUTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 10, 8
+INPUTS_SHOWN, TEXTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 4, 10, 8
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 
 
@@ -35,6 +35,8 @@ def summarize(result: Result, folder: Path) -> None:
     out = console()
     if result.predictions:
         out.print(_predictions(result), "")
+    if result.generated:
+        out.print(_generated(result), "")
     if result.profile:
         out.print(_profile(result), "")
     if result.checks:
@@ -86,7 +88,14 @@ def _predictions(result: Result) -> Table:
     rows = table("input", f"top-5 on {result.device.executed_on}", "eager PyTorch")
     for prediction in result.predictions[:INPUTS_SHOWN]:
         for rank, guesses in enumerate(wording.ranks(prediction)):
-            rows.add_row("" if rank else Path(prediction["input"]).name, *guesses)
+            rows.add_row("" if rank else wording.input_name(prediction), *guesses)
+    return rows
+
+
+def _generated(result: Result) -> Table:
+    rows = table("prompt", f"on {result.device.executed_on}", "eager PyTorch")
+    for each in result.generated[:TEXTS_SHOWN]:
+        rows.add_row(*("" if text is None else repr(text) for text in each.values()))
     return rows
 
 

@@ -1,6 +1,7 @@
 """The words that every report uses, so that a stand-in reads the same everywhere."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from runner.protocol.job import DEVICE_MODES, WORKER_PACKAGES
@@ -104,6 +105,12 @@ def number(value: float | None) -> str:
 def percent(share: float | None, missing: str = "nan") -> str:
     """None is how a stored result holds NaN."""
     return missing if share is None else f"{share:.1%}"
+
+
+def input_name(prediction: dict[str, Any]) -> str:
+    """A file without its folders. A text stays whole."""
+    name = str(prediction["input"])
+    return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 def guess(entry: dict[str, Any]) -> str:

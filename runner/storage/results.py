@@ -49,6 +49,12 @@ class _Prediction(BaseModel):
     reference_top5: list[_Guess] | None = None
 
 
+class _Generated(BaseModel):
+    prompt: str
+    text: str
+    reference_text: str | None
+
+
 class _Operator(BaseModel):
     source: Any
     ms: float | None
@@ -59,6 +65,7 @@ class _Rows(BaseModel):
     """What the reports need of the fields that a Result holds as plain dicts."""
 
     predictions: list[_Prediction] = []
+    generated: list[_Generated] = []
     profile: list[_Operator] = []
 
 

@@ -15,7 +15,16 @@ from runner.storage.secrets import SECRETS
 from runner.supervisor import inputs
 
 # What an earlier job in the same folder may have left, and a reader would take for this one's.
-STALE_FILES = (RESULT, TENSORS, inputs.FILE, "predictions.csv", "loss_curves.png", "worker.log", "supervisor.log")
+STALE_FILES = (
+    RESULT,
+    TENSORS,
+    inputs.FILE,
+    "predictions.csv",
+    "generated.csv",
+    "loss_curves.png",
+    "worker.log",
+    "supervisor.log",
+)
 STALE_FOLDERS = ("compile", "replicas", "profile", "repro")
 RESERVED_BYTES = 4 << 20
 

@@ -13,7 +13,12 @@ from runner.storage.files import matching, walk, write_text
 
 FILE = "inputs.json"
 FORMAT = 1
-PATH_KEYS = ("data.path", "mode.resume", "model.checkpoint")  # they may name a folder; any other key, only a file
+PATH_KEYS = (
+    "data.path",
+    "mode.resume",
+    "model.checkpoint",
+    "model.name",
+)  # they may name a folder; any other key, only a file
 TIMM_FOLDER = "local-dir:"
 
 

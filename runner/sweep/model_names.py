@@ -1,17 +1,19 @@
-"""`model.name` as timm wildcards or a list file, expanded before Hydra sees it."""
+"""`model.name` as wildcards or a list file, expanded before Hydra sees it."""
 
 import difflib
 import fnmatch
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from runner.config.command_line import MANY_NAMES
 from runner.config.plan import Launch
-from runner.errors import InvalidInput, JobError
-from runner.protocol.events import Event, Names
+from runner.errors import DeviceUnavailable, InvalidInput, JobError
+from runner.protocol.events import Event, Finished, Names
 from runner.storage.files import read_text
 from runner.supervisor.process import run_worker
 from runner.supervisor.signals import Interruption
@@ -24,9 +26,12 @@ def needs_expanding(value: str) -> bool:
     return bool(MANY_NAMES.search(value)) or value.startswith("glob(")
 
 
-def expand(value: str, launch: Launch) -> list[str]:
-    """Names, wildcards and `@FILE`s, separated by commas. One that starts with `!` takes names out again."""
-    known = functools.cache(lambda: _timm_names(launch))
+def expand(value: str, model: dict[str, Any], launch: Launch) -> list[str]:
+    """Names, wildcards and `@FILE`s, separated by commas. One that starts with `!` takes names out again.
+
+    `model` is that group's config.
+    """
+    known = functools.cache(lambda: _known_names(model, launch))
     names: dict[str, None] = {}
     for item in _items(value):
         pattern = item.removeprefix("!")
@@ -66,18 +71,25 @@ def _matching(pattern: str, known: list[str]) -> list[str]:
     if matched := [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]:
         return matched
     nearest = ", ".join(difflib.get_close_matches(pattern, candidates, cutoff=0))
-    raise InvalidInput(f"no timm model matches {pattern!r}. Nearest names: {nearest}.")
+    raise InvalidInput(f"no model matches {pattern!r}. Nearest names: {nearest}.")
 
 
-def _timm_names(launch: Launch) -> list[str]:
+def _known_names(model: dict[str, Any], launch: Launch) -> list[str]:
     names: list[str] = []
+    errors: list[Finished] = []
 
     def on_event(event: Event) -> None:
         if isinstance(event, Names):
             names.extend(event.names)
+        elif isinstance(event, Finished) and event.verdict != "passed":
+            errors.append(event)
 
-    ending = run_worker(launch, "timm", None, Path(os.devnull), on_event, Interruption())
+    ending = run_worker(
+        launch, json.dumps([model["_target_"], model.get("task")]), None, Path(os.devnull), on_event, Interruption()
+    )
+    if errors:
+        raise (DeviceUnavailable if errors[0].verdict == "unavailable" else InvalidInput)(errors[0].message)
     if ending.cause != "verdict":
         last_line = ending.stderr.strip().rpartition("\n")[2]
-        raise JobError(f"cannot list timm's models: {last_line}")
+        raise JobError(f"cannot list the models: {last_line}")
     return names

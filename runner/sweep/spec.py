@@ -62,4 +62,5 @@ def _with_model_names(override: str, first: DictConfig) -> str:
     key, _, value = override.partition("=")
     if key != "model.name" or not model_names.needs_expanding(value):
         return override
-    return f"{key}={','.join(map(quoted, model_names.expand(value, default_launch(first))))}"
+    model = {name: first.model.get(name) for name in ("_target_", "task")}
+    return f"{key}={','.join(map(quoted, model_names.expand(value, model, default_launch(first))))}"

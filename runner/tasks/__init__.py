@@ -5,10 +5,25 @@ from __future__ import annotations
 from runner.errors import InvalidInput, suggest
 from runner.model import InputSpec
 from runner.tasks.base import Task
+from runner.tasks.bert_pretraining import BertPretraining
+from runner.tasks.causal_lm import CausalLM
 from runner.tasks.classification import Classification
+from runner.tasks.generation import Generation
 from runner.tasks.masked_lm import MaskedLM
+from runner.tasks.seq2seq import Seq2Seq, Speech
+from runner.tasks.text_classification import TextClassification
 
-TASKS: dict[str, type[Task]] = {"generic": Task, "classification": Classification, "masked_lm": MaskedLM}
+TASKS: dict[str, type[Task]] = {
+    "generic": Task,
+    "classification": Classification,
+    "bert_pretraining": BertPretraining,
+    "causal_lm": CausalLM,
+    "generation": Generation,
+    "masked_lm": MaskedLM,
+    "seq2seq": Seq2Seq,
+    "speech": Speech,
+    "text_classification": TextClassification,
+}
 
 
 def task_of(inputs: InputSpec) -> Task:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runner.data import Feed
-from runner.errors import printable
+from runner.errors import InvalidInput, printable
 from runner.model import InputSpec
 from runner.step import Tensors
 
@@ -58,7 +58,6 @@ class Task:
     root = ""  # where the network sits in the module that `wrap` returns
     adds_loss = False  # `wrap` computes the loss, so the network can be called without labels
     synthetic_description = "normal noise"
-    scorer = Scorer
 
     def __init__(self, inputs: InputSpec) -> None:
         self.inputs = inputs
@@ -66,6 +65,15 @@ class Task:
     def wrap(self, network: nn.Module) -> nn.Module:
         """The network as a Step's module."""
         return network
+
+    def for_generation(self, new_tokens: int) -> InputSpec:
+        """The inputs of the same model in `mode=generate`."""
+        raise InvalidInput(
+            "mode=generate needs a causal language model: model=hf, with model.task=causal_lm if need be"
+        )
+
+    def scorer(self, feed: Feed) -> Scorer:
+        return Scorer(feed)
 
     def synthetic_example(self, generator: np.random.RandomState) -> Tensors:
         return {"input": torch.tensor(generator.standard_normal(self.inputs.shape), dtype=torch.float32)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from typing import Sequence
+from typing import Any, Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -27,15 +27,20 @@ class Classifier(nn.Module):
         self.network = network
 
     def forward(self, input: Tensor, label: Tensor | None = None) -> Tensors:  # noqa: A002
-        logits = self.network(input)
-        if isinstance(logits, (tuple, list)):  # auxiliary heads follow the main one
-            logits = logits[0]
-        if not isinstance(logits, Tensor) or logits.ndim != 2:
-            found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InvalidInput(f"a classifier returns logits of shape [batch, classes], but this one returns {found}")
-        if label is None:
-            return {"logits": logits}
-        return {"loss": functional.cross_entropy(logits, label), "logits": logits}
+        return classified(self.network(input), label)
+
+
+def classified(returned: Any, label: Tensor | None) -> Tensors:
+    """A step's outputs, from what a classifier has returned."""
+    logits = returned["logits"] if isinstance(returned, dict) and "logits" in returned else returned
+    if isinstance(logits, (tuple, list)):  # auxiliary heads follow the main one
+        logits = logits[0]
+    if not isinstance(logits, Tensor) or logits.ndim != 2:
+        found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise InvalidInput(f"a classifier returns logits of shape [batch, classes], but this one returns {found}")
+    if label is None:
+        return {"logits": logits}
+    return {"loss": functional.cross_entropy(logits, label), "logits": logits}
 
 
 class Classification(Task):

@@ -143,7 +143,7 @@ class Tracker:
 
         with suppress(CannotWrite, OSError):
             write_result(self._result, self._folder / RESULT)
-        for name in (RESULT, "worker.log", "predictions.csv", TENSORS, pictures.COMPARISON):
+        for name in (RESULT, "worker.log", "predictions.csv", "generated.csv", TENSORS, pictures.COMPARISON):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
         for name in ("profile", "repro"):
@@ -234,6 +234,7 @@ def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
         for name, check in result.checks.items()
     ]
     tables = {"checks.json": checks, "top5.json": list(wording.top5_rows(result.predictions))}
+    tables["generated.json"] = result.generated
     tables["located.json"] = [
         vars(suspect) | {"error": wording.number(suspect.error), "limit": wording.number(suspect.limit)}
         for suspect in (result.located.tried if result.located else [])

@@ -21,6 +21,7 @@ from runner.host.imports import instantiate, resolve
 from runner.locate import isolation
 from runner.locate.examiner import Examiner
 from runner.modes.compile_only import compile_only, install_check
+from runner.modes.generate import generate
 from runner.modes.infer import infer
 from runner.modes.locating import locate_fault, locate_if_failed
 from runner.modes.saving import check_reloaded
@@ -36,7 +37,7 @@ from runner.workload.initial_weights import seed_everything
 
 log = logging.getLogger(__name__)
 
-MODES = {"infer": infer, "train": train, "compile": compile_only}
+MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
 MODES_OF_THE_DEVICE = {"check": install_check, "conformance": conformance}
 
 
@@ -52,7 +53,7 @@ def execute(job: Job, report: Reporter) -> None:
     elif job.mode.nodes > 1 and job.mode.trains:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
-        _run_mode(job, _prepare(job, report), plugin, device, report)
+        _run_mode(job, _prepare(job, report, device), plugin, device, report)
     if job.mode.require and not job.follows_another_node:
         report.check("require", _required_evidence(job.mode.require, report))
 
@@ -82,7 +83,7 @@ def locate(job: Job, report: Reporter) -> None:
     """After the job's own worker has died. This one never opens the device."""
     assert job.symptom
     plugin, device, _ = _find_device(job)
-    facts, work = device_facts(plugin, device), prepare(job, report)
+    facts, work = device_facts(plugin, device), prepare(job, report, device)
     locate_fault(job, work, facts, Examiner(job, device, job.symptom), report)
 
 
@@ -101,15 +102,15 @@ def _required_evidence(required: Evidence, report: Reporter) -> Check:
     return Check(False, reason=f"mode.require={required}, but the evidence is only '{report.evidence}'{cause}")
 
 
-def _prepare(job: Job, report: Reporter) -> Workload:
-    work = prepare(job, report)
+def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
+    work = prepare(job, report, device)
     report.send(Update(versions=machine.library_versions(job.libraries)))
     return work
 
 
 def _execute_as_replica(job: Job, replica_class: str, report: Reporter) -> None:
     group = ReplicaGroup(job, replica_class)
-    work = _prepare(job, report)
+    work = _prepare(job, report, group.device)
     report.stage("setup", "Waiting for the other replicas")
     group.join()
     if group.rank == 0:

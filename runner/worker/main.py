@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import sys
 
 from runner.errors import DeviceUnavailable, JobError, describe, printable
 from runner.host import gc_tuning
+from runner.host.imports import resolve
 from runner.protocol.events import Event, Finished, Names, Reporter, Update, Warned, encode
 from runner.protocol.job import WORKER_PACKAGES, Job
 from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
 
+TIMM = "runner.models.timm_zoo.Timm"
+
 
 def main(events_fd: int, task: str, job_fd: int) -> None:
-    """Without a job, the task is to list timm's models."""
+    """Without a job, `task` says whose models to list."""
     os.set_inheritable(events_fd, False)
     gc_tuning.own_process()
     with open(job_fd, encoding="utf-8") as file:
@@ -30,7 +34,7 @@ def main(events_fd: int, task: str, job_fd: int) -> None:
         logging.getLogger("runner").setLevel(logging.INFO)
         report = Reporter(send)
         if not given:
-            _list_timm(report)
+            _list_models(report, *json.loads(task))
             return
         job = Job.from_json(given)
         sys.path[:0] = job.import_paths
@@ -63,11 +67,14 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
         logging.getLogger("runner").removeHandler(warnings)
 
 
-def _list_timm(report: Reporter) -> None:
-    import timm
-
-    report.send(Names([*timm.list_models(), *timm.list_pretrained()]))
-    report.send(Finished("passed"))
+def _list_models(report: Reporter, target: str, task: str | None) -> None:
+    """A model class that lists no names of its own is taken to use timm's."""
+    try:
+        known_names = getattr(resolve(target), "known_names", None) or resolve(TIMM).known_names
+        report.send(Names(known_names(task)))
+        report.send(Finished("passed"))
+    except JobError as error:
+        report.send(Finished(error.verdict, describe(error)))
 
 
 def _require_packages() -> None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+from typing import Collection
 
+import torch
 from torch import nn
 
 from runner.data import Feed
 from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts, reading_manifest
 from runner.executables.model_exec import ExecutableFile
-from runner.model import InputSpec, Model, TextSpec
+from runner.model import InputSpec, Model, TextSpec, TokenSpec
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
 from runner.protocol.result import Provenance
@@ -28,8 +30,9 @@ class FromExecutable(FromModel):
 
     file: ExecutableFile
 
-    def __init__(self, job: Job, report: Reporter, file: ExecutableFile) -> None:
-        super().__init__(job, report)
+    def __init__(self, job: Job, report: Reporter, lacking: Collection[torch.dtype], file: ExecutableFile) -> None:
+        compiled_for = {getattr(torch, spec.dtype) for spec in file.manifest.weights.values()}
+        super().__init__(job, report, set(lacking) - compiled_for)
         self.file, self._stored = file, file.manifest.model
 
     def default_weights(self) -> WeightsFile | None:
@@ -84,7 +87,9 @@ class _StoredModel(Model):
                 self.inputs = InputSpec(batch={key: x.clone() for key, x in file.sample.items()}, task=facts.task)
             else:
                 text = TextSpec(**facts.text) if facts.text else None
-                self.inputs = InputSpec(tuple(facts.input_shape), facts.preprocessing, text=text, task=facts.task)
+                # A file never chooses which code runs.
+                tokens = TokenSpec(**{**facts.tokens, "trust_remote_code": False}) if facts.tokens else None
+                self.inputs = InputSpec(tuple(facts.input_shape), facts.preprocessing, None, text, facts.task, tokens)
 
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
         return self._file.model()

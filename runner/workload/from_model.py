@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
+import torch
 from torch import nn
 
 from runner.checks.reference import validate_forward
 from runner.checks.zero_init import randomize_zero_init
 from runner.data import Feed
+from runner.devices.casting import widened, widened_batch
 from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts
 from runner.executables.model_exec import ExecutableFile
 from runner.host.imports import instantiate
-from runner.model import Model
+from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job
 from runner.protocol.result import DataProvenance, Provenance, WeightsProvenance
@@ -31,6 +33,7 @@ from runner.workload.initial_weights import build_network, read_named_weights, s
 log = logging.getLogger(__name__)
 
 DATA_WITHOUT_A_PATH = ("samples", "synthetic", "mnist")
+NEW_TOKENS = 16
 
 
 class Head(NamedTuple):
@@ -44,13 +47,15 @@ class FromModel:
 
     file: ExecutableFile | None = None
 
-    def __init__(self, job: Job, report: Reporter) -> None:
-        self.job, self.report = job, report
+    def __init__(self, job: Job, report: Reporter, lacking: Collection[torch.dtype] = ()) -> None:
+        """Tensors of the types in `lacking` are cast to float32."""
+        self.job, self.report, self.lacking = job, report, lacking
 
     def build(self) -> Workload:
         job, report, training = self.job, self.report, self.job.mode.trains
         seed_everything(job.seed)
         model = self.model()
+        model.inputs = self._inputs(model.inputs)
         task, checkpoint = task_of(model.inputs), read_named_weights(job, model) or self.default_weights()
 
         report.stage("data", "Reading the data")
@@ -62,7 +67,7 @@ class FromModel:
         network, source = build_network(job, model, head.size, checkpoint, new_head=head.is_new)
         randomized = not training and source == "random"
         weights = WeightsProvenance(source=source, sha256=fingerprint(network.state_dict()), woken=randomized)
-        network = self.with_fp8(network)
+        network = self.with_fp8(widened(network, self.lacking))
 
         report.stage("data", "Reading the first batch")
         step, classes = self.step(task, network, feed.first_batch(), head.ids)
@@ -99,7 +104,8 @@ class FromModel:
     def head(self, model: Model, feed: Feed, checkpoint: WeightsFile | None) -> Head:
         """Training on folders of classes gives the head one output for each of them."""
         is_new = feed.training and bool(feed.dataset.classes)
-        ids = list(feed.dataset.classes) if is_new else checkpoint.classes if checkpoint else None
+        ids = list(feed.dataset.classes) if is_new else (checkpoint and checkpoint.classes) or model.class_names
+        model.class_names = ids
         return Head(len(ids) if ids else model.num_classes, ids, is_new)
 
     def with_fp8(self, network: nn.Module) -> nn.Module:
@@ -144,10 +150,16 @@ class FromModel:
             labels=list(shown.labels) if shown else None,
             weights_source=source,
             task=inputs.task,
+            tokens=vars(inputs.tokens) if inputs.tokens else None,
         )
 
     def evaluation(self, model: Model, feed: Feed, classes: Classes) -> Feed | None:
         return feeds.evaluation_feed(self.job, model, feed, classes)
+
+    def _inputs(self, inputs: InputSpec) -> InputSpec:
+        if self.job.mode.name == "generate":
+            return task_of(inputs).for_generation(self.job.mode.steps or NEW_TOKENS)
+        return dataclasses.replace(inputs, batch=inputs.batch and widened_batch(inputs.batch, self.lacking))
 
     def _report_batch_size(self, feed: Feed) -> None:
         asked, actual = self.job.batch_size, feed.batch_size // self.job.micro_batches

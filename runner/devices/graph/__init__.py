@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import torch
 
 from runner.devices.base import Device, Executable
 from runner.devices.graph.executable import PROGRAM, GraphExecutable, Session, compiled_files
@@ -24,6 +25,7 @@ class GraphDevice(Device):
     """A subclass implements `open_graph`. State, micro-batches, executables and locating operators come from here."""
 
     features = Device.features | {"warmup", "max_grad_norm", "accumulation", "randomness_switch", "executables"}
+    lacks_dtypes = (torch.bfloat16, torch.float16)
     rewrites: Collection[Rewrite] = ()
     freezes_weights = True  # in inference the weights are constants of the graph, so that the compiler can fold them
     executable_class = GraphExecutable

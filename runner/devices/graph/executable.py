@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ import torch
 from runner.devices.base import HostDriven, Span
 from runner.export import program
 from runner.export.graph import Array, origin_of
-from runner.export.program import BATCH, NEXT, OUTPUT, STATE, SUM
+from runner.export.program import BATCH, NEXT, OUTPUT, STATE, SUM, as_array
 from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class GraphExecutable(HostDriven):
         super().__init__(dataclasses.replace(step, module=torch.nn.Module()))  # which frees a copy of the weights
         self._device, self._model, self._path = device, model, folder / PROGRAM
         self._weight_names = set(step.weights())
+        self._complex = {name for name, x in step.weights().items() if x.is_complex()}
         self._state: dict[str, Any] = initial_arrays(step, model)
         self._changing = list(named(model.graph.output, NEXT))
         self._outputs = list(named(model.graph.output, OUTPUT))
@@ -76,7 +77,7 @@ class GraphExecutable(HostDriven):
     def _run_graph(self, batch: Tensors, scalars: dict[str, Array]) -> Tensors:
         inputs, state, outputs = dict(scalars), self._state, {}
         for key, x in batch.items():
-            inputs[BATCH + key] = x.contiguous().numpy()
+            inputs[BATCH + key] = as_array(x.contiguous())
         for name in self._variable:
             inputs[STATE + name] = state[name]
         results = self._session.run(inputs)
@@ -88,12 +89,16 @@ class GraphExecutable(HostDriven):
         return outputs
 
     def read_state(self) -> State:
-        tensors = {name: torch.tensor(self._on_host(name)) for name in self._state if not name.endswith(f":{SUM}")}
+        tensors = self.read_weights([name for name in self._state if not name.endswith(f":{SUM}")])
         weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
         return State(weights, tensors, self.step_number)
 
+    def read_weights(self, names: Collection[str]) -> Tensors:
+        tensors = {name: torch.tensor(self._on_host(name)) for name in names}
+        return {name: torch.view_as_complex(x) if name in self._complex else x for name, x in tensors.items()}
+
     def write_state(self, state: State) -> None:
-        arrays = {name: tensor.numpy() for name, tensor in (state.weights | state.slots).items()}
+        arrays = {name: as_array(tensor) for name, tensor in (state.weights | state.slots).items()}
         stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
         for name, array in arrays.items():
             if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
@@ -130,7 +135,7 @@ class GraphExecutable(HostDriven):
 def initial_arrays(step: Step, model: onnx.ModelProto) -> dict[str, Array]:
     """The step's state, and zeros for the slots that only the graph has."""
     initial = step.initial_state()
-    arrays = {name: tensor.numpy() for name, tensor in (initial.weights | initial.slots).items()}
+    arrays = {name: as_array(tensor) for name, tensor in (initial.weights | initial.slots).items()}
     return {name: zeros(info) for name, info in named(model.graph.input, STATE).items() if name not in arrays} | arrays
 
 

@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, Collection, ContextManager
 
 import torch
 
@@ -114,6 +114,9 @@ class EagerExecutable(HostDriven):
     def read_state(self) -> State:
         live = self.live_state()
         return State(snapshot(live.weights), snapshot(live.slots), live.step)
+
+    def read_weights(self, names: Collection[str]) -> Tensors:
+        return snapshot({name: x for name, x in self.step.weights().items() if name in names})
 
     def live_state(self) -> State:
         """The state without copying it. The next step changes these tensors."""

@@ -5,7 +5,8 @@ torch's private tracing interfaces are used only in this file.
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,13 @@ import torch.fx.traceback
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.errors import describe
@@ -77,6 +80,8 @@ def trace(step: Step) -> Trace:
     examples = [tensor.detach().contiguous() for tensor in (*weights.values(), *step.sample.values())]
     try:
         with (
+            _compiling_state_context(),  # libraries then avoid branches on a tensor's values, as for torch.export
+            _cumulative_averages(step.module),
             enable_python_dispatcher(),
             torch.fx.traceback.preserve_node_meta(),
             # Fused kernels for attention and recurrent layers would hide the arithmetic.
@@ -86,6 +91,33 @@ def trace(step: Step) -> Trace:
             return Trace(tracer(*examples), outputs, buffers, differentiated)
     except Exception as error:
         raise labeller.blame(error) from error
+
+
+@contextmanager
+def _cumulative_averages(model: torch.nn.Module) -> Iterator[None]:
+    """With `momentum=None`, BatchNorm reads its count of batches in Python. This does the same update in tensors."""
+    before: dict[str, Tensor] = {}
+
+    def start(module: Any, *_: Any) -> None:
+        before.update({name: getattr(module, name).clone() for name in ("running_mean", "running_var")})
+        module.momentum = 1.0
+
+    def finish(module: Any, *_: Any) -> None:
+        module.momentum = None
+        for name, old in before.items():
+            setattr(module, name, old + (getattr(module, name) - old) / module.num_batches_tracked)
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if (
+                isinstance(module, _BatchNorm)
+                and module.momentum is None
+                and module.training
+                and module.track_running_stats
+            ):
+                stack.enter_context(module.register_forward_pre_hook(start))
+                stack.enter_context(module.register_forward_hook(finish))
+        yield
 
 
 def _homes(step: Step) -> dict[str, str]:

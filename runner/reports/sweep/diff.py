@@ -39,6 +39,7 @@ PROVENANCE = {
 # The config keys that change what is computed, in inference and in training, beyond what the provenance shows.
 INFERENCE_KEYS = ("batch_size", "seed", "model.fp8", "model.scale")
 WORK_KEYS = {"infer": INFERENCE_KEYS, "train": (*INFERENCE_KEYS, "optimizer", "mode.repeat_batch", "mode.epochs")}
+WORK_KEYS["generate"] = (*INFERENCE_KEYS, "mode.steps")
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,9 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
             now = next((guess["probability"] for guess in ranked if guess["index"] == best["index"]), 0)
             if was is not None and now is not None and abs(now - was) > limit * was:
                 yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
+    for was_said, said in zip(old.generated, new.generated, strict=False):
+        if was_said["text"] != said["text"]:
+            yield f"the text after {said['prompt']!r} went from {was_said['text']!r} to {said['text']!r}"
     earlier, later = _share_of_limit(old), _share_of_limit(new)
     if earlier is not None and later is not None and later > max(PARITY_GROWTH * earlier, PARITY_SHARE):
         yield f"parity's error went from {earlier:.1%} to {later:.1%} of its limit"
