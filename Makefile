@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-slurm lint format
+.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -29,6 +29,9 @@ test-gpu:
 
 test-locate: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_locate_trials.py
+
+test-operators: $(INSTALLED)
+	$(BIN)/python -m benchmarks.operators
 
 # Installs Slurm from Debian's packages if it is missing. Needs root.
 test-slurm: $(INSTALLED)

@@ -13,25 +13,38 @@ HEAD = WIDTH // HEADS
 FEWEST_LAYERS, MOST_LAYERS = 2, 8
 # The largest value of each key. The first pattern that matches its whole name counts.
 LARGEST = {
-    r"(\w+_)?vocab(_size)?(_per_layer_input|_base)?|codebook_size": VOCABULARY,
+    r"(\w+_)?vocab(_size)?(_per_layer_input|_base)?": VOCABULARY,
+    r"codebook_size": 256,
     r"(\w+_)?(kv|key_value|key|query)_(heads|groups)": HEADS // 2,
     r"(\w+_)?mamba_(n_|num_)?heads|n_mamba_heads": 2 * HEADS,
-    r"(\w+_)?heads?(_per_layer)?": HEADS,
+    r"(\w+_)?heads(_per_layer)?|n_head": HEADS,
     r"(\w+_)?qk_(no|ro)pe_head_dim|rotary_dim": HEAD // 2,
     r"(\w+_)?(head_?dim|head_size|d_head|dim_head|d_kv|kv_channels)|query_pre_attn_scalar": HEAD,
     r"(\w+_)?(rank|lowrank|state_size|d_state|size_per_layer_input)": HEAD,
     r"(\w+_)?(expert|moe)s?_\w*(intermediate|hidden)_size|shared_intermediate_size": WIDTH // 2,
     r"(\w+_)?(intermediate_size(_mlp)?|ffn_dim|ffn_hidden_size|mlp_dim|d_ssm)|d_ff|dff|dim_ff|[dn]_inner|hidden_dim"
     r"|feed_forward_size": 2 * WIDTH,
-    r"(\w+_)?(hidden_size(_global)?|embed(ding)?_(size|dim)|proj_dim|output_dim)|d_model|n_embd|emb_dim|dim|lru_width": WIDTH,
+    r"(\w+_)?(hidden_size(_global)?|embed(ding)?_(size|dim)|proj_dim|output_dim|in_dim)|d_model|n_embd"
+    r"|emb_dim|dim|lru_width": WIDTH,
     r"(\w+_)?(experts_per_tok(en)?|moe_top_?k|moe_k|n_group|num_expert_group|n_groups|o_groups)": 2,
-    r"topk_group|first_k_dense_replace|num_dense_layers|max_window_layers|num_kv_shared_layers": 1,
+    r"topk_group|first_k_dense_replace|num_dense_layers|max_window_layers": 1,
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
     r"(\w+_)?(sliding_window|window_size|sliding_window_size|attention_chunk_size)|local_attention|index_topk": 12,
     r"(mamba_)?chunk_size": 16,
     r"(\w+_)?max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": 512,
 }
-LAYER_COUNT = re.compile(r"(\w+_)?(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks")
+# If the two were equal they stay so, as in attention without groups.
+PAIRS = {"num_key_value_heads": "num_attention_heads", "head_dim": "qk_rope_head_dim"}
+# Some types have no default for these, and cannot be built without them.
+IF_UNSET = {
+    "head_dim": HEAD,
+    "num_key_value_heads": HEADS,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+}
+SHARED_LAYERS = "num_kv_shared_layers"  # they use the keys and values of an earlier layer of the same kind
+LAYER_COUNT = re.compile(r"(num|n)_(hidden_|(en|de)coder_|global_)?layers?|(en|de)coder_layers|depth|num_blocks")
 TOKEN_ID = re.compile(r"\w+_token_(id|index)")
 INITIAL_DEVIATION = ("initializer_range", "init_std")
 
@@ -50,9 +63,8 @@ def _narrowed(values: dict[str, Any]) -> dict[str, Any]:
     narrow = {
         key: _narrowed(value) if isinstance(value, dict) else _capped(key, value) for key, value in values.items()
     }
-    heads = values.get("num_attention_heads")
-    if heads and values.get("num_key_value_heads") == heads:  # they were not grouped
-        narrow["num_key_value_heads"] = narrow["num_attention_heads"]
+    narrow.update({key: narrow[other] for key, other in PAIRS.items() if values.get(key) == values.get(other, 0)})
+    narrow.update({key: size for key, size in IF_UNSET.items() if values.get(key, 0) is None})
     for key in INITIAL_DEVIATION:  # at the usual 0.02, attention in so narrow a model would be almost uniform
         if isinstance(values.get(key), float) and values[key] < WIDTH**-0.5:
             narrow[key] = WIDTH**-0.5
@@ -93,7 +105,10 @@ def _shortened(values: dict[str, Any], kinds: dict[int, list[Any]], keep: Collec
             repr(each) for each in zip(kinds.get(count, [None] * count), *filter(_has_few_kinds, by_layer.values()))
         ]
         firsts = [features.index(each) + 1 for each in features]
-        short[key] = length = max([FEWEST_LAYERS, *(first for first in firsts if first <= MOST_LAYERS)])
+        length = max([FEWEST_LAYERS, *(first for first in firsts if first <= MOST_LAYERS)])
+        if values.get(SHARED_LAYERS):
+            short[SHARED_LAYERS], length = length, 2 * length
+        short[key] = length
         for name, value in values.items():
             if name in by_layer:
                 short[name] = value[:length]

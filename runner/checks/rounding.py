@@ -67,6 +67,8 @@ class Rounding(TorchDispatchMode):
         self._stretch = 2 ** -(rerun * 0.618034 % 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.topk.default and _is_float(args[0]) and args[0].ndim:
+            return self._top_k(func, *args, **(kwargs or {}))
         # A wide format stores a tensor as it was computed, so choosing among its elements adds no noise.
         if not self._format.is_narrow and func.__name__.startswith(_CHOICES):
             return func(*args, **(kwargs or {}))
@@ -79,6 +81,14 @@ class Rounding(TorchDispatchMode):
         if func is torch.ops.aten._softmax_backward_data.default and self._format.is_narrow and self._rerun % 4 == 2:
             return self._softmax_backward_in_steps(*operands[:3])
         return func(*operands, **(kwargs or {}))
+
+    def _top_k(self, top_k: Any, scores: Tensor, k: int, dim: int = -1, *options: Any) -> tuple[Tensor, Tensor]:
+        """Each rerun decides the near ties anew, and the exact ones too."""
+        generator = torch.Generator().manual_seed(self._rerun)
+        order = torch.randperm(scores.shape[dim], generator=generator)
+        jitter = 1 + (2 * torch.rand(scores.shape, generator=generator).double() - 1) * 2.0 ** (1 - self._format.bits)
+        indices = order[top_k((scores * jitter).index_select(dim, order), k, dim, *options)[1]]
+        return scores.gather(dim, indices), indices
 
     def _softmax_backward_in_steps(self, gradient: Tensor, y: Tensor, axis: int) -> Tensor:
         """A graph has no such operator, so a compiler rounds each row's sum. That error is the same along the row."""

@@ -80,6 +80,6 @@ def import_sdk(name: str, set_up: str) -> Any:
 
 
 def import_transformers() -> Any:
-    with raising(DeviceUnavailable, f"{sys.executable} cannot import transformers", advice="pip install transformers"):
-        with gc_tuning.uncollected():
-            return importlib.import_module("transformers")
+    advice = "Install it: pip install transformers"
+    with raising(DeviceUnavailable, f"{sys.executable} has no transformers", advice=advice), gc_tuning.uncollected():
+        return importlib.import_module("transformers")

@@ -12,7 +12,7 @@ from typing import Iterator
 
 from runner.checks.isolated import OUTSIDE, CheckInput, name_wrong_layers, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Finding, Observed, Resolution, Subject, compare, conclude
-from runner.checks.layers.hooks import Place
+from runner.checks.layers.hooks import CHOICE, Place
 from runner.checks.layers.program import Tapped, TappedProgram
 from runner.checks.layers.replay import Replay
 from runner.checks.layers.taps import Key, Node, Part, elements, find_taps, split
@@ -61,6 +61,7 @@ def _check_part(step: Step, nodes: dict[Key, Node], part: Part, given: CheckInpu
     # For a 16-bit device, float32 is precise enough as the reference.
     in_float32 = rules.format.is_narrow and not any(node.dtype in HALF_TYPES for node in nodes.values())
     expected = observe(replay.run(nullcontext() if in_float32 else Float64()))
+    device = Tapped({**device.values, **replay.worth_of_choices}, device.gradients)
     imitated = dataclasses.replace(rules.format, bits=min(rules.format.bits, FINEST_BITS))
     resolutions: dict[Subject, Resolution] = {
         subject: Resolution.of(step.weights()[key], step.schedule.peak)
@@ -109,6 +110,8 @@ def _described(step: Step, key: Key) -> str:
     side = f"{key.side} {key.position + 1}" if key.position else f"the {key.side}"
     call = f" in call {key.call + 1}" if key.call else ""
     name = _name(step, key.path)
+    if key.side == CHOICE:
+        side = f"the scores chosen by top-k {key.position + 1}" if key.position else "the scores chosen by the top-k"
     return f"{side} of {'the step' if name == OUTSIDE else name or 'the model'}{call}"
 
 

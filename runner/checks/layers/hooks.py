@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from runner.checks.choices import Choice, intercept_choices
 from runner.step import Tensors
+
+CHOICE = "choice"
 
 
 class Place(NamedTuple):
@@ -17,14 +20,17 @@ class Place(NamedTuple):
 
     path: str  # of the module, in the step's
     call: int  # how often that module was called before
-    side: str  # "input" or "output"
-    position: int  # among the floating-point tensors on that side
+    side: str  # "input", "output", or "choice" for the indices of a top-k in the module's own code
+    position: int  # among the floating-point tensors on that side, or among the choices
 
 
 class BoundaryHooks:
     """A compiler traces these methods along with the model, so they keep to plain Python."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, *, with_choices: bool) -> None:
+        if with_choices:
+            intercept_choices(root, self._choose)
+        self._choices: dict[tuple[str, int], int] = {}
         self.running: list[tuple[str, int]] = []  # the calls in progress. Empty while a checkpoint recomputes
         self._calls: dict[str, int] = {}
         self._last_hooks: list[tuple[nn.Module, int]] = []
@@ -38,16 +44,26 @@ class BoundaryHooks:
         """Returns the tensor with which the model goes on."""
         raise NotImplementedError
 
+    def choose(self, place: Place, choice: Choice) -> Tensor:
+        """Returns the indices with which the model goes on."""
+        raise NotImplementedError
+
     def begin(self, batch: Tensors) -> None:
         """Called at the start of a forward pass."""
 
     def finish(self, outputs: Tensors) -> Tensors:
         return outputs
 
+    def _choose(self, choice: Choice) -> Tensor:
+        path, call = self.running[-1]
+        position = self._choices.get((path, call), 0)
+        self._choices[path, call] = position + 1
+        return self.choose(Place(path, call, CHOICE, position), choice)
+
     def _enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> Any:
         if not path:
             self._keep_hooks_last()
-            self.running, self._calls = [("", 0)], {}
+            self.running, self._calls, self._choices = [("", 0)], {}, {}
             self.begin(keywords)
             return None
         call = self._calls.get(path, 0)

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from runner.checks.choices import Choice
 from runner.checks.isolated import Reading
-from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.checks.layers.hooks import CHOICE, BoundaryHooks, Place
 from runner.checks.layers.taps import Part
 from runner.errors import JobError
 from runner.step import Step, Tensors
@@ -30,7 +31,7 @@ class TappedProgram(BoundaryHooks):
 
     def __init__(self, step: Step, part: Part, *, loss_only: bool) -> None:
         """`loss_only`: the device returns no other output, so values too must be read as gradients."""
-        super().__init__(step.module)
+        super().__init__(step.module, with_choices=any(place.side == CHOICE for place in part.taps))
         self._model, self._loss_alone = step.model, loss_only
         self._outputs: Tensors = {}
         self._values = {place: f"runner_value_{number}" for number, place in enumerate(part.taps)}
@@ -40,7 +41,8 @@ class TappedProgram(BoundaryHooks):
             for each in [place, *node.branches] * node.has_gradient:
                 names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
             for name in names:
-                zeros = torch.zeros((), dtype=node.dtype).expand(node.shape)  # the device's copy alone takes memory
+                dtype = torch.float32 if place.side == CHOICE else node.dtype
+                zeros = torch.zeros((), dtype=dtype).expand(node.shape)  # the device's copy alone takes memory
                 step.model.register_parameter(name, nn.Parameter(zeros))
 
     def begin(self, batch: Tensors) -> None:
@@ -55,6 +57,11 @@ class TappedProgram(BoundaryHooks):
         if place in self._gradients:
             return x + getattr(self._model, self._gradients[place]).to(x.dtype)
         return x.clone() if place in self._values else x  # as in the replay, a write to it does not reach `x`
+
+    def choose(self, place: Place, choice: Choice) -> Tensor:
+        if place in self._values:
+            self._outputs[self._values[place]] = choice.indices.float()  # as every other tap is of a floating type
+        return choice.indices
 
     def finish(self, outputs: Tensors) -> Tensors:
         values, self._outputs = self._outputs, {}

@@ -10,8 +10,10 @@ from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.checks.choices import Choice
+from runner.checks.layers.hooks import CHOICE, BoundaryHooks, Place
 from runner.checks.layers.program import Tapped
 from runner.checks.measuring import measure
 from runner.checks.reference import on_the_host
@@ -21,7 +23,9 @@ from runner.step import Step, assign, snapshot
 class Replay(BoundaryHooks):
     def __init__(self, step: Step, device: Tapped) -> None:
         """`step` must have no taps. The replay adds hooks to it, so pass a copy."""
-        super().__init__(step.module)
+        chosen = [key for key in device.values if isinstance(key, Place) and key.side == CHOICE]
+        super().__init__(step.module, with_choices=bool(chosen))
+        self.worth_of_choices: dict[Place | str, Tensor] = {}  # the host's scores of what the device chose
         self._step, self._device = step, device
         self._buffers = snapshot(dict(step.model.named_buffers()))
         self._found = Tapped({}, {})
@@ -53,6 +57,17 @@ class Replay(BoundaryHooks):
         if value is None and gradient is None:
             return x
         return _Replaced.apply(x, x.detach() if value is None else value, replace_gradient)
+
+    def choose(self, place: Place, choice: Choice) -> Tensor:
+        if place not in self._device.values:
+            return choice.indices
+        indices = self._device.values[place].round().long()
+        with _disable_current_modes():  # the comparison itself is not rounded
+            self._found.values[place], self.worth_of_choices[place] = (
+                choice.worth(choice.indices),
+                choice.worth(indices),
+            )
+            return choice.indices if self.worth_of_choices[place].isnan().any() else indices
 
     def _recomputed(self, place: Place, x: Tensor) -> Tensor:
         """A checkpoint calls modules again in the backward pass. The value tells which of a module's calls this is."""

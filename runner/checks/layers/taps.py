@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakIdKeyDictionary
 
+from runner.checks.choices import Choice
 from runner.checks.layers.hooks import BoundaryHooks, Place
 from runner.step import Step, Tensors, snapshot
 
@@ -106,7 +107,7 @@ class _TapFinder(BoundaryHooks):
     """Follows storages and not tensors, so that it sees writes through views."""
 
     def __init__(self, step: Step) -> None:
-        super().__init__(step.module)
+        super().__init__(step.module, with_choices=True)
         self.nodes: dict[Key, Node] = {}
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
         self._homes: dict[StorageWeakRef, Key] = {}
@@ -132,6 +133,16 @@ class _TapFinder(BoundaryHooks):
             self.nodes[parent].children.add(place)
         self._copying = True
         copy, self._copying = x.clone(), False
+        self._add(place, node, copy)
+        return copy
+
+    def choose(self, place: Place, choice: Choice) -> Tensor:
+        indices = choice.indices
+        node = Node(self.running[-1][0], indices.shape, indices.dtype, False, self.sources_of([choice.scores]))
+        for parent in node.parents:
+            self.nodes[parent].children.add(place)
+        self._copying = True
+        copy, self._copying = indices.clone(), False
         self._add(place, node, copy)
         return copy
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.fx.traceback
@@ -24,14 +25,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runner.errors import describe
+from runner.errors import ExportError, describe
+from runner.export.fx2onnx.definitions import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, aten
 from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
+from runner.export.graph import Unsupported
 from runner.export.program import DATA_DEPENDENT, cannot_export
 from runner.origins import Origin, OriginTracker, is_user_code
 from runner.step import Step
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+# torch decomposes these, but not their gradients.
+_GRADIENT_FROM_DECOMPOSITION = [
+    aten.grid_sampler_2d.default,
+    *(getattr(aten, f"replication_pad{n}d").default for n in "123"),
+]
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,9 @@ def trace(step: Step) -> Trace:
             if step.training:
                 found = torch.autograd.grad(results["loss"], [given[name] for name in trainable], allow_unused=True)
                 gradients = {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+        for name, x in {**results, **gradients}.items():
+            if x.is_complex() or x.dtype == torch.bfloat16:
+                raise ExportError(f"fx2onnx cannot export {name}: no output or parameter may be of type {x.dtype}.")
         outputs.extend(results)
         differentiated.extend(gradients)
         return [*results.values(), *(state[prefix + name] for name in buffers), *gradients.values()]
@@ -82,6 +93,7 @@ def trace(step: Step) -> Trace:
         with (
             _compiling_state_context(),  # libraries then avoid branches on a tensor's values, as for torch.export
             _cumulative_averages(step.module),
+            _defined_before_autograd(),
             enable_python_dispatcher(),
             torch.fx.traceback.preserve_node_meta(),
             # Fused kernels for attention and recurrent layers would hide the arithmetic.
@@ -89,6 +101,8 @@ def trace(step: Step) -> Trace:
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         ):
             return Trace(tracer(*examples), outputs, buffers, differentiated)
+    except ExportError:
+        raise
     except Exception as error:
         raise labeller.blame(error) from error
 
@@ -141,9 +155,21 @@ def label_of(node: torch.fx.Node) -> tuple[str, Origin]:
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """torch's own definitions, in simpler operators, of those that have no rule."""
-    known: dict[Any, Callable[..., Any]] = {**decomposition_table, **core_aten_decompositions()}
+    """The definitions, in simpler operators, of those that have no rule. Most are torch's own."""
+    known: dict[Any, Callable[..., Any]] = {**decomposition_table, **core_aten_decompositions(), **AFTER_AUTOGRAD}
     return {operator: definition for operator, definition in known.items() if not find_rule(operator)}
+
+
+@contextmanager
+def _defined_before_autograd() -> Iterator[None]:
+    definitions = {
+        operator: decomposition_table[operator] for operator in _GRADIENT_FROM_DECOMPOSITION
+    } | BEFORE_AUTOGRAD
+    with ExitStack() as stack:
+        for operator, definition in definitions.items():
+            stack.enter_context(mock.patch.dict(operator.py_kernels, {torch._C.DispatchKey.AutogradCPU: definition}))
+            stack.enter_context(mock.patch.dict(operator._dispatch_cache, clear=True))
+        yield
 
 
 class _Labeller(TorchDispatchMode):
@@ -166,4 +192,5 @@ class _Labeller(TorchDispatchMode):
         source = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         operator, origin = self._unfinished or ("the code", Origin(self.origins.module, "forward", source))
         cause = DATA_DEPENDENT if isinstance(error, _NEEDS_VALUES) else describe(error)
+        cause = str(error) if isinstance(error, Unsupported) else cause
         return cannot_export("fx2onnx", operator, origin, cause)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from runner.export import arrays
+from runner.export.fx2onnx.rules.pointwise import divide
 from runner.export.fx2onnx.rules.table import Site, aten, lowers
 from runner.export.graph import Shape, Unsupported, Value
 
@@ -72,6 +73,8 @@ def gather(site: Site, x: Value, axis: int, positions: Value, sparse_gradient: b
 
 @lowers(aten.scatter.src, aten.scatter.value)
 def scatter(site: Site, x: Value, axis: int, positions: Value, new: Value | float, reduction: str = "none") -> Value:
+    if not positions.size:
+        return x
     updates = site.promote(new)
     for other in range(updates.rank):  # torch ignores what lies beyond the index
         updates = arrays.take(updates, other, range(positions.shape[other]))
@@ -81,6 +84,20 @@ def scatter(site: Site, x: Value, axis: int, positions: Value, new: Value | floa
 @lowers(aten.scatter_add)
 def scatter_add(site: Site, x: Value, axis: int, positions: Value, new: Value) -> Value:
     return scatter(site, x, axis, positions, new, "add")
+
+
+@lowers(aten.scatter_reduce)
+def scatter_reduce(
+    site: Site, x: Value, axis: int, positions: Value, new: Value, kind: str, include_self: bool
+) -> Value:
+    lowest, highest = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    reduction, neutral = {"prod": ("mul", 1), "amax": ("max", lowest), "amin": ("min", highest)}.get(kind, ("add", 0))
+    start = x if include_self else scatter(site, x, axis, positions, neutral)
+    reduced = scatter(site, start, axis, positions, new, reduction)
+    if kind != "mean":
+        return reduced
+    counts = scatter(site, site.full(int(include_self)), axis, positions, 1, "add").apply("Max", 1)
+    return divide(site, reduced, counts, None if x.dtype.kind == "f" else "floor")
 
 
 @lowers(aten.topk)

@@ -61,7 +61,9 @@ def batch_norm_inference(site: Site, *arguments: Any) -> list[Value]:
 
 @lowers(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)
 def batch_norm_training(site: Site, x: Value, weight: Value | None, bias: Value | None, *options: Any) -> list[Value]:
-    *running, _, momentum, eps = options
+    *running, training, momentum, eps = options
+    if running and not training:
+        return [*batch_norm_inference(site, x, weight, bias, *running, momentum, eps), *running]
     mean, variance = normalization.channel_moments(x)
     inverse = normalization.inverse_deviation(variance, eps)
     # Not BatchNormalization, which runs on one thread and would centre `x` once more.

@@ -12,7 +12,7 @@ from runner.export.graph import Array, Unsupported, Value
 
 
 @lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor)
 def zeros(site: Site, *_: Any) -> Value:
     return site.full(0)
 
@@ -52,6 +52,12 @@ def reshape(site: Site, x: Value, *_: Any) -> Value:
 @lowers(aten.expand)
 def expand(site: Site, x: Value, *_: Any) -> Value:
     return x.expand(*site.shape)
+
+
+@lowers(prims.broadcast_in_dim)
+def broadcast(site: Site, x: Value, shape: Sequence[int], axes: Sequence[int]) -> Value:
+    lengths = dict(zip(axes, x.shape, strict=True))
+    return x.reshape(*(lengths.get(axis, 1) for axis in range(len(shape)))).expand(*shape)
 
 
 @lowers(aten.permute)

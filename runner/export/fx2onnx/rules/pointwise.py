@@ -34,7 +34,9 @@ def _bitwise(operator: str) -> Rule:
     return lambda site, *operands: _direct(operator if site.dtype == bool else f"Bitwise{operator}")(site, *operands)
 
 
-_SAME_NAME = "Abs Acos Asin Atan Cos Cosh Erf Exp Log Neg Reciprocal Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Neg Reciprocal Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
+)
 for _name in _SAME_NAME.split():
     RULES[getattr(aten, _name.lower()).default] = _direct(_name)
 for _name in ("Ceil", "Floor", "Round"):
@@ -43,6 +45,7 @@ for _name in ("And", "Not", "Or", "Xor"):
     RULES[getattr(aten, f"logical_{_name.lower()}")] = _direct(_name)
     RULES[getattr(aten, f"bitwise_{_name.lower()}")] = _bitwise(_name)
 RULES |= {
+    aten._neg_view: _direct("Neg"),
     aten.maximum: _direct("Max"),
     aten.minimum: _direct("Min"),
     aten.eq: _comparison("Equal"),
