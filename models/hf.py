@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import logging
 import re
 import tempfile
@@ -169,7 +168,7 @@ class Transformers(Model):
             raise InvalidInput(f"the config of {name} has no vocab_size. Set model.args.vocab_size")
 
         def valid_ids(key: str) -> list[int]:
-            ids = next((found for part in (text, config) if (found := getattr(part, key, None)) is not None), [])
+            ids = next((found for part in (config, text) if (found := getattr(part, key, None)) is not None), [])
             return [each for each in ([ids] if isinstance(ids, int) else ids) if 0 <= each < size]
 
         pad, start = ([*valid_ids("pad_token_id"), *valid_ids("eos_token_id"), 0], valid_ids("decoder_start_token_id"))
@@ -177,8 +176,8 @@ class Transformers(Model):
         if source and Path(source).is_dir() and not any(Path(source).glob("*[tv]o[kc]*")):
             log.warning(f"{source} has no tokenizer, so each byte of a text is taken as a token.")
             source = None
-        spec = TokenSpec(config.model_type, length, size, source, pad[0], next(iter(start), None))
-        return dataclasses.replace(spec, end_ids=valid_ids("eos_token_id"), trust_remote_code=self._trusted)
+        start_id = next(iter(start), None)
+        return TokenSpec(config.model_type, length, size, source, pad[0], start_id, trust_remote_code=self._trusted)
 
     def _keywords(self) -> dict[str, Any]:
         keywords = {"dtype": "float32", **self._loading, "trust_remote_code": self._trusted}

@@ -85,7 +85,8 @@ def _described(error: BaseException) -> str:
     if advice := advice_on_writing(error):
         file = getattr(error, "filename", None)
         return f"{file}: {advice}" if file else advice
-    first_line = str(error).strip().partition("\n")[0]
+    first_line, *more = str(error).strip().split("\n")
+    first_line += f" {more[0].strip()}" if more and first_line.endswith(":") else ""
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 

@@ -35,7 +35,6 @@ class TokenSpec:
     source: str | None = None  # the hub id or folder of its tokenizer. Without one, each byte of a text is a token
     pad_id: int | None = None
     start_id: int | None = None  # the first token of a decoder
-    end_ids: list[int] = field(default_factory=list)  # those that end a generated text
     new_tokens: int = 0  # to generate
     trust_remote_code: bool = False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Iterator
 
@@ -109,8 +110,9 @@ class Rounding(TorchDispatchMode):
         stretch = 1.0 if _holds_whole_numbers(x) else self._stretch
         dropped = FLOAT32_MANTISSA - min(self._format.bits, HALF_TYPES.get(x.dtype, self._format).bits)
         bits = (x.float() * stretch).view(torch.int32).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
-        largest = torch.finfo(x.dtype).max  # a mask of the type's lowest number must not round to infinity
-        return bits.view(torch.float32).div_(stretch).to(x.dtype).clamp_(-largest, largest)
+        rounded = bits.view(torch.float32).div_(stretch).to(x.dtype)
+        # A mask of the type's lowest number must stay finite, and one of -inf must not become finite.
+        return rounded if math.isfinite(rounded.sum()) else torch.where(rounded.isfinite(), rounded, x)
 
     def _summed_axes(self, operator: str) -> dict[int, int | None]:
         """For block floating point: by operand, the axis along which blocks run. None is all but the first."""

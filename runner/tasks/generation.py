@@ -69,6 +69,8 @@ class Generation(TextTask):
         return self.spec.sequence_length + max(self.spec.new_tokens, SMALLEST_ROOM)
 
     def wrap(self, network: nn.Module) -> nn.Module:
+        ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
+        self._end_ids = [ends] if isinstance(ends, int) else ends or []
         with raising(InvalidInput, "transformers has no static cache for this model"):
             return Prefill(network, KvCache(network.config, self.cache_length))
 
@@ -114,7 +116,7 @@ class Generation(TextTask):
 
     def text(self, tokens: Sequence[int]) -> str:
         """Up to the first token that ends a text."""
-        end = next((at for at, token in enumerate(tokens) if token in self.spec.end_ids), len(tokens))
+        end = next((at for at, token in enumerate(tokens) if token in self._end_ids), len(tokens))
         return self.tokenizer.decode(tokens[:end])
 
     def prompt(self, prompts: Tensors, row: int) -> str:

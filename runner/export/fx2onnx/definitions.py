@@ -106,7 +106,8 @@ AFTER_AUTOGRAD |= {aten.cummax.default: _running_extreme(torch.gt), aten.cummin.
 
 @defines(aten.logcumsumexp.default)
 def log_cumulative_sum(x: Tensor, dim: int) -> Tensor:
-    return _scan([x], dim, lambda earlier, later: [torch.logaddexp(earlier[0], later[0])])[0]
+    """In float64, like torch's kernel. Its gradient subtracts two such sums, which can be large."""
+    return _scan([x.double()], dim, lambda earlier, later: [torch.logaddexp(earlier[0], later[0])])[0].to(x.dtype)
 
 
 def _of_rank(x: Tensor, ranks: Tensor | int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -135,6 +136,22 @@ def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
 
 AFTER_AUTOGRAD[aten.median.default] = lambda x: median(x.flatten(), 0)[0]
 AFTER_AUTOGRAD[aten.nanmedian.default] = lambda x: median_of_numbers(x.flatten(), 0)[0]
+
+
+@defines(aten.searchsorted.Tensor)
+def search_sorted(
+    bounds: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Any = None,
+) -> Tensor:
+    """It counts the bounds below each value, so their order does not matter."""
+    bounds = bounds if bounds.ndim == 1 else bounds[..., None, :]
+    above = bounds > x[..., None] if right or side == "right" else bounds >= x[..., None]
+    return (~above).sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
 @defines(aten.histc.default)
