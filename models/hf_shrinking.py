@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
+from contextlib import suppress
+from itertools import chain
 from typing import Any, Callable, Collection
 
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 WIDTH, HEADS, VOCABULARY = 64, 4, 320
 HEAD = WIDTH // HEADS
 FEWEST_LAYERS, MOST_LAYERS = 2, 8
+MOST_PARAMETERS = 10**8  # above this, a size has a key that the patterns below do not know
 # The largest value of each key. The first pattern that matches its whole name counts.
 LARGEST = {
     r"(\w+_)?vocab(_size)?(_per_layer_input|_base)?": VOCABULARY,
@@ -45,6 +49,7 @@ IF_UNSET = {
 }
 SHARED_LAYERS = "num_kv_shared_layers"  # they use the keys and values of an earlier layer of the same kind
 LAYER_COUNT = re.compile(r"(num|n)_(hidden_|(en|de)coder_|global_)?layers?|(en|de)coder_layers|depth|num_blocks")
+LAYER_NUMBERS = re.compile("layer|idx|indexes")
 TOKEN_ID = re.compile(r"\w+_token_(id|index)")
 INITIAL_DEVIATION = ("initializer_range", "init_std")
 
@@ -54,9 +59,23 @@ def shrunken(config: Any, build: Callable[[Any], nn.Module], keep: Collection[st
     keep = {config.attribute_map.get(key, key) for key in keep}
     values = config.to_dict()
     narrow = {**_narrowed(values), **{key: values[key] for key in keep if key in values}}
-    with torch.device("meta"):
-        kinds = _layer_kinds(build(type(config).from_dict(_shortened(narrow, {}, keep))))
-    return type(config).from_dict(_shortened(narrow, kinds, keep))
+
+    def config_of(chosen: dict[str, Any]) -> Any:
+        return type(config).from_dict(copy.deepcopy(chosen))
+
+    def without_weights(chosen: dict[str, Any]) -> nn.Module:
+        with torch.device("meta"):
+            return build(config_of(chosen))
+
+    layers = _layer_kinds(whole := without_weights(narrow))
+    if not keep and (size := sum(each.numel() for each in whole.parameters())) > MOST_PARAMETERS:
+        raise ValueError(f"with all its layers it still has {size / 1e6:.0f} million parameters")
+    first_ones, one_of_each = (_shortened(narrow, layers, keep, skipping=each) for each in (False, True))
+    # To skip layers loses a kind, or breaks the model, if its code decides the kind by a layer's number.
+    with suppress(Exception):
+        if one_of_each != first_ones and set(chain(*_layer_kinds(without_weights(one_of_each)))) == set(chain(*layers)):
+            return config_of(one_of_each)
+    return config_of(first_ones)
 
 
 def _narrowed(values: dict[str, Any]) -> dict[str, Any]:
@@ -81,46 +100,48 @@ def _capped(key: Any, value: Any) -> Any:
     return min([value, *[largest for pattern, largest in LARGEST.items() if re.fullmatch(pattern, key)][:1]])
 
 
-def _layer_kinds(model: nn.Module) -> dict[int, list[Any]]:
-    """For each length of a list of layers, what the layers at each place are made of."""
-    kinds: dict[int, list[Any]] = {}
-    for layers in model.modules():
-        if isinstance(layers, nn.ModuleList):
-            found = [[type(part).__name__ for part in layer.modules()] for layer in layers]
-            kinds[len(layers)] = list(zip(kinds.get(len(layers), found), found))
-    return kinds
+def _layer_kinds(model: nn.Module) -> list[list[str]]:
+    """For each list of layers, what each of its layers is made of."""
+
+    def described(part: nn.Module) -> tuple[Any, ...]:
+        switches = {name: x for name, x in vars(part).items() if x is None or isinstance(x, (bool, str))}
+        return type(part).__name__, switches
+
+    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    return [[repr([described(part) for part in layer.modules()]) for layer in layers] for layers in lists]
 
 
-def _shortened(values: dict[str, Any], kinds: dict[int, list[Any]], keep: Collection[str] = ()) -> dict[str, Any]:
-    """Keeps the first layers, as many as it takes to have each kind of layer. Without `kinds` it keeps all."""
-    short = {key: _shortened(value, kinds) if isinstance(value, dict) else value for key, value in values.items()}
+def _shortened(
+    values: dict[str, Any], layers: list[list[str]], keep: Collection[str], *, skipping: bool
+) -> dict[str, Any]:
+    """Keeps the first layer of each kind and, unless it is `skipping`, those between them."""
+    short = {
+        key: _shortened(x, layers, (), skipping=skipping) if isinstance(x, dict) else x for key, x in values.items()
+    }
     for key, count in values.items():
-        if (
-            not (kinds and type(count) is int and count > FEWEST_LAYERS and LAYER_COUNT.fullmatch(str(key)))
-            or key in keep
-        ):
+        if key in keep or type(count) is not int or count <= FEWEST_LAYERS or not LAYER_COUNT.fullmatch(str(key)):
             continue
-        by_layer = {name: value for name, value in values.items() if isinstance(value, list) and len(value) == count}
-        features = [
-            repr(each) for each in zip(kinds.get(count, [None] * count), *filter(_has_few_kinds, by_layer.values()))
-        ]
-        firsts = [features.index(each) + 1 for each in features]
-        length = max([FEWEST_LAYERS, *(first for first in firsts if first <= MOST_LAYERS)])
+        # A list that merely numbers the layers has as many kinds as there are layers.
+        lists = [list(map(repr, x)) for x in (*layers, *values.values()) if isinstance(x, list) and len(x) == count]
+        kinds = list(zip(*(each for each in lists if len(set(each)) <= MOST_LAYERS)))[:MOST_LAYERS]
+        kept = sorted({kinds.index(kind) for kind in kinds})
         if values.get(SHARED_LAYERS):
-            short[SHARED_LAYERS], length = length, 2 * length
-        short[key] = length
-        for name, value in values.items():
-            if name in by_layer:
-                short[name] = value[:length]
-            elif (
-                isinstance(value, list) and re.search("layer|idx|indexes", name) and all(type(x) is int for x in value)
-            ):
-                short[name] = [number for number in value if number < length]
-            elif isinstance(value, dict) and "layer" in name and all(str(number).isdigit() for number in value):
-                short[name] = {number: each for number, each in short[name].items() if int(number) < length}
+            short[SHARED_LAYERS] = kept[-1] + 1
+            kept = list(range(2 * kept[-1] + 2))
+        elif not skipping or len(kept) < FEWEST_LAYERS:
+            kept = list(range(max([FEWEST_LAYERS - 1, *kept]) + 1))
+        short.update({name: _of_layers(name, short[name], count, kept) for name in values})
+        short[key] = len(kept)
     return short
 
 
-def _has_few_kinds(values: list[Any]) -> bool:
-    """A list that merely numbers the layers has as many as there are layers."""
-    return len(set(map(repr, values))) <= MOST_LAYERS
+def _of_layers(name: Any, value: Any, count: int, kept: list[int]) -> Any:
+    """The value for the kept layers, if it has an entry for each of the `count` layers or names some by number."""
+    if isinstance(value, list) and len(value) == count and value != list(range(count)):
+        return [value[number] for number in kept]
+    if isinstance(value, (list, dict)) and LAYER_NUMBERS.search(str(name)) and all(str(x).isdigit() for x in value):
+        renumbered = {old: kept.index(int(old)) for old in value if int(old) in kept}
+        if isinstance(value, list):
+            return list(renumbered.values())
+        return {type(old)(new): value[old] for old, new in renumbered.items()}
+    return value

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from runner.models.timm_zoo import Timm
+from runner.storage.results import read_tensors
 from runner.storage.weights import fingerprint
 from tests.plugins import networks
 from tests.support import TINY_RESNET, colour_folders, custom, matches, passes, run_job
@@ -171,3 +172,26 @@ def test_a_model_that_cannot_be_built_is_the_users_to_fix(overrides, message):
     result = run_job(*overrides)
     assert (result.verdict, result.exit_code) == ("invalid", 2)
     assert message in result.message
+
+
+@pytest.mark.parametrize(
+    ("form", "names"),
+    [
+        ("tuple", {"output.1"}),
+        ("nested", {"parts.0", "parts.1.twice"}),
+        ("transformers", {"logits", "hidden_states.0"}),
+    ],
+)
+def test_a_custom_model_takes_arguments_and_may_return_nested_tensors(form, names):
+    result = matches(*custom("returning"), f"model.args.form={form}", "model.args.width=5", "mode=train")
+    rows = [
+        row for row in read_tensors(result.folder) if row["check"] == "parity" and row["tensor"].startswith("output")
+    ]
+    assert {row["tensor"].split()[1]: row["shape"] for row in rows} == dict.fromkeys(names, "[2, 5]") | {"loss": "[]"}
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+def test_timms_inputs_follow_its_arguments(name):
+    keys = (f"model.name={name}", "model.pretrained=false", "model.args.img_size=48", "model.args.in_chans=1")
+    result = passes("model=timm", *keys, "device=cpu")
+    assert result.provenance["data"]["preprocessing"]["input_size"] == [1, 48, 48]

@@ -29,6 +29,7 @@ KEYS = {
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab",
+    "model=hf model.name=llama model.args.a=1 mode=generate": "model.task model.shrink model.trust_remote_code",
     "model=mnist_fp8": "model.checkpoint_key model.fp8 model.scale_metric model.scale data.path",
     "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1 "
     "device.compile_keywords",
@@ -36,7 +37,8 @@ KEYS = {
 }
 FIELDS = (
     "format verdict evidence stage message model mode device checks predictions losses metrics warnings crash "
-    "known_failure config versions provenance mlflow_run_id cache_hit located loss_curves profile executable"
+    "known_failure config versions provenance mlflow_run_id cache_hit located loss_curves profile executable "
+    "generated"
 )
 TYPES = {
     "runner.devices.base": "Device Executable HostDriven Outcome Span",

@@ -19,3 +19,4 @@ model:
     trust_remote_code: {type: bool, loads_code: true}
     args: dict
   _libraries_: [transformers, tokenizers]
+  _preload_: [transformers.models.llama.modeling_llama, transformers.models.auto.modeling_auto] # with all that models share

@@ -1,4 +1,4 @@
-"""What a plug-in's YAML file declares: the types of its keys, and the libraries whose versions matter.
+"""What a plug-in's YAML file declares: its keys' types, the libraries whose versions matter, and slow imports.
 
 The declarations are in YAML because the supervisor cannot import a plug-in's class. They are not part of the config.
 """
@@ -17,7 +17,7 @@ from runner.errors import InvalidInput
 from runner.protocol.result import flattened
 from runner.storage.files import matching, read_text
 
-TYPES, LIBRARIES = DECLARATIONS = ("_types_", "_libraries_")
+TYPES, LIBRARIES, PRELOAD = DECLARATIONS = ("_types_", "_libraries_", "_preload_")
 
 
 def _absolute(path: str) -> str:

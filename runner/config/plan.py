@@ -19,7 +19,7 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import schema
-from runner.config.declarations import without_declarations
+from runner.config.declarations import PRELOAD, without_declarations
 from runner.config.executable_keys import typed_keys
 from runner.errors import InvalidInput, describe, suggest
 from runner.protocol import job as protocol
@@ -48,6 +48,7 @@ class Launch:
     timeout: float | None = None
     import_paths: tuple[str, ...] = ()
     warm: bool = False  # it may be forked from a warm parent
+    preload: tuple[str, ...] = ()  # further modules for that parent to import
 
     @property
     def interpreter(self) -> str:
@@ -118,7 +119,9 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     )
     from_hydra = {name: os.environ.get(name) for name in run.job.env_set}  # a warm parent would keep the first job's
     env = {**from_hydra, **_exporter_switch(config.mode.exporter), **device.env}
-    launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm)
+    launch = Launch(
+        device.python, device.activate, env, config.timeout, import_paths(run), device.warm, tuple(model.preload)
+    )
     board = f"{device.class_path}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     path_keys = [key for key, kind in config.declared_types().items() if kind.type == "path"]
     return Plan(job, launch, {"choice": _chosen(choices), **without_declarations(resolved)}, board, path_keys)
@@ -133,7 +136,8 @@ def _without_helpers(resolved: dict[str, Any], composed: DictConfig, run: HydraC
 
 def default_launch(first: DictConfig) -> Launch:
     """A worker in the main environment, set up so that the job `first` can probably share its warm parent."""
-    return Launch(env=_exporter_switch(first.mode.exporter), import_paths=import_paths(first.hydra), warm=True)
+    env, preload = _exporter_switch(first.mode.exporter), tuple(first.model.get(PRELOAD, ()))
+    return Launch(env=env, import_paths=import_paths(first.hydra), warm=True, preload=preload)
 
 
 def _exporter_switch(exporter: str) -> dict[str, str | None]:

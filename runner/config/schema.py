@@ -39,6 +39,7 @@ class _PluginConfig(BaseModel):
     class_path: str = Field(alias="_target_")
     declared_types: dict[str, KeyType] = Field({}, alias="_types_")
     declared_libraries: list[str] = Field([], alias="_libraries_")
+    preload: list[str] = Field([], alias="_preload_")  # slow imports of libraries, which a warm parent does once
 
     def plugin(self, name: str, shared: type[BaseModel]) -> Plugin:
         return Plugin(name, self.class_path, self.model_dump(exclude=set(shared.model_fields), exclude_unset=True))

@@ -25,7 +25,7 @@ def fork(launch: Launch, task: str, channels: Channels, interruption: Interrupti
     """None if this worker has to be spawned."""
     if not launch.warm or launch.python or launch.activate or sys.platform != "linux":
         return None
-    key = json.dumps([launch.env, launch.import_paths], sort_keys=True)
+    key = json.dumps([launch.env, launch.import_paths, launch.preload], sort_keys=True)
     for _ in range(2):  # the second time with a new parent in place of a dead one
         parent = _parents[key] = _parents.pop(key) if key in _parents else _Parent(launch, interruption)
         if len(_parents) > KEPT:
@@ -49,7 +49,14 @@ class _Parent:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                [launch.interpreter, *BOOT, str(theirs.fileno()), "warm", *launch.import_paths],
+                [
+                    launch.interpreter,
+                    *BOOT,
+                    str(theirs.fileno()),
+                    "warm",
+                    " ".join(launch.preload),
+                    *launch.import_paths,
+                ],
                 env=launch.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -18,6 +18,7 @@ from runner.tasks.kv_cache import KvCache
 from runner.tasks.text import Encoded, TextTask
 
 CACHE = "kv_cache"  # the prefix of the cache's tensors, as outputs of prefill and as buffers in decoding
+CACHE_KEYWORDS = ("past_key_values", "cache_params", "cache")  # models differ in what they call it
 SMALLEST_ROOM = 8  # for new tokens: checking and timing take a few steps of their own
 
 
@@ -26,8 +27,7 @@ class _WithCache(nn.Module):
         super().__init__()
         self.network, self.cache = network, cache
         self._accepted = set(inspect.signature(network.forward).parameters)
-        # State-space models have another name for it.
-        self._keyword = "cache_params" if "cache_params" in self._accepted else "past_key_values"
+        self._keyword = next((name for name in CACHE_KEYWORDS if name in self._accepted), CACHE_KEYWORDS[0])
 
     def last_logits(self, cache: Any, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor) -> Tensor:
         optional = {"position_ids": position_ids, "logits_to_keep": 1}

@@ -21,6 +21,6 @@ if __name__ == "__main__":
 
     channel, task, *arguments = sys.argv[1:]
     if task == "warm":
-        fork_server.serve(int(channel), arguments)
+        fork_server.serve(int(channel), arguments[0].split(), arguments[1:])
     else:
         main.main(int(channel), task, int(arguments[0]))

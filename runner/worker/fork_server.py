@@ -20,11 +20,11 @@ PRELOADED = ("runner.worker.execute", "timm", "runner.devices.onnxruntime", "run
 LONGEST_MESSAGE = 1 << 16
 
 
-def serve(control_fd: int, import_paths: list[str]) -> None:
+def serve(control_fd: int, preload: list[str], import_paths: list[str]) -> None:
     """Says "ready". For each request the child then sends its pid, and the parent how the child ended."""
     sys.path[:0] = import_paths
     with gc_tuning.uncollected():
-        for module in PRELOADED:
+        for module in (*PRELOADED, *preload):
             importlib.import_module(module)
     if not _forks_safely():
         return

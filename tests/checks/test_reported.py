@@ -48,3 +48,14 @@ def test_a_padded_encoder_matches(cache):
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
 def test_limits_follow_the_models_own_type(mode):
     assert matches(*reported("bfloat16_weights"), "device=inductor", *mode).checks["layers"].passed
+
+
+@pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+@pytest.mark.parametrize("name", ["weight_norm", "cumulative_batch_norm", "complex_rotary", "embedding_bag"])
+def test_less_common_layers_match(name, mode):
+    assert matches(*reported(name), *mode).checks["layers"].passed
+
+
+@pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+def test_weights_in_bfloat16_are_cast_for_a_graph(mode):
+    assert "cast from bfloat16 to float32" in matches(*reported("bfloat16_weights"), *mode).warnings[0]

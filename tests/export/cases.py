@@ -478,3 +478,99 @@ def transformer_layer(d):
     heads = d.int(1, 2)
     block = nn.TransformerEncoderLayer(4 * heads, heads, 8, dropout=0, batch_first=True, norm_first=d.flag())
     return block, [torch.randn(2, d.int(2, 4), 4 * heads)]
+
+
+# What fx2onnx writes in simpler operators.
+
+table(
+    unary,
+    legacy=False,
+    more_logarithms=each(lambda x: (x / 4).exp2(), lambda x: (x * x + 1).log10(), lambda x: x.round(decimals=1)),
+    inverse_hyperbolic=each(torch.asinh, lambda x: (x * x + 2).acosh(), lambda x: (x / 40).atanh(), torch.sgn),
+    whole_medians=each(torch.median, torch.nanmedian),
+    histogram=lambda x: torch.histc(x.detach(), 5, -2, 3) * x.sum(),
+    search_sorted=lambda x: [
+        torch.searchsorted(torch.arange(-3.0, 3), x.detach().round(), right=r) for r in (False, True)
+    ],
+    masked_scatter=lambda x: x.masked_scatter(x > 0, x.flatten().flip(0) * 2),
+    take_and_put=lambda x: x.put(torch.tensor([0, -1, 0]), x.take(torch.tensor([1, 0, 1])), accumulate=True),
+    single_numbers=lambda x: [*x.sum().max(0), x.sum().cumsum(0), x.sum().index_select(0, torch.tensor([0]))],
+    complex_numbers=lambda x: torch.view_as_real(torch.polar(x.abs(), x).conj() * torch.complex(x, -x) * 2j + x) / 9,
+)
+table(binary, legacy=False, of_two=each(torch.atan2, torch.hypot, torch.fmax, torch.fmin, torch.copysign))
+table(
+    on_an_axis,
+    legacy=False,
+    running_extremes=lambda x, axis: [*x.round().cummax(axis), *x.round().cummin(axis), x.logcumsumexp(axis)],
+    ranks=lambda x, axis: [*x.kthvalue(2, axis), *x.median(axis), *x.nanmedian(axis, keepdim=True)],
+    product_of_an_axis=lambda x, axis: x.prod(axis, keepdim=True),
+    fourier=lambda x, axis: [
+        torch.view_as_real(torch.fft.ifft(torch.fft.fft(x, dim=axis) * x, dim=axis).resolve_conj()),
+        torch.fft.irfft(torch.fft.rfft(x, dim=axis, norm="ortho") * 2j, x.shape[axis], dim=axis),
+        torch.view_as_real(torch.fft.ihfft(x, dim=axis).resolve_conj()),
+    ],
+)
+table(
+    on_matrices,
+    legacy=False,
+    distances=lambda x: [torch.cdist(x, x.flip(-1) + 1, 1.5), F.pdist(x.flatten(1))],
+    bilinear=lambda x: F.bilinear(x, x.sin(), torch.arange(2.0 * x.shape[-1] ** 2).view(2, x.shape[-1], -1).cos()),
+    summed_products=lambda x: torch.addbmm(x.sum(), *[x.reshape(-1, *x.shape[-2:]).mT, x.reshape(-1, *x.shape[-2:])]),
+    triangular_systems=lambda x: [
+        torch.linalg.solve_triangular(x @ x.mT / 9 + torch.eye(x.shape[-2]), x, upper=upper, unitriangular=upper)
+        for upper in (False, True)
+    ],
+)
+table(
+    on_images,
+    legacy=False,
+    replication_padding=lambda x: F.pad(x, [2, 1, 0, 3], "replicate"),
+    grid_sampling=lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).sin(), align_corners=False),
+)
+
+
+@case(legacy=False)
+def scatter_and_index_reductions(d):
+    x, include = d.tensor(2), d.flag()
+    rows = torch.randint(len(x), (5,))
+
+    def function(x, new, rows):
+        spread = rows[:, None].expand(new.shape)
+        kinds = ("sum", "prod", "mean", "amax", "amin")
+        scattered = [x.scatter_reduce(0, spread, new, kind, include_self=include) for kind in kinds]
+        return [
+            *scattered,
+            x.index_reduce(0, rows, new, "mean", include_self=include),
+            x.index_fill(0, rows, new.sum()),
+        ]
+
+    return function, [x, torch.randn(5, x.shape[1]), rows]
+
+
+@case(legacy=False)
+def embedding_bag(d):
+    options = {"padding_idx": d.one_of(None, 2), "include_last_offset": d.flag()}
+
+    def function(table, weights, tokens, offsets):
+        bags = [F.embedding_bag(tokens, table, offsets, mode=mode, **options) for mode in ("sum", "mean", "max")]
+        return [*bags, F.embedding_bag(tokens, table, offsets, mode="sum", per_sample_weights=weights, **options)]
+
+    return function, [torch.randn(6, 3), torch.randn(9), torch.randint(6, (9,)), torch.tensor([0, 2, 2, 7, 9])]
+
+
+@case(legacy=False)
+def grouped_products(d):
+    ends = torch.tensor([d.one_of(0, 4), 8, 12], dtype=torch.int32)
+    return lambda x, weights, ends: F.grouped_mm(x, weights, offs=ends), [
+        torch.randn(12, 4),
+        torch.randn(3, 4, 8),
+        ends,
+    ]
+
+
+@case(legacy=False)
+def weight_norms(d):
+    forms = (nn.utils.parametrizations.weight_norm, nn.utils.weight_norm)
+    return nn.Sequential(*(form(nn.Conv1d(3, 3, 2), dim=d.one_of(0, 2, None)) for form in forms)), [
+        torch.randn(2, 3, 5)
+    ]

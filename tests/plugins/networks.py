@@ -124,11 +124,11 @@ def without_loss():
 
 
 def with_a_caption():
-    return Lambda(lambda x: {"doubled": 2 * x, "caption": "text"}), {"x": torch.ones(2)}
+    return Lambda(lambda x: {"caption": "text"}), {"x": torch.ones(2)}
 
 
 def beyond_fx2onnx():
-    return ConvNet(10, Lambda(lambda x: torch.atan2(x, x + 1)))
+    return ConvNet(10, Lambda(lambda x: torch.nn.functional.gaussian_nll_loss(x, x * 0, x * x + 1)))
 
 
 class ScaledWhenTraced(nn.Module):
@@ -150,3 +150,18 @@ def other_when_traced():
 
 def not_a_model():
     return "resnet"
+
+
+def returning(form, width=3):
+    class Forms(nn.Linear):
+        def forward(self, x):
+            from transformers.modeling_outputs import CausalLMOutputWithPast
+
+            y = super().forward(x)
+            return {
+                "tuple": (y.square().mean(), y, None),
+                "nested": {"loss": y.square().mean(), "parts": [y, {"twice": 2 * y}]},
+                "transformers": CausalLMOutputWithPast(y.square().mean(), y, object(), (x + y,)),
+            }[form]
+
+    return Forms(width, width), {"x": torch.randn(2, width)}

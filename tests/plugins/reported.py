@@ -127,3 +127,32 @@ def bfloat16_weights():
         first=nn.Conv2d(3, 8, 3), act=nn.GELU(), norm=nn.GroupNorm(2, 8), gate=nn.SiLU(), last=nn.Conv2d(8, 4, 3)
     )
     return model.bfloat16(), {"x": torch.randn(2, 3, 8, 8).bfloat16()}
+
+
+def _around(layer, *shape):
+    return Fit(first=nn.Linear(shape[-1], shape[-1]), suspect=layer), {"x": torch.randn(shape)}
+
+
+def weight_norm():
+    return _around(nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3)), 2, 4, 6, 6)
+
+
+def cumulative_batch_norm():
+    return _around(nn.BatchNorm2d(4, momentum=None), 2, 4, 6, 6)
+
+
+class Rotation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("factors", torch.exp(1j * torch.rand(5, 3)), persistent=False)
+
+    def forward(self, x):
+        return torch.view_as_real(self.factors * torch.view_as_complex(x.unflatten(1, (3, 2)))).flatten(1)
+
+
+def complex_rotary():
+    return _around(Rotation(), 5, 6)
+
+
+def embedding_bag():
+    return Fit(bag=nn.EmbeddingBag(20, 6), last=nn.Linear(6, 3)), {"x": torch.randint(20, (3, 4))}

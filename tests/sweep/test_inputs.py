@@ -49,7 +49,7 @@ def test_a_list_file_as_any_editor_saves_it(expand, encoding):
 @pytest.mark.parametrize(
     ("value", "content", "message"),
     [
-        ("resnte*", b"", "no timm model matches 'resnte*'. Nearest names: resnet"),
+        ("resnte*", b"", "no model matches 'resnte*'. Nearest names: resnet"),
         ("@absent", b"", "cannot read absent"),
         ("@list", b"# nothing\n", "has no jobs"),
         ("@list", b"resnet18\nresnet34 resnet50", "list, line 2"),

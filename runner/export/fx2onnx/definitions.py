@@ -243,6 +243,12 @@ def trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Any) -> Tenso
     return torch.einsum(first, present[0], second, present[1], third, present[2], present[3])
 
 
+@defines(aten._weight_norm_interface.default, with_gradient=True)
+def weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    norm = torch.norm_except_dim(direction, 2, dim)
+    return direction * (size / norm), norm
+
+
 @defines(aten._cdist_forward.default, with_gradient=True)
 def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], p, dim=-1)

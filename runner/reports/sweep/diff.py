@@ -144,7 +144,8 @@ class _Pair:
 
 
 def _drifts(old: Result, new: Result) -> Iterator[str]:
-    limit = FORWARD_DRIFT[all(Provenance.of(result).arithmetic == "fp32" for result in (old, new))]
+    in_float32 = all(Provenance.of(result).arithmetic == "fp32" for result in (old, new))
+    limit = FORWARD_DRIFT[in_float32]
     for step, (was, now) in enumerate(zip(old.losses, new.losses, strict=False)):
         if abs(now - was) > (CURVE_DRIFT * max(map(abs, old.losses)) if step else limit * abs(was)):
             yield f"the loss in step {step + 1} went from {was:.5g} to {now:.5g}"
@@ -157,7 +158,7 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
             if was is not None and now is not None and abs(now - was) > limit * was:
                 yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     for was_said, said in zip(old.generated, new.generated, strict=False):
-        if was_said["text"] != said["text"]:
+        if in_float32 and was_said["text"] != said["text"]:  # in 16 bits, a near tie often changes the text
             yield f"the text after {said['prompt']!r} went from {was_said['text']!r} to {said['text']!r}"
     earlier, later = _share_of_limit(old), _share_of_limit(new)
     if earlier is not None and later is not None and later > max(PARITY_GROWTH * earlier, PARITY_SHARE):
