@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from runner.cli import TELEMETRY_OFF
 
@@ -17,6 +17,8 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=4, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=40)
+# Shrinking a failure takes minutes, since each try is an export.
+settings.register_profile("quick", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile("quick")
 pytest.register_assert_rewrite("tests.support", "tests.processes", "tests.export.harness")
 

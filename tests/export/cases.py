@@ -497,7 +497,11 @@ table(
     single_numbers=lambda x: [*x.sum().max(0), x.sum().cumsum(0), x.sum().index_select(0, torch.tensor([0]))],
     complex_numbers=lambda x: torch.view_as_real(torch.polar(x.abs(), x).conj() * torch.complex(x, -x) * 2j + x) / 9,
 )
-table(binary, legacy=False, of_two=each(torch.atan2, torch.hypot, torch.fmax, torch.fmin, torch.copysign))
+table(
+    binary,
+    legacy=False,
+    of_two=each(torch.atan2, torch.hypot, torch.fmax, torch.fmin, torch.copysign, lambda x, y: x * y.signbit()),
+)
 table(
     on_an_axis,
     legacy=False,

@@ -2,13 +2,19 @@ import functools
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+from runner.errors import ExportError
+from runner.export.fx2onnx.definitions import AFTER_AUTOGRAD, BEFORE_AUTOGRAD
 from runner.export.fx2onnx.rules import RULES, random
+from runner.export.fx2onnx.trace import _decompositions
 from runner.export.legacy.gradients import GRADIENTS
 from tests.export.cases import CASES, FX2ONNX_ONLY, Draw
-from tests.export.harness import assert_function_matches
+from tests.export.harness import Applied, assert_function_matches, compiled, run, step_of
+from tests.plugins import networks
 
 TABLES = {"fx2onnx": RULES, "legacy": GRADIENTS}
 NAMES = {"fx2onnx": list(CASES), "legacy": [name for name in CASES if name not in FX2ONNX_ONLY]}
@@ -20,13 +26,17 @@ def check_case(name, exporter):
     table, used = TABLES[exporter], set()
 
     def spy(rule):
-        return lambda *arguments: used.add(rule) or rule(*arguments)
+        return functools.wraps(rule)(lambda *arguments, **named: used.add(rule) or rule(*arguments, **named))
 
     @given(st.data())
     def check(data):
         assert_function_matches(*CASES[name](Draw(data)), exporter)
 
-    with mock.patch.dict(table, {operator: spy(rule) for operator, rule in table.items()}):
+    with (
+        mock.patch.dict(table, {operator: spy(rule) for operator, rule in table.items()}),
+        mock.patch.dict(BEFORE_AUTOGRAD, {operator: spy(each) for operator, each in BEFORE_AUTOGRAD.items()}),
+        mock.patch.dict(_decompositions(), {operator: spy(each) for operator, each in AFTER_AUTOGRAD.items()}),
+    ):
         check()
     return used
 
@@ -46,3 +56,20 @@ def test_every_rule_has_a_case(exporter):
     used = set().union(*(check_case(name, exporter) for name in NAMES[exporter]))
     untested = [op for op, rule in TABLES[exporter].items() if rule not in used and rule.__module__ != random.__name__]
     assert untested == []  # test_randomness.py has the random ones
+
+
+def test_every_missing_operator_is_listed_at_once():
+    module = nn.Sequential(networks.Lambda(torch.lgamma), nn.Tanh(), networks.Lambda(torch.erfinv))
+    with pytest.raises(ExportError, match=r"lgamma.* in module 'function.0'.*erfinv.* in module 'function.2'"):
+        compiled(step_of(Applied(module, [torch.rand(3)]), {}), "fx2onnx")
+
+
+def test_the_model_is_told_that_it_is_traced():
+    told = networks.Lambda(lambda x: x + torch.compiler.is_exporting() + 2 * torch.compiler.is_compiling())
+    [outputs] = run(compiled(step_of(Applied(told, [torch.zeros(1)]), {}, None), "fx2onnx"))
+    assert (outputs["y0"].item(), torch.compiler.is_compiling()) == (3, False)
+
+
+def test_every_definition_has_a_case():
+    used = set().union(*(check_case(name, "fx2onnx") for name in NAMES["fx2onnx"]))
+    assert [op for op, definition in (AFTER_AUTOGRAD | BEFORE_AUTOGRAD).items() if definition not in used] == []

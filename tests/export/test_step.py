@@ -186,15 +186,3 @@ def test_what_cannot_be_exported_is_named_with_its_module(exporter, function, co
     with pytest.raises(ExportError, match=complaint) as raised:
         compiled(step, exporter)
     assert "in module 'function.1'" in str(raised.value)
-
-
-def test_every_missing_operator_is_listed_at_once():
-    module = nn.Sequential(networks.Lambda(torch.lgamma), nn.Tanh(), networks.Lambda(torch.erfinv))
-    with pytest.raises(ExportError, match=r"lgamma.* in module 'function.0'.*erfinv.* in module 'function.2'"):
-        compiled(step_of(Applied(module, [torch.rand(3)]), {}), "fx2onnx")
-
-
-def test_the_model_is_told_that_it_is_traced():
-    told = networks.Lambda(lambda x: x + torch.compiler.is_exporting() + 2 * torch.compiler.is_compiling())
-    [outputs] = run(compiled(step_of(Applied(told, [torch.zeros(1)]), {}, None), "fx2onnx"))
-    assert (outputs["y0"].item(), torch.compiler.is_compiling()) == (3, False)

@@ -43,9 +43,14 @@ def log10(x: Tensor) -> Tensor:
     return x.log() / math.log(10)
 
 
-@defines(aten.signbit.default, torch.ops.prims.signbit.default)
+@defines(aten.signbit.default)
 def sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (x.reciprocal() < 0)  # the second finds -0.0
+
+
+@defines(aten.copysign.Tensor)
+def copy_sign(x: Tensor, sign: Tensor) -> Tensor:
+    return torch.where(sign_bit(sign), -x.abs(), x.abs())
 
 
 @defines(aten.atan2.default)

@@ -87,5 +87,6 @@ def from_parts(site: Site, real: Value, imaginary: Value) -> Complex:
 
 
 @lowers(aten._conj, aten._conj_physical)
-def conjugate(site: Site, x: Complex | Value) -> Complex | Value:
-    return Complex(x.real, -x.imaginary) if isinstance(x, Complex) else x
+def conjugate(site: Site, x: Complex | complex) -> Complex:
+    x = _as_complex(site, x)
+    return Complex(x.real, -x.imaginary)
