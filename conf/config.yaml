@@ -22,7 +22,9 @@ locate: false
 tracking: true
 fail_fast: false
 retry_failed: false
+rerun: null
 known_failures: null
+tags: {}
 
 device:
   python: null
@@ -66,6 +68,7 @@ mode:
   steps: null
   epochs: null
   repeat_batch: null
+  eval_every: null
   eval_batch_size: null
   min_accuracy: null
   tolerance: null
@@ -96,7 +99,7 @@ hydra:
         python -m runner [GROUP=OPTION ...] [KEY=VALUE ...]
         python -m runner device=mncore2 mode=train
         python -m runner -m model=timm 'model.name=resnet1*' mode=infer,train
-        python -m runner ui [--port PORT] | devices | report SWEEP | diff OLD NEW | sync DIR
+        python -m runner ui [--port PORT] | devices | report SWEEP | diff OLD NEW | history DIR... | sync DIR
 
       Groups and their options:
 

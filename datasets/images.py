@@ -1,20 +1,25 @@
-"""Image files: one, a folder of them, or a folder for each class."""
+"""Image files: one, a folder of them, a folder for each class, or a folder and a file of labels."""
 
 from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Callable, Sequence
 
+import numpy as np
+import torch
 from PIL import Image
 from timm.data import create_transform
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput
+from runner.host.seeding import seeded
 from runner.step import Tensors
 from runner.storage.images import read_rgb
 
 from .folders import class_folders, find_files, split_folder
+from .label_file import LabelFile
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Pillow may be unable to read these. Ignoring them silently would change an accuracy.
@@ -22,21 +27,30 @@ SUFFIXES |= {".dng", ".heic", ".heif", ".jp2", ".jxl"}
 
 
 class Images(Dataset):
-    def __init__(self, request: DataRequest, path: str) -> None:
+    def __init__(self, request: DataRequest, path: str, labels: str | None = None, augment: bool | None = None) -> None:
         shape = request.inputs.shape
         if len(shape) != 3 or shape[0] not in (1, 3):
             takes = f"inputs of shape {list(shape)}" if shape else "other inputs"
             raise InvalidInput(f"images need a model whose input is [1 or 3, height, width]; this one takes {takes}")
         self._grey = shape[0] == 1
         unnamed = {"input_size": shape, "mean": (0.5,), "std": (0.5,)} if self._grey else {"input_size": shape}
-        self._transform = create_transform(**request.inputs.preprocessing or unnamed)
+        preprocessing = request.inputs.preprocessing or unnamed
+        self._transform = create_transform(**preprocessing)
+        self._augment = create_transform(**preprocessing, is_training=True) if augment and request.training else None
 
         root = split_folder(Path(path), request.training, SUFFIXES)
         self.description = str(root)
         self.files = [root] if root.is_file() else find_files(root, SUFFIXES)
         if not self.files:
             raise InvalidInput(f"there are no images in {root} (looked for {', '.join(sorted(SUFFIXES))})")
-        self.classes = class_folders(root, self.files)
+        if labels:
+            listed = LabelFile(Path(labels), Path(path), SUFFIXES)
+            names = listed.labels_of(self.files, request.training)
+            self.files, self.classes, self.classes_are_numbers = list(names), listed.classes, listed.are_numbers
+            self.description += listed.remark(request.training)
+        else:
+            self.classes = class_folders(root, self.files)
+            names = {file: file.relative_to(root).parts[0] for file in self.files} if self.classes else {}
         if request.skip_damaged:  # all are decoded now, since the batches and their order must be known beforehand
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 faults = list(pool.map(_fault, self.files))
@@ -44,7 +58,7 @@ class Images(Dataset):
             self.files = [file for file, fault in zip(self.files, faults) if not fault]
         if self.classes:
             numbers = {name: number for number, name in enumerate(self.classes)}
-            self.labels = [numbers[file.relative_to(root).parts[0]] for file in self.files]
+            self.labels = [numbers[names[file]] for file in self.files]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -53,8 +67,22 @@ class Images(Dataset):
         return str(self.files[index])
 
     def example(self, index: int) -> Tensors:
-        image = self.image(index)
-        return {"input": self._transform(image.convert("L") if self._grey else image)}
+        return {"input": self._transform(self._in_mode(index))}
+
+    def prepare(self, indices: Sequence[int], seed: Sequence[int]) -> Callable[[], Tensors]:
+        if not (augment := self._augment):
+            return super().prepare(indices, seed)
+        images = [self._in_mode(index) for index in indices]
+
+        def augmented() -> Tensors:
+            # timm draws from the global generators, so this must not run beside the model's dropout.
+            with seeded(int(np.random.RandomState(seed).randint(2**31))):
+                return {"input": torch.stack([augment(image) for image in images])}
+
+        return augmented
+
+    def _in_mode(self, index: int) -> Image.Image:
+        return self.image(index).convert("L") if self._grey else self.image(index)
 
     def image(self, index: int) -> Image.Image:
         try:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Sequence
 
 from torch import Tensor, nn
 
 from runner.errors import InvalidInput, describe
 from runner.host.imports import resolve
 from runner.model import InputSpec, Model
+from runner.tasks.outputs import named_outputs
 
 
 class Custom(Model):
@@ -47,30 +48,7 @@ class Custom(Model):
 
 
 def _name_outputs(module: nn.Module, arguments: Any, returned: Any) -> Any:
-    """Nested tensors get their path as a name. In a tuple, or alone, a first tensor with one number is the loss."""
-    named = dict(_tensors_in(returned, ""))
-    first = next(iter(named), None)
-    if first in ("", "0") and named[first].ndim == 0:
-        named["loss"] = named.pop(first)
-    is_unnamed = isinstance(returned, (Tensor, list, tuple)) and not hasattr(returned, "_fields")
-    return {
-        f"output.{key}".rstrip(".") if is_unnamed and key != "loss" else key: x for key, x in named.items()
-    } or returned
-
-
-def _tensors_in(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    """Anything else, such as None or a cache object, is left out."""
-    items: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, (list, tuple)):
-        items = zip(getattr(value, "_fields", range(len(value))), value)
-    elif hasattr(value, "__dataclass_fields__"):
-        items = vars(value).items()
-    for key, item in items:
-        yield from _tensors_in(item, f"{path}.{key}" if path else str(key))
+    return named_outputs(returned) or returned
 
 
 def _is_batch(batch: object) -> bool:

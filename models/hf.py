@@ -157,7 +157,7 @@ class Transformers(Model):
         if not possible or (task and task not in possible):
             has = f"It has {listing(possible, 6)}" if possible else f"The tasks are {listing(AUTO_CLASSES, 6)}"
             raise InvalidInput(f"transformers has no class of {name} for {task or 'any of our tasks'}. {has}")
-        own = (each for each in possible for named in config.architectures or () if named in classes[each])
+        own = (each for each in possible for named in config.architectures or () if named in (classes[each] or ()))
         return task or next(own, possible[0])
 
     def _tokens(self, name: str, length: int) -> TokenSpec:
@@ -168,7 +168,7 @@ class Transformers(Model):
             raise InvalidInput(f"the config of {name} has no vocab_size. Set model.args.vocab_size")
 
         def valid_ids(key: str) -> list[int]:
-            ids = next((found for part in (config, text) if (found := getattr(part, key, None)) is not None), [])
+            ids: Any = next((found for part in (config, text) if (found := getattr(part, key, None)) is not None), [])
             return [each for each in ([ids] if isinstance(ids, int) else ids) if 0 <= each < size]
 
         pad, start = ([*valid_ids("pad_token_id"), *valid_ids("eos_token_id"), 0], valid_ids("decoder_start_token_id"))

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runner.api import Compiled, Optimizer, compile, load  # noqa: A004
+    from runner.api.checking import check
 
-__all__ = ["Compiled", "Optimizer", "__version__", "compile", "load"]
+__all__ = ["Compiled", "Optimizer", "__version__", "check", "compile", "load"]
 __version__ = "0.1.0"
 
 # A checkout keeps conf/, models/ and datasets/ beside this package; a wheel has them inside it.
@@ -50,4 +51,4 @@ def __getattr__(name: str) -> Any:
     """The API needs torch, which the command line's supervisor never imports."""
     if name not in __all__:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module("runner.api"), name)
+    return getattr(importlib.import_module("runner.api.checking" if name == "check" else "runner.api"), name)

@@ -34,6 +34,7 @@ from runner.tracking.commands import sync, ui
 
 TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 COMMANDS = {"ui": ui, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync}
+COMMANDS["history"] = commands.history
 
 
 def main() -> int:

@@ -34,6 +34,7 @@ class Dataset(ABC):
     batch_size: int | None = None  # of data that comes as one fixed batch
     classes: Sequence[str] = ()
     labels: Sequence[int] | None = None  # for each example, an index into `classes`
+    classes_are_numbers = False  # they then stand for the outputs of a head that has other names
     vocabulary: Sequence[str] = ()  # of text, where it is known
     skipped: Sequence[str] = ()  # for each file that was left out, its name and why
 
@@ -54,6 +55,11 @@ class Dataset(ABC):
     def batch(self, indices: Sequence[int]) -> Tensors:
         examples = [self.example(index) for index in indices]
         return {key: torch.stack([example[key] for example in examples]) for key in examples[0]}
+
+    def prepare(self, indices: Sequence[int], seed: Sequence[int]) -> Callable[[], Tensors]:
+        """Reads a batch, perhaps in a thread. The result runs in the main one, and may draw numbers from `seed`."""
+        batch = self.batch(indices)
+        return lambda: batch
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,9 @@ class Feed:
         while True:
             yield list(itertools.islice(positions, self.batch_size))
 
-    def load(self, indices: Sequence[int]) -> Tensors:
-        return self.with_labels(self.dataset.batch(indices), indices)
+    def prepare(self, number: int, indices: Sequence[int]) -> Callable[[], Tensors]:
+        finish = self.dataset.prepare(indices, [self.seed, number])
+        return lambda: self.with_labels(finish(), indices)
 
     def with_labels(self, batch: Tensors, indices: Sequence[int]) -> Tensors:
         if self.training and self.labels is not None:
@@ -102,7 +109,7 @@ class Feed:
         return batch
 
     def first_batch(self) -> Tensors:
-        return self.load(next(self.indices()))
+        return self.prepare(0, next(self.indices()))()
 
     def source(self) -> BatchSource:
         return BatchSource(_stream, {"feed": self})
@@ -119,13 +126,14 @@ def _repeat(batch: Tensors, start: int) -> Iterator[Tensors]:
 
 
 def _stream(feed: Feed, start: int) -> Iterator[Tensors]:
+    numbered = enumerate(feed.indices(start), start)
     if not feed.workers:
-        yield from map(feed.load, feed.indices(start))
+        yield from (feed.prepare(*each)() for each in numbered)
         return
     # Threads, because decoders release the GIL, and forking is unsafe once a vendor's SDK is open.
     with ThreadPoolExecutor(feed.workers) as pool:
-        pending: deque[Future[Tensors]] = deque()
-        for indices in feed.indices(start):
-            pending.append(pool.submit(feed.load, indices))
+        pending: deque[Future[Callable[[], Tensors]]] = deque()
+        for each in numbered:
+            pending.append(pool.submit(feed.prepare, *each))
             if len(pending) > feed.workers:
-                yield pending.popleft().result()
+                yield pending.popleft().result()()

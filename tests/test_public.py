@@ -30,6 +30,7 @@ KEYS = {
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab",
     "model=hf model.name=llama model.args.a=1 mode=generate": "model.task model.shrink model.trust_remote_code",
+    "mode=train data=images data.path=.": "rerun mode.eval_every data.augment data.labels",
     "model=mnist_fp8": "model.checkpoint_key model.fp8 model.scale_metric model.scale data.path",
     "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1 "
     "device.compile_keywords",
@@ -38,12 +39,12 @@ KEYS = {
 FIELDS = (
     "format verdict evidence stage message model mode device checks predictions losses metrics warnings crash "
     "known_failure config versions provenance mlflow_run_id cache_hit located loss_curves profile executable "
-    "generated"
+    "generated evaluations tags started_at finished_at"
 )
 TYPES = {
     "runner.devices.base": "Device Executable HostDriven Outcome Span",
     "runner.devices.graph": "GraphDevice Session",
-    "runner": "compile load Compiled Optimizer",
+    "runner": "check compile load Compiled Optimizer",
     "runner.origins": "Origin",
     "runner.model": "Model InputSpec",
     "runner.data": "Dataset DataRequest",

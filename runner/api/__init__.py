@@ -8,13 +8,12 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import torch
-import yaml
 from torch import Tensor, nn
 
-import runner
+from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, returned_names
+from runner.api.devices import device_config, find_device
 from runner.api.torch_settings import TorchSettings
 from runner.checks.reference import Reference
 from runner.data import BatchSource
@@ -22,15 +21,14 @@ from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
 from runner.devices.casting import widened, widened_batch
 from runner.devices.profiling import Profile
-from runner.errors import DeviceUnavailable, InvalidInput, suggest
+from runner.errors import InvalidInput
 from runner.executables import model_exec
 from runner.executables.manifest import Manifest, ModelFacts, Randomness, keys_that_load_code
 from runner.executables.model_exec import ExecutableFile
-from runner.host.imports import instantiate
-from runner.protocol.job import DeviceSettings, Plugin
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors, assign, snapshot
 from runner.storage.weights import WeightsFile
+from runner.tasks.outputs import nested
 
 
 class Compiled:
@@ -45,13 +43,15 @@ class Compiled:
         self._lacks_weights = False
         self._release = weakref.finalize(self, _release, device, folder)
 
-    def __call__(self, batch: Mapping[str, Tensor] | None = None, /, **tensors: Tensor) -> Tensors:
-        """Takes tensors of the sample's names and shapes, as a mapping or as keywords."""
+    def __call__(self, *arguments: Sample, **tensors: Tensor) -> Any:
+        """Takes tensors of the sample's shapes, in the sample's form. It returns what the module returns."""
+        given = as_batch(arguments[0] if len(arguments) == 1 else cast(Sample, arguments)) | as_batch(tensors)
         lacking = set(self._device.lacks_dtypes) - {x.dtype for x in self._step.sample.values()}
-        source = BatchSource.repeating(widened_batch(_on_host({**(batch or {}), **tensors}), lacking))
+        source = BatchSource.repeating(widened_batch(given, lacking))
         with self._own.applied():
             *_, outcome = self._live().run(source, self._step.device_iterations)
-        return outcome.outputs
+        names = self._manifest.model.returns
+        return outcome.outputs if names is None else nested(names, outcome.outputs)
 
     def state_dict(self) -> Tensors:
         """A copy of the weights, as the module's own `state_dict` names them."""
@@ -60,7 +60,7 @@ class Compiled:
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace all weights. The optimizer's state stays as it is."""
-        WeightsFile("the state dict", _on_host(state_dict)).load_into(self._step.model)
+        WeightsFile("the state dict", as_batch(state_dict)).load_into(self._step.model)
         self._lacks_weights = False
         executable = self._live()
         executable.write_state(State(snapshot(self._step.weights()), step=executable.read_state().step))
@@ -90,29 +90,32 @@ class Compiled:
 
 def compile(  # noqa: A001
     module: nn.Module,
-    sample: Mapping[str, Tensor],
+    sample: Sample,
     *,
-    device: str,
+    device: str | type[Device],
     optimizer: Optimizer | Mapping[str, Any] | None = None,
     profile: bool = False,
     **device_keys: Any,
 ) -> Compiled:
-    """Compile a copy of `module`, which takes the sample's keys as keywords and returns a dict of tensors.
+    """Compile a copy of `module`. `sample` is its argument, a tuple of its arguments, or a mapping of its keywords.
 
-    With an optimizer it is compiled in training mode, and must return `loss`. `device_keys` are those that the command
-    line has under `device.`, and `exporter`.
+    With an optimizer it is compiled in training mode, and must return its loss. `device_keys` are those that the
+    command line has under `device.`, `exporter`, and `config_dir` for a folder of plug-ins.
     """
-    spec = _optimizer(optimizer)
-    step = Step(module, snapshot(_on_host(sample)), spec, Schedule(spec.lr if spec else 0.0)).copy()
+    spec, plain = as_optimizer(optimizer), Plain(module, by_position=not isinstance(sample, Mapping))
+    step = Step(plain, snapshot(as_batch(sample)), spec, Schedule(spec.lr if spec else 0.0), root="network").copy()
     step.module.cpu()
     with (own := TorchSettings()).applied():
-        plugin, found = device_named(device, device_keys, profile=profile)
+        plugin, found = find_device(device, device_keys, profile=profile)
         widened(step.module, found.lacks_dtypes)
-        reference = Reference(step := dataclasses.replace(step, sample=widened_batch(step.sample, found.lacks_dtypes)))
-        features.require(found, device, features.needed_by(step))
-        facts = model_exec.device_facts(plugin, found)
-        randomness = Randomness(reference.is_random, reference.stays_random)
-        manifest = model_exec.manifest_of(step, facts, ModelFacts(type(module).__name__), randomness)
+        step = dataclasses.replace(step, sample=widened_batch(step.sample, found.lacks_dtypes))
+        names = returned_names(step)
+        if not plain.by_position and isinstance(names, dict) and all(key == name for key, name in names.items()):
+            step, names = _unwrapped(step), None
+        reference = Reference(step)
+        features.require(found, plugin.name, features.needed_by(step))
+        facts, model = model_exec.device_facts(plugin, found), ModelFacts(type(module).__name__, returns=names)
+        manifest = model_exec.manifest_of(step, facts, model, Randomness(reference.is_random, reference.stays_random))
         found.open()
         compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
         compiled._executable = found.compile(step.copy(), compiled._folder)
@@ -128,12 +131,12 @@ def load(path: str | Path, **device_keys: Any) -> Compiled:
     try:
         file = ExecutableFile.unpack(Path(path).expanduser(), folder / "unpacked")
         facts, step = file.manifest.device, file.step()
-        unsafe = keys_that_load_code(_read(facts.name))
+        unsafe = keys_that_load_code(device_config(facts.name, device_keys.get("config_dir")))
         stored = {**{key: x for key, x in facts.keys.items() if key not in unsafe}, "exporter": facts.exporter}
         for key in sorted(device_keys.keys() & stored.keys() - set(facts.run_time_keys)):
             if device_keys[key] != stored[key]:
                 raise InvalidInput(f"{path} was compiled for {key}={stored[key]}, not {device_keys[key]}")
-        _, device = device_named(facts.name, {**stored, **device_keys})
+        _, device = find_device(facts.name, {**stored, **device_keys})
         features.require(device, facts.name, ["executables"])
         with own.applied():
             device.open()
@@ -148,64 +151,11 @@ def load(path: str | Path, **device_keys: Any) -> Compiled:
     return compiled
 
 
-def _optimizer(given: Optimizer | Mapping[str, Any] | None) -> Optimizer | None:
-    if given is None:
-        return None
-    if not isinstance(given, (Optimizer, Mapping)):
-        raise InvalidInput('each device brings its own optimizer, so give it as data: runner.Optimizer("sgd", lr=0.1)')
-    try:
-        spec = Optimizer(**(dataclasses.asdict(given) if isinstance(given, Optimizer) else given))
-    except TypeError as error:
-        raise InvalidInput(f"optimizer: {error}") from error
-    if spec.name not in ("sgd", "adamw"):
-        raise InvalidInput(f"there is no optimizer {spec.name!r}; there are sgd and adamw")
-    if spec.warmup is not None:
-        raise InvalidInput("warmup is a share of a run's steps, whose number only mode=train knows")
-    return spec
-
-
-def _on_host(tensors: Mapping[str, Tensor]) -> Tensors:
-    if not (isinstance(tensors, Mapping) and all(torch.is_tensor(value) for value in tensors.values())):
-        raise InvalidInput("expected a mapping from names to tensors")
-    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+def _unwrapped(step: Step) -> Step:
+    """The module already takes and returns named tensors, so a file of it can run with `model=custom`."""
+    return dataclasses.replace(step, module=step.model, root="")
 
 
 def _release(device: Device, folder: Path) -> None:
     device.close()
     shutil.rmtree(folder, ignore_errors=True)
-
-
-FOLDER = next(folder for root in runner.__path__ if (folder := Path(root, "conf", "device")).is_dir())
-SETTINGS = ("index", "precision", "options", "exporter", "threads")
-NOT_FOR_THE_CLASS = (
-    "_types_",
-    "_libraries_",
-    "python",
-    "activate",
-    "env",
-    "stand_in",
-    "allow_fallback",
-    "exclusive",
-    "warm",
-)
-
-
-def device_named(name: str, keys: Mapping[str, Any], *, profile: bool = False) -> tuple[Plugin, Device]:
-    own = {key: value for key, value in _read(name).items() if key not in NOT_FOR_THE_CLASS}
-    target = own.pop("_target_")
-    for key in keys.keys() - {*own, *SETTINGS}:
-        raise InvalidInput(f"the device {name} has no key {key!r}. {suggest(key, [*own, *SETTINGS])}")
-    own.update(keys)
-    settings = DeviceSettings(**{key: own.pop(key) for key in SETTINGS if key in own}, profile=profile)
-    if settings.exporter not in ("fx2onnx", "legacy"):
-        raise InvalidInput(f"there is no exporter {settings.exporter!r}; there are fx2onnx and legacy")
-    plugin = Plugin(name, target, own)
-    return plugin, instantiate(plugin, Device, settings, missing_package=DeviceUnavailable)
-
-
-def _read(name: str) -> dict[str, Any]:
-    if name not in (names := [file.stem for file in FOLDER.glob("*.yaml")]):
-        raise InvalidInput(f"there is no device {name!r}. {suggest(str(name), names)}")
-    own = yaml.safe_load((FOLDER / f"{name}.yaml").read_text(encoding="utf-8"))
-    bases = [_read(base) for base in own.pop("defaults", []) if base != "_self_"]
-    return {key: value for keys in (*bases, own) for key, value in keys.items()}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import statistics
+import time
 from typing import Callable, Iterable, Sequence
 
 import torch
@@ -14,9 +16,11 @@ from runner.checks.reference import Reference
 from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Executable
+from runner.devices.deterministic import without_randomness
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
-from runner.step import State, Tensors
+from runner.step import State, Step, Tensors
 
 CURVE = Subject("curve", "loss")
 
@@ -89,6 +93,28 @@ def loss_decreased(before: Sequence[float], after: Sequence[float], losses: Sequ
     if start - end > limit:
         return Check(True, start - end, limit, f"the loss fell from {start:.4g} to {end:.4g}")
     return Check(False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, so it did not clearly fall")
+
+
+IS_EAGER = "This device is eager PyTorch, so the settings are at fault, and no compiler"
+LONGEST_EAGER_RUN_S = 300
+
+
+def in_eager_pytorch(step: Step, start: State, source: BatchSource, steps: int, batches: int) -> str:
+    """Whether the same training works without a compiler, as a sentence."""
+    trained, losses, deadline = EagerExecutable(step.copy()), [], time.monotonic() + LONGEST_EAGER_RUN_S
+    trained.write_state(start)
+    for outcome in trained.run(dataclasses.replace(source, start=start.step), steps):
+        losses.append(float(outcome.outputs["loss"]))
+        if not math.isfinite(losses[-1]):
+            break
+        if time.monotonic() > deadline and len(losses) < steps:
+            return f"Eager PyTorch is too slow here to try these settings: it took {len(losses)} of the {steps} steps"
+    measured, sides = EagerExecutable(without_randomness(step)), (step.initial_state(), trained.live_state())
+    before, after = (measure_loss(measured, source, batches, side.weights, stays_random=False) for side in sides)
+    check = loss_decreased(before, after, losses)
+    if check.passed:
+        return f"Eager PyTorch does learn with these settings ({check.reason}), so suspect the device"
+    return f"Eager PyTorch does not learn with these settings either ({check.reason}), so change them first"
 
 
 def accuracy(top1: float, minimum: float) -> Check:

@@ -128,6 +128,9 @@ def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
     key, equals, value = override.partition("=")
     if not equals or (key == "model.name" and MANY_NAMES.search(value)):
         return override
+    if key.lstrip("+").startswith("tags."):  # text, even if it looks like a number, as the commit 0123e45 does
+        is_quoted = value[:1] in ("'", '"') and value[1:].endswith(value[0])
+        return f"++{key.lstrip('+')}={value if is_quoted else quoted(value)}"
     names = key.lstrip("+").split(".")
     is_text = key.lstrip("+").startswith("device.env.") or names[-1] in TEXT_NAMES
     in_declared_dict = names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)

@@ -19,7 +19,9 @@ T = TypeVar("T", bound=BaseModel)
 # Beyond these a job would fill the memory or overflow a counter, long after it had started.
 LIMITS = {
     **dict.fromkeys(("batch_size", "mode.eval_batch_size", "mode.global_batch_size", "model.num_classes"), 2**24),
-    **dict.fromkeys(("mode.steps", "mode.epochs", "mode.compare_steps", "mode.checkpoint_every"), 10**12),
+    **dict.fromkeys(
+        ("mode.steps", "mode.epochs", "mode.compare_steps", "mode.checkpoint_every", "mode.eval_every"), 10**12
+    ),
     **dict.fromkeys(("device.threads", "device.index", "data.workers", "mode.replicas"), 2**12),
     "mode.device_iterations": 2**20,
 }
@@ -93,7 +95,9 @@ class RunPolicy(BaseModel):
     tracking: bool = True
     fail_fast: bool = False
     retry_failed: bool = False
+    rerun: bool | None = None
     known_failures: str | None = None
+    tags: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentValue | None] = {}
 
 
 class Config(RunPolicy):
@@ -140,7 +144,7 @@ class Config(RunPolicy):
     def _device_iterations_are_whole(self) -> Self:
         if not self.mode.trains or (at_once := self.mode.device_iterations) == 1:
             return self
-        for key in ("steps", "checkpoint_every"):
+        for key in ("steps", "checkpoint_every", "eval_every"):
             if (getattr(self.mode, key) or 0) % at_once:
                 raise ValueError(f"mode.{key} is no multiple of mode.device_iterations={at_once}")
         if self.optimizer.warmup is not None:

@@ -55,6 +55,7 @@ class ModelFacts:
     labels: list[str] | None = None
     weights_source: str | None = None
     task: str | None = None  # InputSpec.task
+    returns: Any = None  # how the module of `runner.compile` nests its outputs, unless it returns a plain dict
     tokens: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:

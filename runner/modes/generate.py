@@ -94,7 +94,7 @@ def _generate_and_compare(trial: Trial, task: Generation, prefill: Checker, deco
             if all(each.passed for each in comparisons):
                 comparisons += _compare(trial, task, prompts, own, expected, prefill, decode)
         for row in range(len(indices)):
-            sides = (side and printable(task.text(side.tokens[row].tolist())) for side in (own, expected))
+            sides = (printable(task.text(side.tokens[row].tolist())) if side else None for side in (own, expected))
             texts.append(dict(zip(COLUMNS, (printable(task.prompt(prompts, row)), *sides))))
         with_nan += any(each.isnan().any() for each in own.logits)
         report.progress("Generating", done, batches)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import statistics
 
-from runner.checks.learning import compare_curves, loss_decreased, measure_loss
+from runner.checks.learning import IS_EAGER, compare_curves, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.step_parity import training_parity
-from runner.data import BatchSource, Feed
+from runner.data import BatchSource
 from runner.modes.checking import Checker
-from runner.modes.predictions import batch_indices, check_accuracy, recording
+from runner.modes.evaluation import Evaluator
+from runner.modes.predictions import recording
 from runner.modes.saving import after_run
 from runner.modes.training_loop import checkpoint_to_resume, run_steps
 from runner.modes.trial import Trial
@@ -17,7 +19,6 @@ from runner.protocol.events import Update
 from runner.protocol.optimizer import Schedule
 from runner.step import Tensors, assign
 from runner.storage.weights import save_weights
-from runner.tasks.base import Classes
 
 MEASURED_BATCHES = 4  # of a stream, for `loss_decreased`
 
@@ -34,15 +35,16 @@ def train(trial: Trial) -> None:
     _compare_curves(trial, checker, source)
 
     # The state is restored only now, so that the checks judge a resumed run as they would an unbroken one.
-    losses = run_steps(trial, executable, source, checkpoint)
+    evaluator = Evaluator(trial, checkpoint) if work.evaluation else None
+    losses = run_steps(trial, executable, source, checkpoint, evaluator)
     trained = executable.read_state().weights
     if trial.job.mode.epochs or not work.repeat_batch:
         _save(trial, trained)
     after_run(trial, executable)
 
     _check_loss(trial, checker, source, trained, losses)
-    if work.classes and work.evaluation:
-        _evaluate(trial, work.evaluation, work.classes, trained)
+    if evaluator:
+        evaluator.after_training(trained, len(losses))
 
 
 def _check_parity(trial: Trial, checker: Checker) -> None:
@@ -86,7 +88,18 @@ def _check_loss(trial: Trial, checker: Checker, source: BatchSource, trained: Te
     batches = checker.iterations * (1 if trial.work.repeat_batch else min(MEASURED_BATCHES, trial.work.steps))
     measure = functools.partial(measure_loss, checker.program, source, batches, stays_random=checker.stays_random)
     before, after = measure(initial), measure(trained)
-    trial.report.check("loss_decreased", loss_decreased(before, after, losses))
+    trial.report.send(Update(metrics={"loss_before": statistics.fmean(before), "loss_after": statistics.fmean(after)}))
+    check = loss_decreased(before, after, losses)
+    trial.report.check("loss_decreased", check)
+    if not check.passed and trial.work.reference:
+        trial.report.progress("Training eager PyTorch with the same settings")
+        work = trial.work
+        finding = (
+            IS_EAGER
+            if trial.device.is_reference
+            else in_eager_pytorch(work.step, work.start, source, work.steps, batches)
+        )
+        trial.report.check("loss_decreased", dataclasses.replace(check, reason=f"{check.reason}. {finding}"))
 
 
 def _save(trial: Trial, trained: Tensors) -> None:
@@ -94,22 +107,3 @@ def _save(trial: Trial, trained: Tensors) -> None:
     assign(step.weights(), trained)
     save_weights(trial.folder / "weights.safetensors", step.model, classes=classes.ids if classes else None)
     trial.work.model.export(step.model, trial.folder)
-
-
-def _evaluate(trial: Trial, feed: Feed, classes: Classes, trained: Tensors) -> None:
-    """Hand the trained weights to an inference step, compiled for the same device."""
-    step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).copy()
-    assign(step.weights(), trained)
-    executable = trial.programs.further(step, "evaluation")
-    trial.report.stage("run", "Evaluating")
-    batches, scorer, inputs = feed.batches_in(1), trial.work.task.scorer(feed), feed.source().open()
-    with recording(trial, classes) as predictions:
-        outcomes = executable.run(feed.source(), batches)
-        for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(feed, batches)), start=1):
-            rows = scorer.rows(next(inputs) if scorer.reads_batch else {}, outcome.outputs, indices)
-            predictions.add(rows, outcome.outputs["logits"], None)
-            trial.report.progress("Evaluating", done, batches)
-    metrics = scorer.metrics(predictions.metrics())
-    metrics["eval_loss"] = metrics.pop("loss")
-    trial.report.send(Update(metrics=metrics))
-    check_accuracy(trial, metrics)

@@ -16,6 +16,7 @@ from typing import Any, Iterator
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, InvalidInput
+from runner.modes.evaluation import Evaluator
 from runner.modes.timing import record_timing
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Steps, Training, Update
@@ -47,9 +48,16 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
     return checkpoint
 
 
-def run_steps(trial: Trial, executable: Executable, source: BatchSource, checkpoint: Checkpoint | None) -> list[float]:
+def run_steps(
+    trial: Trial,
+    executable: Executable,
+    source: BatchSource,
+    checkpoint: Checkpoint | None,
+    evaluator: Evaluator | None,
+) -> list[float]:
     """Returns the loss of each step, those in the checkpoint included."""
     work, report, every = trial.work, trial.report, trial.job.mode.checkpoint_every
+    eval_every = trial.job.mode.eval_every
     start, earlier = (checkpoint.state, checkpoint.losses) if checkpoint else (work.start, [])
     if checkpoint or start.step:
         executable.write_state(start)
@@ -58,7 +66,7 @@ def run_steps(trial: Trial, executable: Executable, source: BatchSource, checkpo
     offset = start.step - len(earlier)
     log, started = StepLog(work, report, earlier, offset), time.perf_counter()
     with deferred_interruption(report) as interrupted:
-        for steps in _runs_between_checkpoints(len(earlier), work.steps, every):
+        for steps in _runs_between_pauses(len(earlier), work.steps, every, eval_every):
             try:
                 outcomes = executable.run(dataclasses.replace(source, start=offset + len(log.losses)), steps)
                 _log_until_stopped(outcomes, log, interrupted, work.step.device_iterations)
@@ -66,10 +74,16 @@ def run_steps(trial: Trial, executable: Executable, source: BatchSource, checkpo
                 log.send()
             if not math.isfinite(log.losses[-1]):  # it never recovers
                 break
-            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses) and len(log.losses) < work.steps
+            done = len(log.losses)
+            if evaluator and eval_every and (done % eval_every == 0 or done == work.steps):
+                evaluator.during_training(done, executable.read_state().weights)
+            if done % (every or work.steps) and done < work.steps and not interrupted.is_set():
+                continue
+            history = evaluator.history if evaluator else []
+            can_resume = every != 0 and save_checkpoint(trial, executable, log.losses, history) and done < work.steps
             report.provenance(Provenance(resumable=can_resume))
             if interrupted.is_set():
-                advice = f"to go on after step {len(log.losses)}, add mode.resume={trial.folder}"
+                advice = f"to go on after step {done}, add mode.resume={trial.folder}"
                 raise KeyboardInterrupt(advice if can_resume else "")
     report.send(Update(metrics={"loss": log.losses[-1], "run_s": time.perf_counter() - started}))
     record_timing(trial, log.seconds)
@@ -83,10 +97,10 @@ def _log_until_stopped(outcomes: Iterator[Outcome], log: StepLog, interrupted: t
             return
 
 
-def _runs_between_checkpoints(done: int, total: int, every: int | None) -> Iterator[int]:
+def _runs_between_pauses(done: int, total: int, *periods: int | None) -> Iterator[int]:
     """The number of steps in each. A device's state can be read only between two runs."""
     while done < total:
-        steps = min(every - done % every, total - done) if every else total - done
+        steps = min([total - done, *(every - done % every for every in periods if every)])
         yield steps
         done += steps
 
@@ -130,7 +144,8 @@ class StepLog:
 def deferred_interruption(report: Reporter) -> Iterator[threading.Event]:
     """A scheduler may signal the worker itself, beside its supervisor. The block must stop once the event is set."""
     asked = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+    is_main = threading.current_thread() is threading.main_thread()  # `runner.check` may be called in another
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2) if is_main else ()
     previous = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
     report.send(Training(True))
     try:
@@ -142,12 +157,14 @@ def deferred_interruption(report: Reporter) -> Iterator[threading.Event]:
                 signal.signal(number, handler)
 
 
-def save_checkpoint(trial: Trial, executable: Executable, losses: list[float]) -> bool:
+def save_checkpoint(
+    trial: Trial, executable: Executable, losses: list[float], evaluations: list[dict[str, float]]
+) -> bool:
     """Returns whether a run can go on from it."""
     state = executable.read_state()
     if any(tensor.isnan().any() for tensor in state.weights.values()):  # keep the last usable checkpoint
         return False
-    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _run_settings(trial))
+    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _run_settings(trial), evaluations)
     try:
         checkpoint.save(trial.folder)
     except CannotWrite as error:
@@ -166,5 +183,6 @@ def _run_settings(trial: Trial) -> dict[str, Any]:
         "seed": trial.job.seed,
         "batch_size": work.feed.batch_size,
         "mode.repeat_batch": work.repeat_batch,
+        "data.augment": bool(trial.job.data.options.get("augment")),
         "the data": work.feed.dataset.description,
     }

@@ -71,6 +71,17 @@ class Steps(Event):
 
 
 @dataclass
+class Evaluated(Event):
+    """An evaluation during training, after this many steps."""
+
+    step: int
+    metrics: dict[str, float]
+
+    def apply(self, result: Result) -> None:
+        result.evaluations.append({"step": self.step, **self.metrics})
+
+
+@dataclass
 class Update(Event):
     """Sets the result's fields of the same names, unless they are None. A dict adds its entries."""
 

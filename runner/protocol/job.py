@@ -20,7 +20,7 @@ DEFAULT_BATCH_SIZE = 8
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast", "retry_failed", "known_failures"}
-INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every"}
+INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Mode:
     steps: int | None = field(default=None, metadata={"gt": 0})
     epochs: int | None = field(default=None, metadata={"gt": 0})
     repeat_batch: bool | None = None
+    eval_every: int | None = field(default=None, metadata={"gt": 0})
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0})

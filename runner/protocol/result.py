@@ -117,6 +117,8 @@ class Provenance:
     resumable: bool | None = None  # the job's folder has a checkpoint to continue from
     timed_steps: int | None = None
     beside_other_jobs: bool | None = None
+    varied: str | None = None  # its values of the keys that its sweep varies
+    command: str | None = None  # that repeats the job
 
     @classmethod
     def of(cls, result: Result) -> Provenance:
@@ -153,6 +155,10 @@ class Result:
     provenance: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     known_failure: str | None = None  # the reason that a sweep's list gives
+    evaluations: list[dict[str, float | None]] = field(default_factory=list)  # during training, each with its `step`
+    tags: dict[str, str] = field(default_factory=dict)
+    started_at: str | None = None  # in UTC, as ISO 8601
+    finished_at: str | None = None
 
     @property
     def exit_code(self) -> int:
@@ -181,7 +187,8 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that identify a job. A null counts as absent, so that a release can add keys."""
-    return {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL and value is not None}
+    settings = settings_of({key: value for key, value in config.items() if key != "tags"})
+    return {key: value for key, value in settings.items() if key not in INCIDENTAL and value is not None}
 
 
 def without_non_finite(value: Any) -> Any:

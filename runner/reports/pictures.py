@@ -5,13 +5,14 @@ import importlib.resources
 import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from runner.errors import printable
 from runner.protocol.result import Result
 from runner.reports import wording
+from runner.reports.layer_errors import Row, by_layer
 from runner.storage.files import atomically
 from runner.storage.images import read_rgb
 
@@ -21,8 +22,6 @@ MARGIN, ROW, BARS_LEFT, BAR_LENGTH, BAR_HEIGHT = 12, 40, 460, 280, 24
 COMPARISON = "loss_curves.png"
 BLUE, ORANGE, RED = "#3b7dc4", "#d98a1f", "#c62828"
 LAYERS_NAMED = 40
-ERRORS_DRAWN = (1e-9, 10.0)  # those beyond, such as zero, lie at the edge
-Row = dict[str, str]
 
 
 def draw(result: Result, folder: Path) -> None:
@@ -51,7 +50,7 @@ def draw_layers(result: Result, rows: list[Row], folder: Path) -> None:
     wrong: dict[int, float] = {}
     for phase, colour in (("forward", BLUE), ("backward", ORANGE)):
         found = {place: phases[phase] for place, phases in enumerate(layers.values()) if phase in phases}
-        errors = {place: min(max(each.error, ERRORS_DRAWN[0]), ERRORS_DRAWN[1]) for place, each in found.items()}
+        errors = {place: each.drawn for place, each in found.items()}
         if found:
             axes.plot([*errors], [*errors.values()], ".", color=colour, label=f"{phase} error")
             axes.plot([*found], [each.limit for each in found.values()], "_", color=colour, label="its limit")
@@ -129,27 +128,3 @@ def _font() -> ImageFont.FreeTypeFont:
     """Pillow's default font has only Latin letters."""
     path = importlib.resources.files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     return ImageFont.truetype(str(path), 14)
-
-
-class LayerError(NamedTuple):
-    """The error of the layer's worst tensor in one phase, relative to its limit."""
-
-    error: float
-    limit: float
-    failed: bool
-
-
-def by_layer(rows: list[Row]) -> dict[str, dict[str, LayerError]]:
-    """By module and phase, in the order of the forward pass. A tensor without a finite error has an infinite one."""
-    layers: dict[str, dict[str, LayerError]] = {}
-    for row in rows:
-        if row["check"] == "layers" and row["result"] != "not judged":
-            error, limit = float(row["error"] or "inf"), float(row["limit"] or 1)
-            found = LayerError(math.inf if math.isnan(error) else error, limit, row["result"] == "failed")
-            phases = layers.setdefault(row["module"] or "(model)", {})
-            phases[row["phase"]] = max(found, phases.get(row["phase"], found), key=_severity)
-    return layers
-
-
-def _severity(each: LayerError) -> tuple[bool, float]:
-    return each.failed, each.error / each.limit if each.limit else each.error

@@ -61,6 +61,8 @@ def summarize(result: Result, folder: Path) -> None:
             out.print(f"{name}: python {shown(folder / 'repro' / script)}", soft_wrap=True)
     if wording.could_be_located(result):
         out.print(wording.LOCATE_HINT, soft_wrap=True)
+    if (folder / "report.html").exists():
+        out.print(f"Report: {shown(folder / 'report.html')}", soft_wrap=True)
     logged = result.verdict in ("error", "crashed", "timeout")
     if (folder / RESULT).exists():
         beside = ", and worker.log beside it" if logged else ""

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.protocol.job import DEVICE_MODES, WORKER_PACKAGES
-from runner.protocol.result import LOCATABLE, Check, Located, Result
+from runner.protocol.result import LOCATABLE, Check, Located, Provenance, Result
 
 LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
 INCIDENTAL_LIBRARIES = {"runner", *WORKER_PACKAGES} - {"torch"}
@@ -21,6 +21,15 @@ def title(result: Result) -> str:
     device = result.device
     place = f"{device.executed_on} (STAND-IN for {device.requested})" if device.stand_in else device.requested
     return f"{result.model} {result.mode} on {place}"
+
+
+def title_in_sweep(result: Result) -> str:
+    varied = Provenance.of(result).varied
+    return f"{title(result)} ({varied})" if varied else title(result)
+
+
+def moment(time: str | None) -> str:
+    return f"{time[:10]} {time[11:16]} UTC" if time else ""
 
 
 def verdict_line(result: Result) -> str:

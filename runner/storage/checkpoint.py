@@ -6,7 +6,7 @@ The step number is also the place in the schedule and in the data and, with the 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,12 @@ class Checkpoint:
     state: State
     losses: list[float]
     settings: dict[str, Any]  # the settings that affect later steps, by config key
+    evaluations: list[dict[str, float]] = field(default_factory=list)  # during training, each with its `step`
 
     def save(self, folder: Path) -> None:
         tensors = {"losses": torch.tensor(self.losses, dtype=torch.float64), **flat_tensors(self.state)}
         ours = {"format": FORMAT, "step": self.state.step, "course": self.settings, "sha256": fingerprint(tensors)}
+        ours["evaluations"] = self.evaluations
         save_tensors(folder / FOLDER / FILE, tensors, {METADATA_KEY: json.dumps(ours)})
 
     def require_fit(self, expected: State) -> None:
@@ -55,7 +57,8 @@ def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
             raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
         tensors = safetensors.torch.load_file(str(file))
         require_checksum(file, tensors, ours.get("sha256"))
-        return Checkpoint(state_from(tensors, ours["step"]), tensors["losses"].tolist(), ours["course"])
+        state, losses = state_from(tensors, ours["step"]), tensors["losses"].tolist()
+        return Checkpoint(state, losses, ours["course"], ours.get("evaluations", []))
 
 
 def is_checkpoint(path: Path) -> bool:

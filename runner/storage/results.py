@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
 
 from runner.errors import InvalidInput, describe
 from runner.protocol.result import FORMAT, TENSORS, Result, decisive_settings, without_non_finite
@@ -66,6 +66,8 @@ class _Rows(BaseModel):
 
     predictions: list[_Prediction] = []
     generated: list[_Generated] = []
+    started_at: AwareDatetime | None = None
+    finished_at: AwareDatetime | None = None
     profile: list[_Operator] = []
 
 

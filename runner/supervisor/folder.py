@@ -22,6 +22,7 @@ STALE_FILES = (
     "predictions.csv",
     "generated.csv",
     "loss_curves.png",
+    "report.html",
     "worker.log",
     "supervisor.log",
 )

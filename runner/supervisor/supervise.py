@@ -2,12 +2,15 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
@@ -16,8 +19,8 @@ from runner.config.plan import Launch, Plan, make_plan, plain_config
 from runner.errors import CannotWrite, InvalidInput, JobError, describe
 from runner.protocol import events
 from runner.protocol.job import Symptom
-from runner.protocol.result import Placement, Result
-from runner.reports import wording
+from runner.protocol.result import Placement, Provenance, Result
+from runner.reports import job_page, wording
 from runner.reports.progress import Progress
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
@@ -60,15 +63,27 @@ class ComposedJob:
         if refusal:
             name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=config)
+        result.provenance |= Provenance(command=SECRETS.scrub(_command(run))).entries()
         policy = schema.RunPolicy()
         try:
             policy = schema.validate_policy(config)
+            result.tags = {name: value for name, value in policy.tags.items() if value is not None}
             if refusal:
                 raise refusal
             return cls(folder, make_plan(composed, run), result, policy)
         except JobError as error:
             result.verdict, result.message = error.verdict, SECRETS.scrub(describe(error))
             return cls(folder, None, result, policy)
+
+
+def _command(run: HydraConf) -> str:
+    folders = [source.path for source in run.runtime.config_sources if source.provider == "command-line"]
+    flags = [
+        *(f"--config-dir={path}" for path in folders),
+        *[f"--config-name={run.job.config_name}"] * (run.job.config_name != "config"),
+    ]
+    search_path = [each for each in run.overrides.hydra if each.startswith("hydra.searchpath")]
+    return shlex.join(["python", "-m", "runner", *flags, *search_path, *run.overrides.task])
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,7 @@ def supervise(job: ComposedJob, context: JobContext) -> None:
     """Run the job, filling in its result."""
     folder, result = job.folder, job.result
     clear(folder)
+    result.started_at = result.finished_at = _now()
     if not job.plan and not context.parent_run:  # a mistyped command is not worth importing MLflow
         write_result(result, folder / RESULT)
         return
@@ -101,19 +117,24 @@ def supervise(job: ComposedJob, context: JobContext) -> None:
         tracker = Tracker(result, folder, context.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, folder, result, tracker, context)
-        result.known_failure = context.explain(result)
+        result.known_failure, result.finished_at = context.explain(result), _now()
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
             write_result(result, folder / RESULT)  # now, in case MLflow hangs
             if result.loss_curves:
                 from runner.reports import pictures  # loading NumPy would slow down --help
 
                 pictures.draw_comparison(result, folder)
+            job_page.write(result, folder)
         if recorded:
             context.progress.show("Recording in MLflow")
         if failure := tracker.finish():
             result.warnings.append(f"{UNRECORDED}: {failure}. {sync_advice(folder)}")
             context.progress.warn(result.warnings[-1])
         save_result(result, folder)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: JobContext) -> None:

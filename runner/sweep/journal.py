@@ -68,9 +68,9 @@ class Journal:
 
 
 class JournalReader:
-    def __init__(self, journal: Journal, progress: SweepProgress, swept: Sequence[str]) -> None:
+    def __init__(self, journal: Journal, progress: SweepProgress, varied: Sequence[str]) -> None:
         self._journal, self._progress = journal, progress
-        self._unnamed = [key for key in swept if key not in ("device", "mode", "model", "model.name", "model.factory")]
+        self._unnamed = varied
         self.ended: dict[int, Note] = {}
 
     def catch_up(self) -> None:

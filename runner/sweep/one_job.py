@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.protocol.result import Provenance, Result
+from runner.protocol.result import Provenance, Result, settings_of
+from runner.reports import wording
 from runner.reports.progress import Progress
 from runner.storage.results import NOT_RUN, PENDING, RESULT, write_result
 from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
@@ -33,6 +34,7 @@ class Sweep:
     parent_run: ParentRun
     sharing: Sharing
     known: list[KnownFailure]
+    varied: list[str]  # the swept keys that a job's title does not show
 
     def explain(self, result: Result) -> str | None:
         return next((known.reason for known in self.known if known.applies_to(result)), None)
@@ -79,7 +81,8 @@ def _run_or_reuse(sweep: Sweep, job: ComposedJob, number: int, context: JobConte
         mode = dataclasses.replace(job.plan.job.mode, resume=str(job.folder))
         plan = dataclasses.replace(job.plan, job=dataclasses.replace(job.plan.job, mode=mode))
         job = dataclasses.replace(job, plan=plan)
-    result.provenance |= Provenance(beside_other_jobs=sweep.sharing.beside_others).entries()
+    varied = wording.variant(settings_of(result.config), sweep.varied)
+    result.provenance |= Provenance(beside_other_jobs=sweep.sharing.beside_others, varied=varied or None).entries()
     pending = dataclasses.replace(result, verdict="interrupted", message="it has not finished")
     write_result(pending, job.folder / PENDING)
     sweep.journal.write(number, Note(job.folder, "started"))

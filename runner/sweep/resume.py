@@ -41,7 +41,8 @@ def decide(job: ComposedJob, context: JobContext) -> tuple[Decision, Result]:
         message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
         return "hold", dataclasses.replace(job.result, verdict=verdict, message=message)
     stands = (
-        (earlier.verdict in ("passed", "interrupted") or not job.policy.retry_failed)
+        not job.policy.rerun
+        and (earlier.verdict in ("passed", "interrupted") or not job.policy.retry_failed)
         and earlier.device == now.device
         and (earlier.verdict == "unavailable") == (now.verdict == "unavailable")
         and earlier.versions.items() <= now.versions.items()

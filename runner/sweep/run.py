@@ -35,6 +35,8 @@ from runner.tracking.sweep_run import ParentRun
 
 log = logging.getLogger(__name__)
 
+IN_THE_TITLE = ("device", "mode", "model", "model.name", "model.factory")
+
 RunHydra = Callable[[Callable[[DictConfig], None]], None]
 
 
@@ -69,9 +71,10 @@ def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
         remove_partial_files(spec.folder)
         parent_run = ParentRun(spec.folder, spec.swept, enabled=spec.tracking)
         sharing = Sharing.under(spec.launcher, spec.jobs)
-        sweep = Sweep(Journal.create(spec.folder), parent_run, sharing, known)
+        varied = [key for key in spec.swept if key not in IN_THE_TITLE]
+        sweep = Sweep(Journal.create(spec.folder), parent_run, sharing, known, varied)
         with SweepProgress(spec.jobs) as progress:
-            reader = JournalReader(sweep.journal, progress, list(spec.swept))
+            reader = JournalReader(sweep.journal, progress, varied)
             try:
                 launcher_error = _launch(sweep, run_hydra, reader, progress)
             finally:

@@ -19,7 +19,7 @@ from runner.storage.secrets import SECRETS
 from runner.sweep import model_names
 
 # Each job reads these from its own config, but only one value can hold for the sweep.
-UNSWEEPABLE = ("known_failures", "tracking", "hydra.")
+UNSWEEPABLE = ("known_failures", "tracking", "tags.", "hydra.")
 
 
 @dataclass(frozen=True)

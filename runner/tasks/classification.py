@@ -72,6 +72,8 @@ def labels_for_head(dataset: Dataset, classes: Classes) -> list[int] | None:
     positions = {name: index for index, name in enumerate(classes.ids)}
     if all(name in positions for name in dataset.classes):
         return [positions[dataset.classes[label]] for label in dataset.labels]
+    if dataset.classes_are_numbers and max(map(int, dataset.classes)) < len(classes.ids):
+        return [int(dataset.classes[label]) for label in dataset.labels]
     if list(classes.ids) == _numbers(len(dataset.classes)):  # a head without names, trained on folders in sorted order
         return list(dataset.labels)
     unknown = listing(name for name in dataset.classes if name not in positions)

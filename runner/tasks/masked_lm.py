@@ -26,4 +26,4 @@ class MaskedLM(TokenPrediction):
         return {**example, "labels": labels}
 
     def shown_positions(self, example: Tensors) -> list[int]:
-        return (example["input_ids"] == self.tokenizer.mask_id).nonzero().flatten().tolist()
+        return [at for at, token in enumerate(example["input_ids"].tolist()) if token == self.tokenizer.mask_id]

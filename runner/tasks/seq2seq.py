@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from runner.tasks.text import NO_LABEL, Encoded, TextTask, TokenPrediction
 
 
 class Seq2Seq(TokenPrediction):
-    sample_texts = (
+    sample_texts: Sequence[str] = (
         "translate English to German: The house is small.\tDas Haus ist klein.",
         "cola sentence: It is cold.\tacceptable",
         "translate English to French: Thank you.\tMerci.",

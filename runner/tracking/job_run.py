@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from runner.errors import CannotWrite, describe, printable
-from runner.protocol.events import Event, Steps, Update
+from runner.protocol.events import Evaluated, Event, Steps, Update
 from runner.protocol.result import TENSORS, Result, flattened, settings_of
 from runner.reports import markdown, wording
 from runner.storage.results import RESULT, read_tensors, write_result
@@ -62,6 +62,9 @@ class Tracker:
     def follow(self, event: Event) -> None:
         if isinstance(event, Update) and event.device:
             self._submit(lambda: self._log(tags=_tags_of_placement(self._result)))
+        elif isinstance(event, Evaluated):
+            self._points += _evaluation_points({"step": event.step, **event.metrics})
+            self._flush()
         elif isinstance(event, Steps):
             first, now = event.first, _now()
             for name, values in event.metrics.items():
@@ -110,11 +113,14 @@ class Tracker:
         if self._earlier_losses:
             logged = {point.step for point in self._client.get_metric_history(self._run, "loss")}
             self._log([("loss", x, _now(), step) for step, x in enumerate(self._earlier_losses) if step not in logged])
+            logged = {point.step for point in self._client.get_metric_history(self._run, "eval.loss")}
+            self._log([p for each in self._result.evaluations for p in _evaluation_points(each) if p[3] not in logged])
 
     def _log_result(self) -> None:
         result = self._result
         metrics = {name: value for name, value in result.metrics.items() if not (name == "loss" and result.losses)}
         tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message", "known_failure")}
+        tags |= {"started_at": result.started_at, "finished_at": result.finished_at}
         tags["cache_hit"] = str(result.cache_hit).lower()
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
@@ -143,7 +149,15 @@ class Tracker:
 
         with suppress(CannotWrite, OSError):
             write_result(self._result, self._folder / RESULT)
-        for name in (RESULT, "worker.log", "predictions.csv", "generated.csv", TENSORS, pictures.COMPARISON):
+        for name in (
+            RESULT,
+            "worker.log",
+            "predictions.csv",
+            "generated.csv",
+            TENSORS,
+            "report.html",
+            pictures.COMPARISON,
+        ):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
         for name in ("profile", "repro"):
@@ -221,6 +235,12 @@ def log_batch(
     )
 
 
+def _evaluation_points(evaluation: Mapping[str, Any]) -> list[Point]:
+    """At the number of the last step before it, which counts from 0."""
+    figures = {name.removeprefix("eval_"): x for name, x in evaluation.items() if name != "step" and x is not None}
+    return [(f"eval.{name}", x, _now(), int(evaluation["step"]) - 1) for name, x in figures.items()]
+
+
 def _thinned(first: int, count: int) -> list[int]:
     """Which of an event's steps are logged. A store takes longer over a point than a device over a small step."""
     return [*range(first, min(first + count - 1, EVERY_STEP_UP_TO)), first + count - 1]
@@ -246,7 +266,7 @@ def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
 
 def _tags_of_placement(result: Result) -> dict[str, str]:
     device = result.device
-    tags = {"mlflow.runName": wording.title(result), "device.requested": device.requested}
+    tags = {**result.tags, "mlflow.runName": wording.title_in_sweep(result), "device.requested": device.requested}
     if device.executed_on:
         tags |= {"device.executed_on": device.executed_on, "stand_in": str(device.stand_in).lower()}
     return tags

@@ -4,40 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import sys
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
 
 from runner.checks.conformance import conformance
-from runner.checks.log import CheckLog
 from runner.devices import features
 from runner.devices.base import Device
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
 from runner.executables.model_exec import device_facts
-from runner.executables.provider import Programs
 from runner.host import machine
 from runner.host.imports import instantiate, resolve
+from runner.host.seeding import seed_everything
 from runner.locate import isolation
 from runner.locate.examiner import Examiner
-from runner.modes.compile_only import compile_only, install_check
-from runner.modes.generate import generate
-from runner.modes.infer import infer
-from runner.modes.locating import locate_fault, locate_if_failed
+from runner.modes.compile_only import install_check
+from runner.modes.locating import locate_fault
+from runner.modes.run import opened, required_evidence, run_mode
 from runner.modes.saving import check_reloaded
-from runner.modes.train import train
-from runner.modes.trial import Trial
 from runner.protocol.events import Names, Reporter, Update
 from runner.protocol.job import Job, Plugin
-from runner.protocol.result import Check, Evidence, Placement, Provenance
+from runner.protocol.result import Placement, Provenance
 from runner.worker.replication import ReplicaGroup
 from runner.workload import prepare
 from runner.workload.base import Workload
-from runner.workload.initial_weights import seed_everything
 
 log = logging.getLogger(__name__)
 
-MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
 MODES_OF_THE_DEVICE = {"check": install_check, "conformance": conformance}
 
 
@@ -46,16 +37,16 @@ def execute(job: Job, report: Reporter) -> None:
     if job.mode.name in MODES_OF_THE_DEVICE:
         features.require(device, job.device.name)
         seed_everything(job.seed)
-        with _opened(device, report):
+        with opened(device, report):
             MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report)
     elif job.replicas > 1 and device.replica_class:
         _execute_as_replica(job, device.replica_class, report)
     elif job.mode.nodes > 1 and job.mode.trains:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
-        _run_mode(job, _prepare(job, report, device), plugin, device, report)
+        run_mode(job, _prepare(job, report, device), plugin, device, report)
     if job.mode.require and not job.follows_another_node:
-        report.check("require", _required_evidence(job.mode.require, report))
+        report.check("require", required_evidence(job.mode.require, report))
 
 
 def probe_environment(job: Job, report: Reporter) -> None:
@@ -74,7 +65,7 @@ def probe_device(job: Job, report: Reporter) -> None:
 
 
 def reload(job: Job, report: Reporter) -> None:
-    with _opened(_find_device(job)[1], report) as device:
+    with opened(_find_device(job)[1], report) as device:
         report.stage("check", "Loading the executable in a new process")
         report.check("reload", check_reloaded(device, Path(job.folder)))
 
@@ -94,14 +85,6 @@ def try_candidate(job: Job, report: Reporter) -> None:
     device.close()
 
 
-def _required_evidence(required: Evidence, report: Reporter) -> Check:
-    if report.evidence == required:
-        return Check(True, reason=f"the evidence is {required}")
-    parity = report.checks.get("parity")
-    cause = f", since {parity.reason}" if parity and parity.passed is None else ""
-    return Check(False, reason=f"mode.require={required}, but the evidence is only '{report.evidence}'{cause}")
-
-
 def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
     work = prepare(job, report, device)
     report.send(Update(versions=machine.library_versions(job.libraries)))
@@ -114,37 +97,12 @@ def _execute_as_replica(job: Job, replica_class: str, report: Reporter) -> None:
     report.stage("setup", "Waiting for the other replicas")
     group.join()
     if group.rank == 0:
-        _run_mode(job, work, job.device, group.device, report)
+        run_mode(job, work, job.device, group.device, report)
     else:
         report.stage("run", "Training for the first node, which runs the checks")
         group.device.follow(work.step.copy())
         report.send(Update(evidence="ran"))
     group.leave()
-
-
-def _run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
-    _ = work.reference  # now, so that a fault of the model shows before the device is opened
-    programs = Programs(job, plugin, device, report, work.file)
-    trial = Trial(job, work, device, report, programs, CheckLog(report, Path(job.folder)))
-    try:
-        with _opened(device, report):
-            try:
-                (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
-            finally:
-                if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                    locate_if_failed(trial, sys.exc_info()[1])
-    finally:
-        report.send(Update(metrics={"peak_rss_mb": machine.peak_rss_mb()}))
-
-
-@contextmanager
-def _opened(device: Device, report: Reporter) -> Iterator[Device]:
-    report.stage("setup", "Opening the device")
-    device.open()
-    try:
-        yield device
-    finally:
-        device.close()
 
 
 def _describe_device(job: Job, report: Reporter) -> tuple[Plugin, Device]:

@@ -53,7 +53,7 @@ def with_labels(job: Job, feed: Feed, classes: Classes) -> Feed:
     if feed.training and labels is None:
         if not repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
             raise InvalidInput(
-                f"training needs a folder for each class in {feed.dataset.description}; "
+                f"training needs a folder for each class in {feed.dataset.description}, or data.labels; "
                 "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
             )
         # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.
@@ -77,7 +77,7 @@ def count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
 
 
 def wants_evaluation(job: Job, feed: Feed) -> bool:
-    asked = bool(job.mode.epochs) or job.mode.min_accuracy is not None
+    asked = bool(job.mode.epochs or job.mode.eval_every) or job.mode.min_accuracy is not None
     return asked and feed.training and feed.dataset.labels is not None
 
 

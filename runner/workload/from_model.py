@@ -17,6 +17,7 @@ from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts
 from runner.executables.model_exec import ExecutableFile
 from runner.host.imports import instantiate
+from runner.host.seeding import seed_everything
 from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job
@@ -28,7 +29,7 @@ from runner.tasks.base import Classes, Task
 from runner.workload import feeds
 from runner.workload.base import Workload
 from runner.workload.fp8 import LinearFP8, with_fp8
-from runner.workload.initial_weights import build_network, read_named_weights, seed_everything
+from runner.workload.initial_weights import build_network, read_named_weights
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,8 @@ class FromModel:
         evaluation = self.evaluation(model, feed, classes) if classes and feeds.wants_evaluation(job, feed) else None
         if job.mode.min_accuracy is not None and not (evaluation if training else task.has_targets(feed, step.sample)):
             raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
+        if job.mode.eval_every and training and not evaluation:
+            raise InvalidInput("mode.eval_every needs a classifier, and data with labels")
         data = _data_provenance(model, feed, step, evaluation)
         report.provenance(Provenance(weights=weights, data=data, seed=job.seed))
         if job.skip_damaged:

@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-import random
 import tempfile
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import nn
 
 from runner.errors import InvalidInput
 from runner.executables import archive
 from runner.executables.model_exec import ExecutableFile
+from runner.host.seeding import seed_everything
 from runner.model import Model
 from runner.protocol.job import Job
 from runner.storage.checkpoint import is_checkpoint, read_checkpoint
 from runner.storage.files import SCRATCH
 from runner.storage.weights import WeightsFile, read_weights, save_weights
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 def read_named_weights(job: Job, model: Model) -> WeightsFile | None:

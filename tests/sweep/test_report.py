@@ -1,17 +1,17 @@
 """The three reports, the page in a real browser."""
 
 import csv
-import shutil
+import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from runner.protocol.result import Check
 from runner.reports.sweep import commands
 from tests.sweep.support import broken, made_up, store_sweep
 
 AWKWARD = "=<img src=x onerror=\"document.title='run'\">|*a*</script>[b](c)"
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 
 
 def no_rule(model, module, line):
@@ -36,24 +36,9 @@ def sweep():
     return Path("out").absolute()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
 @pytest.fixture
-def page(browser, sweep):
-    page, requests, errors = browser.new_page(), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.goto((sweep / "report.html").as_uri())
-    assert requests == [page.url]
-    yield page
-    page.close()
-    assert errors == []
+def page(visit, sweep):
+    return visit(sweep / "report.html")
 
 
 def test_the_csv_keeps_text_as_text_and_gives_a_stand_in_no_times(sweep):
@@ -94,7 +79,7 @@ def test_the_page_has_the_matrix_causes_curves_and_logs(page):
     assert page.locator("summary").first.inner_text() == cause
     assert page.locator("polyline").first.get_attribute("points") == "0.0,0.0 50.0,16.0 100.0,24.0"
     link = page.locator("#matrix tr", has_text="swin").locator("a").evaluate("link => link.href")
-    assert link == Path("out/job 6#/worker.log").absolute().as_uri()
+    assert link == Path("out/job 6#/report.html").absolute().as_uri()
 
 
 def test_the_page_filters_and_sorts(page):
@@ -122,3 +107,64 @@ def test_the_cause_that_blocks_the_most_models_comes_first():
     text = Path("out/report.md").read_text()
     assert text.index("aten.lgamma") < text.index("out of registers")
     assert "blocks 2 of 3 models" in Path("out/report.html").read_text()
+
+
+def test_junit_has_each_outcome_and_users_text_as_text(sweep):
+    [suite] = ElementTree.parse(sweep / "junit.xml").getroot()
+    assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "0", "3", "2"]
+    cases = {(case.get("classname"), case.get("name")): case for case in suite.iter("testcase")}
+    assert cases["board.train", AWKWARD].find("error").get("message") == AWKWARD
+    assert "STAND-IN" in cases["mncore2.train", "resnet18"].find("skipped").get("message")
+    assert [child.tag for child in cases["board.train", "resnet18"]] == ["system-out"]
+
+
+def test_junit_skips_a_known_failure_and_escapes_what_xml_forbids():
+    jobs = [broken("a", known_failure="ticket 7"), broken("b", "\x1b[31mred\x00 ]]>", "failed", "check")]
+    commands.report([store_sweep("out", jobs)])
+    known, failed = ElementTree.parse("out/junit.xml").iter("testcase")
+    assert known.find("skipped").get("message") == "known failure: ticket 7"
+    assert failed.find("failure").get("message") == r"\x1b[31mred\x00 ]]>"
+
+
+def test_a_sweep_of_rates_is_ranked_everywhere(visit, capsys):
+    scores = {0.1: (0.5, 1.2), 0.01: (0.9, 0.4), 0.001: (0.9, 0.3)}
+    jobs = [
+        made_up(
+            config={"optimizer": {"lr": rate}}, metrics={"top1_accuracy": top1, "top5_accuracy": 1, "eval_loss": loss}
+        )
+        for rate, (top1, loss) in scores.items()
+    ]
+    commands.report([store_sweep("out", jobs)])
+    order = ["optimizer.lr=0.001", "optimizer.lr=0.01", "optimizer.lr=0.1"]
+    assert re.findall(r"\((\S+)\) +passed +[\d.]+%", capsys.readouterr().out) == order
+    with Path("out/report.csv").open(newline="") as file:
+        assert [(row["variant"], row["eval_loss"]) for row in csv.DictReader(file)] == list(
+            zip(order, ["0.3", "0.4", "1.2"], strict=True)
+        )
+    page = visit("out/report.html")
+    assert order[0] in page.locator("#ranking .best").inner_text()
+    page.locator("#ranking").get_by_text("top-1", exact=True).click()
+    assert order[2] in page.locator("#ranking tbody tr").first.inner_text()
+
+
+def test_a_wide_matrix_stays_within_the_window(visit):
+    commands.report([store_sweep("out", [made_up(device=f"board{number}") for number in range(40)])])
+    page = visit("out/report.html")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    page.locator("#matrix td").last.scroll_into_view_if_needed()
+    assert page.locator("#matrix tbody th").bounding_box()["x"] >= 0
+
+
+def test_a_jobs_page_shows_users_text_as_text(visit):
+    guess = [{"index": 0, "label": AWKWARD, "probability": None}]
+    result = broken(
+        AWKWARD, AWKWARD, "failed", "check", tags={"a": AWKWARD}, warnings=[AWKWARD], provenance={"command": AWKWARD}
+    )
+    result.predictions = [{"input": AWKWARD * 20, "top5": guess, "reference_top5": guess}]
+    result.generated = [dict.fromkeys(("prompt", "text", "reference_text"), AWKWARD)]
+    result.checks["layers"] = Check.not_run(AWKWARD)
+    commands.report([store_sweep("out", [result])])
+    page = visit("out/job 0#/report.html")
+    assert page.locator("img").count() == 0
+    for part in ("h1", "#verdict", "#not-shown", "#warnings", "#top5", "#generated", "#command"):
+        assert AWKWARD in page.locator(part).inner_text()

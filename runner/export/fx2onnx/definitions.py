@@ -199,9 +199,17 @@ def masked_scatter(x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
 
 
 @defines(aten._embedding_bag.default, aten._embedding_bag_forward_only.default, with_gradient=True)
-def embedding_bag(table: Tensor, tokens: Tensor, offsets: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    defaults = (False, 0, False, None, False, -1)
-    by_frequency, mode, _, weights, ends_with_offset, padding = (*options, *defaults[len(options) :])
+def embedding_bag(
+    table: Tensor,
+    tokens: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    ends_with_offset: bool = False,
+    padding: int = -1,
+) -> tuple[Tensor, ...]:
     if by_frequency:
         raise Unsupported("an embedding bag must not have scale_grad_by_freq")
     count, tokens = len(offsets) - ends_with_offset, tokens.long()

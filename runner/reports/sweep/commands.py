@@ -1,17 +1,21 @@
-"""A sweep in the terminal: its closing table, and the commands `report` and `diff`."""
+"""A sweep in the terminal: its closing table, and the commands `report`, `diff` and `history`."""
 
 import argparse
+import dataclasses
+import json
 from pathlib import Path
 
 from rich.table import Table
 from rich.text import Text
 
-from runner.errors import InvalidInput, listing
+from runner.errors import InvalidInput, listing, printable
 from runner.protocol.result import EXIT_CODES
-from runner.reports import terminal, wording
+from runner.reports import job_page, markdown, pages, terminal, wording
 from runner.reports.sweep import files
-from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, compare
-from runner.reports.sweep.overview import Overview
+from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, Comparison, compare
+from runner.reports.sweep.history import History
+from runner.reports.sweep.overview import RANKING_COLUMNS, Overview
+from runner.storage.files import write_text
 from runner.storage.results import RESULT, Entry, read_sweep
 
 
@@ -19,8 +23,14 @@ def report(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner report", description="Rebuild a sweep's reports.")
     parser.add_argument("sweep", type=_folder, help="the sweep's folder")
     folder = parser.parse_args(argv).sweep
-    overview = Overview(folder, *_read(folder))
+    entries, unreadable = _read(folder)
+    for entry in entries:  # those of release 0.1.0 have no page
+        if entry.has_result and not (entry.folder / job_page.FILE).exists():
+            job_page.write(entry.result, entry.folder)
+    overview = Overview(folder, entries, unreadable)
     files.write(overview)
+    for entry in (each for each in entries if each.folder == folder):  # a single job's folder keeps the job's page
+        job_page.write(entry.result, folder)
     show_summary(overview)
     return EXIT_CODES["invalid"] if overview.unreadable else 0
 
@@ -36,11 +46,20 @@ def diff(argv: list[str]) -> int:
         default=MACHINE_NOISE,
         help="the share by which this machine's step times vary between identical runs (default: %(default)s)",
     )
+    parser.add_argument("--format", choices=FORMATS, default="text", help="of what it prints")
     options = parser.parse_args(argv)
     (old, unreadable), (new, also_unreadable) = _read(options.old), _read(options.new)
     for problem in [*unreadable, *also_unreadable]:
         raise InvalidInput(problem)
-    comparison, out = compare(old, new, options.noise), terminal.console()
+    comparison = compare(old, new, options.noise)
+    FORMATS[options.format](comparison)
+    return EXIT_CODES["failed"] if comparison.regressions else 0
+
+
+def _print_text(comparison: Comparison) -> None:
+    out = terminal.console()
+    for line in comparison.changed_lines:
+        out.print(f"Changed: {line}", soft_wrap=True)
     for caveat, jobs in comparison.caveats.items():
         out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow", soft_wrap=True)
     for kind in KINDS:
@@ -49,10 +68,48 @@ def diff(argv: list[str]) -> int:
             for change in changes:
                 style = "red" if change.regression else "green" if kind == "Newly passing" else ""
                 out.print(f"  {change.job}: {change.detail}", style=style, soft_wrap=True)
-    regressions = sum(change.regression for change in comparison.changes)
-    line = f"{wording.counted(regressions, 'regression')}; {wording.counted(comparison.compared, 'job')} in both."
-    out.print(line, style="bold red" if regressions else "bold green")
-    return EXIT_CODES["failed"] if regressions else 0
+    out.print(comparison.headline, style="bold red" if comparison.regressions else "bold green")
+
+
+def _print_markdown(comparison: Comparison) -> None:
+    parts = [f"**{comparison.headline}**", *markdown.bullets("## Changed", comparison.changed_lines)]
+    for kind in KINDS:
+        changes = [change for change in comparison.changes if change.kind == kind]
+        parts += markdown.bullets(f"## {kind} ({len(changes)})", [f"{each.job}: {each.detail}" for each in changes])
+    caveats = [f"{caveat} in {listing(jobs, shown=2)}" for caveat, jobs in comparison.caveats.items()]
+    print(printable("\n\n".join([*parts, *markdown.bullets("## Warnings", caveats)])))
+
+
+def _print_json(comparison: Comparison) -> None:
+    print(json.dumps({"format": 1, "regressions": comparison.regressions, **dataclasses.asdict(comparison)}, indent=2))
+
+
+FORMATS = {"text": _print_text, "markdown": _print_markdown, "json": _print_json}
+
+
+def history(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m runner history", description="Make one page from many sweeps.")
+    parser.add_argument(
+        "sweeps", type=_folder, nargs="+", metavar="DIR", help="a sweep's folder, or one that holds sweeps"
+    )
+    parser.add_argument("--output", type=Path, default=Path("history.html"), help="default: %(default)s")
+    options = parser.parse_args(argv)
+    read = {folder: _read(folder) for folder in options.sweeps}
+    found = History({folder: entries for folder, (entries, _) in read.items()})
+    unreadable, page = (
+        [problem for _, problems in read.values() for problem in problems],
+        options.output.expanduser().resolve(),
+    )
+    write_text(page, pages.render("history", history=found, unreadable=unreadable, here=page.parent))
+    out = terminal.console()
+    for job in found.jobs:
+        if job.state in ("failing", "flaky"):
+            out.print(f"{job.title}: {job.story}", style="red" if job.state == "failing" else "yellow", soft_wrap=True)
+    for problem in unreadable:
+        out.print(problem, style="red", soft_wrap=True)
+    out.print(f"History: {terminal.shown(page)}", soft_wrap=True)
+    out.print(f"{found.headline}.", style="bold")
+    return EXIT_CODES["invalid"] if unreadable else 0
 
 
 def _folder(argument: str) -> Path:
@@ -69,12 +126,18 @@ def _read(folder: Path) -> tuple[list[Entry], list[str]]:
 
 MODELS_SHOWN = 30
 COLUMNS_SHOWN = 6
+RANKS_SHOWN = 10
 
 
 def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None = None) -> None:
     out = terminal.console()
     if overview.rows:
         out.print(_matrix(overview) if len(overview.targets) <= COLUMNS_SHOWN else _totals(overview), "")
+    if overview.ranking:
+        ranking = terminal.table(*RANKING_COLUMNS)
+        for place, row in enumerate(overview.ranking[:RANKS_SHOWN]):
+            ranking.add_row(*row.scores, style="" if place else "bold")
+        out.print(ranking, "")
     for cause, rows in overview.causes:
         out.print(f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})", soft_wrap=True)
     if any(wording.could_be_located(row.result) for row in overview.rows):

@@ -38,7 +38,10 @@ PROVENANCE = {
 }
 # The config keys that change what is computed, in inference and in training, beyond what the provenance shows.
 INFERENCE_KEYS = ("batch_size", "seed", "model.fp8", "model.scale")
-WORK_KEYS = {"infer": INFERENCE_KEYS, "train": (*INFERENCE_KEYS, "optimizer", "mode.repeat_batch", "mode.epochs")}
+WORK_KEYS = {
+    "infer": INFERENCE_KEYS,
+    "train": (*INFERENCE_KEYS, "optimizer", "mode.repeat_batch", "mode.epochs", "data.augment"),
+}
 WORK_KEYS["generate"] = (*INFERENCE_KEYS, "mode.steps")
 
 
@@ -55,6 +58,19 @@ class Comparison:
     changes: list[Change]
     caveats: dict[str, list[str]]  # the jobs to which each applies
     compared: int
+    changed: dict[str, list[str | None]]  # the tags and versions that differ, each with its old and new value
+
+    @property
+    def regressions(self) -> int:
+        return sum(change.regression for change in self.changes)
+
+    @property
+    def headline(self) -> str:
+        return f"{wording.counted(self.regressions, 'regression')}; {wording.counted(self.compared, 'job')} in both."
+
+    @property
+    def changed_lines(self) -> list[str]:
+        return change_lines(self.changed)
 
 
 def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = MACHINE_NOISE) -> Comparison:
@@ -63,6 +79,7 @@ def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = M
     before, after = ({job_identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
     changes: list[Change] = []
     caveats: dict[str, list[str]] = {}
+    changed: dict[str, list[str | None]] = {}
     for identity, entry in (before | after).items():
         result, variant = entry.result, wording.variant(settings_and_folder(entry), keys)
         job = f"{result.model} {result.mode} on {result.device.requested}" + (f" ({variant})" if variant else "")
@@ -73,9 +90,21 @@ def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = M
         else:
             pair = _Pair(before[identity], entry, job, machine_noise)
             changes += pair.changes()
+            changed |= changed_surroundings(before[identity].result, result)
             for caveat in pair.caveats():
                 caveats.setdefault(caveat, []).append(job)
-    return Comparison(changes, caveats, len(before.keys() & after.keys()))
+    return Comparison(changes, caveats, len(before.keys() & after.keys()), changed)
+
+
+def changed_surroundings(old: Result, new: Result) -> dict[str, list[str | None]]:
+    """The tags and versions that differ. A job that stops early lacks some versions, which is no change."""
+    tags = {f"tags.{name}": [old.tags.get(name), new.tags.get(name)] for name in old.tags | new.tags}
+    versions = {name: [old.versions.get(name), new.versions.get(name)] for name in old.versions if name in new.versions}
+    return {name: values for name, values in (tags | versions).items() if values[0] != values[1]}
+
+
+def change_lines(changed: dict[str, list[str | None]]) -> list[str]:
+    return [f"{name} from {was or 'none'} to {now or 'none'}" for name, (was, now) in changed.items()]
 
 
 class _Pair:

@@ -1,10 +1,11 @@
 """A sweep's jobs, arranged once for the page, the Markdown, the CSV and the terminal."""
 
 import functools
+import math
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from runner.storage.results import Entry
 STAND_IN, KNOWN = "stand-in", "known failure"
 FAILURES = [verdict for verdict, code in EXIT_CODES.items() if code]
 OUTCOMES = ["passed", STAND_IN, *FAILURES, KNOWN, "skipped"]
+BUILT_IN_DATA = ("samples", "synthetic")
+RANKING_COLUMNS = ("job", "verdict", "top-1", "top-5", "evaluation loss")
 FOLDER = "folder"  # the last resort, for jobs that differ only in a masked secret
 
 
@@ -78,18 +81,60 @@ class Row:
         own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
         return reference / own if own and reference and self.outcome == "passed" else None
 
+    @property
+    def top1(self) -> float | None:
+        return self._score("top1_accuracy")
+
+    @property
+    def top5(self) -> float | None:
+        return self._score("top5_accuracy")
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self._score("loss" if self.result.mode == "infer" else "eval_loss")
+
+    @property
+    def scores(self) -> list[str]:
+        """Under RANKING_COLUMNS."""
+        return [
+            self.title,
+            self.status,
+            wording.percent(self.top1),
+            wording.percent(self.top5),
+            wording.number(self.eval_loss),
+        ]
+
+    def _score(self, name: str) -> float | None:
+        """That of the best weights, if training has kept them."""
+        value = self.result.metrics.get(f"best_{name}", self.result.metrics.get(name))
+        return None if value is None or math.isnan(value) else value
+
 
 class Overview:
-    def __init__(self, folder: Path, entries: Sequence[Entry], unreadable: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, entries: Sequence[Entry], unreadable: Sequence[str] = (), keys: Sequence[str] | None = None
+    ) -> None:
+        """`keys` tell the jobs apart. By default they are the fewest that do so in this sweep."""
         self.folder, self.unreadable = folder, unreadable
-        keys = distinguishing_keys(entries)
+        keys = distinguishing_keys(entries) if keys is None else keys
         rows = [_row(entry, folder, keys) for entry in entries]
-        self.rows = sorted(rows, key=lambda row: (_natural(row.model), _natural(row.target)))
+        self.rows = sorted(rows, key=lambda row: (natural(row.model), natural(row.target)))
         self.models = list(dict.fromkeys(row.model for row in self.rows))
-        self.targets = sorted({row.target for row in self.rows}, key=_natural)
+        self.targets = sorted({row.target for row in self.rows}, key=natural)
         self.cells = {(row.model, row.target): row for row in self.rows}
         self.now_passing = [row for row in self.rows if row.outcome == "passed" and row.result.known_failure]
         self.skipped = [row for row in self.rows if row.outcome == "skipped"]
+        results = [row.result for row in self.rows]
+        self.started_at = min(filter(None, (result.started_at for result in results)), default=None)
+        self.finished_at = max(filter(None, (result.finished_at for result in results)), default=None)
+        self.tags, self.versions = _joined(each.tags for each in results), _joined(each.versions for each in results)
+
+    @functools.cached_property
+    def ranking(self) -> list[Row]:
+        """The jobs that measured an accuracy on the user's data: by that, and then by their evaluation loss."""
+        scored = [row for row in self.rows if row.top1 is not None]
+        own = [row for row in scored if row.result.config.get("choice", {}).get("data") not in BUILT_IN_DATA]
+        return sorted(own, key=lambda row: (-(row.top1 or 0), math.inf if row.eval_loss is None else row.eval_loss))
 
     @functools.cached_property
     def counts(self) -> dict[str, int]:
@@ -121,6 +166,14 @@ class Overview:
         return len({row.result.model for row in rows})
 
 
+def _joined(mappings: Iterable[dict[str, str]]) -> dict[str, str]:
+    """For each name, all the values that it has."""
+    values: dict[str, set[str]] = {}
+    for name, value in (item for mapping in mappings for item in mapping.items()):
+        values.setdefault(name, set()).add(value)
+    return {name: ", ".join(sorted(each)) for name, each in values.items()}
+
+
 def cause(result: Result) -> str:
     """What failures have in common across models: the type of module, where that is located, or else the message."""
     failed = [name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"]
@@ -139,13 +192,13 @@ def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
     return Row(
         result,
         os.path.relpath(entry.folder, root),
-        [name for name in ("worker.log", entry.file.name) if (entry.folder / name).exists()],
+        [name for name in ("report.html", "worker.log", entry.file.name) if (entry.folder / name).exists()],
         Heading(result.model, wording.variant(known, [key for key in keys if key not in of_target])),
         Heading(f"{result.device.requested} {result.mode}", wording.variant(known, of_target)),
     )
 
 
-def _natural(heading: Heading) -> list[str]:
+def natural(heading: Heading) -> list[str]:
     """resnet18 before resnet101."""
     return [re.sub(r"\d+", lambda number: number[0].zfill(12), part) for part in heading]
 

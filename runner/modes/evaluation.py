@@ -1,0 +1,92 @@
+"""Evaluating the weights of a training run, on an inference step that is compiled for the same device."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import shutil
+from pathlib import Path
+
+from runner.devices.base import Executable
+from runner.modes.predictions import batch_indices, check_accuracy, recording
+from runner.modes.trial import Trial
+from runner.protocol.events import Evaluated, Update
+from runner.step import State, Tensors, assign
+from runner.storage.checkpoint import Checkpoint
+from runner.storage.files import atomically
+from runner.storage.weights import save_weights
+
+log = logging.getLogger(__name__)
+
+BEST = "best.safetensors"
+
+
+class Evaluator:
+    """For a job that has data to evaluate on."""
+
+    def __init__(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
+        self._trial = trial
+        self._executable: Executable | None = None
+        self.history = list(checkpoint.evaluations) if checkpoint else []
+        for each in self.history:
+            trial.report.send(Evaluated(int(each["step"]), {name: x for name, x in each.items() if name != "step"}))
+        if self.history:
+            self._take_over_best_weights(Path(str(trial.job.mode.resume)).expanduser())
+        else:
+            (trial.folder / BEST).unlink(missing_ok=True)
+
+    def during_training(self, step: int, weights: Tensors) -> None:
+        """Keeps the weights, if they are the best so far."""
+        metrics, work = self._measure(weights), self._trial.work
+        self.history.append({"step": step, **metrics})
+        self._trial.report.send(Evaluated(step, metrics))
+        if self._best() is self.history[-1]:
+            assign((copy := work.step.copy()).weights(), weights)
+            save_weights(self._trial.folder / BEST, copy.model, classes=work.classes.ids if work.classes else None)
+        self._trial.report.stage("run", "Training")
+
+    def after_training(self, weights: Tensors, steps: int) -> None:
+        is_known = self.history and self.history[-1]["step"] == steps
+        metrics = (
+            {name: x for name, x in self.history[-1].items() if name != "step"} if is_known else self._measure(weights)
+        )
+        best = {f"best_{name}": value for name, value in self._best().items()} if self.history else {}
+        self._trial.report.send(Update(metrics={**metrics, **best}))
+        check_accuracy(self._trial, metrics)
+
+    def _best(self) -> dict[str, float]:
+        """By top-1 accuracy, and then by the loss."""
+        finite = [each for each in self.history if math.isfinite(each["eval_loss"])] or self.history
+        return max(finite, key=lambda each: (each["top1_accuracy"], -each["eval_loss"]))
+
+    def _measure(self, weights: Tensors) -> dict[str, float]:
+        trial, feed, classes = self._trial, self._trial.work.evaluation, self._trial.work.classes
+        assert feed
+        assert classes
+        if self._executable:
+            self._executable.write_state(State(weights))
+        else:
+            step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).copy()
+            assign(step.weights(), weights)
+            self._executable = trial.programs.further(step, "evaluation")
+        trial.report.stage("run", "Evaluating")
+        batches, scorer, inputs = feed.batches_in(1), trial.work.task.scorer(feed), feed.source().open()
+        with recording(trial, classes) as predictions:
+            outcomes = self._executable.run(feed.source(), batches)
+            for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(feed, batches)), start=1):
+                rows = scorer.rows(next(inputs) if scorer.reads_batch else {}, outcome.outputs, indices)
+                predictions.add(rows, outcome.outputs["logits"], None)
+                trial.report.progress("Evaluating", done, batches)
+        metrics = scorer.metrics(predictions.metrics())
+        metrics["eval_loss"] = metrics.pop("loss")
+        return metrics
+
+    def _take_over_best_weights(self, resumed: Path) -> None:
+        """`resumed` is a job's folder, or its checkpoint two levels below that at most."""
+        earlier = next((each / BEST for each in (resumed, *resumed.parents)[:3] if (each / BEST).is_file()), None)
+        if earlier is None:
+            log.warning(f"There is no {BEST} beside the checkpoint, so the best weights of its steps are not kept.")
+        elif earlier.resolve() != (self._trial.folder / BEST).resolve():
+            with atomically(self._trial.folder / BEST) as partial:
+                shutil.copyfile(earlier, partial)

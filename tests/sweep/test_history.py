@@ -1,0 +1,123 @@
+"""`history`, tags and times, and what a CI system is given."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from runner.reports.sweep import commands
+from runner.reports.sweep.history import History
+from runner.storage.results import read_sweep
+from tests.support import PLUGINS, ROOT, command, custom
+from tests.sweep.support import broken, made_up, results, store_sweep
+
+OUTCOMES = {"p": made_up, "f": broken, "s": lambda **fields: made_up(stand_in=True, **fields)}
+
+
+def weeks(verdicts, commits):
+    """One job. The later weeks are stored first, since only their times may give the order."""
+    folders = []
+    for number, (verdict, commit) in enumerate(zip(verdicts, commits, strict=True), start=1):
+        tags, time = {"commit": commit} if commit != "-" else {}, f"2026-01-0{number}T10:00:00+00:00"
+        folders.insert(
+            0, store_sweep(f"week{number}", [OUTCOMES[verdict](tags=tags, started_at=time, finished_at=time)])
+        )
+    return folders
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "commits", "state", "story"),
+    [
+        ("pppp", "abcd", "passing", ""),
+        ("ppff", "aabb", "failing", "first failed in week3. Changed there: tags.commit from a to b."),
+        ("psf", "abc", "failing", "first failed in week3. Changed there: tags.commit from a to c."),
+        ("pf", "--", "failing", "first failed in week2. Changed there: no tag or version."),
+        ("ff", "ab", "failing", "has failed since its first sweep, week1."),
+        ("pfp", "abc", "fixed", "from a to b. It passed in week3. Changed there: tags.commit from b to c."),
+        ("pf", "aa", "flaky", "its verdict changed 1 time."),
+        ("pfp", "---", "flaky", "first failed in week2, and is flaky"),
+        ("pfpf", "abcd", "flaky", "3 times"),
+        ("ss", "ab", "no verdict", ""),
+    ],
+)
+def test_a_jobs_story(verdicts, commits, state, story):
+    [job] = History(
+        {Path(each).absolute(): read_sweep(Path(each).absolute())[0] for each in weeks(verdicts, commits)}
+    ).jobs
+    assert (job.state, story in job.story, bool(story)) == (state, True, bool(job.story))
+
+
+def test_the_first_releases_sweep_comes_first(visit):
+    shutil.copytree(ROOT / "tests/stored/sweep", "old")
+    assert commands.history([*weeks("pf", ["a", "<img src=x>"]), "old"]) == 0
+    page = visit("history.html")
+    assert page.locator("#sweeps tbody th").all_inner_texts() == ["old", "week1", "week2"]
+    assert ("from a to <img src=x>" in page.locator("#stories").inner_text(), page.locator("img").count()) == (True, 0)
+    page.get_by_label("passing").uncheck()
+    assert page.locator("#jobs tbody tr:visible").count() == 1
+
+
+def test_a_folder_of_sweeps_is_taken_apart(capsys):
+    for folder in weeks("ppf", "abc"):
+        commands.report([shutil.move(folder, f"all/{folder}")])
+    assert commands.history(["all", "--output", "site/index.html"]) == 0
+    assert "1 job in 3 sweeps: 1 failing" in capsys.readouterr().out
+    assert "./../all/week3/job%200%23/report.html" in Path("site/index.html").read_text()
+
+
+def test_diff_writes_markdown_and_json(capsys):
+    new, old = weeks("pf", ["a", "*b*"])
+    assert commands.diff([old, new, "--format", "json"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert (found["regressions"], found["changed"]) == (1, {"tags.commit": ["a", "*b*"]})
+    assert [change["kind"] for change in found["changes"]] == ["Newly failing"]
+    assert commands.diff([old, new, "--format", "markdown"]) == 1
+    text = capsys.readouterr().out
+    assert ("## Newly failing (1)\n\n- net train on board" in text, "*b*" in text) == (True, False)
+
+
+def test_tags_are_text_and_no_part_of_a_jobs_identity(mlflow):
+    sweep = ("-m", "device=cpu", "model=linear", "mode=train", "optimizer.lr=0.01,0.1", "hydra.sweep.dir=out")
+    assert command(*sweep, "tags.commit=0123e45", "tags.note=a, [b]").returncode == 0
+    first = results("optimizer.lr")[0.1]
+    assert first["tags"] == {"commit": "0123e45", "note": "a, [b]"}
+    assert datetime.fromisoformat(first["started_at"]) < datetime.fromisoformat(first["finished_at"])
+    run = mlflow.get_run(first["mlflow_run_id"])
+    assert (run.info.run_name, run.data.tags["commit"]) == ("linear train on cpu (optimizer.lr=0.1)", "0123e45")
+    command(*sweep, "tags.commit=next", "tracking=false")
+    assert results("optimizer.lr")[0.1] == first
+    command(*sweep, "tags.commit=next", "tracking=false", "rerun=true")
+    assert (results("optimizer.lr")[0.1]["tags"], len(list(Path("out").glob("*/result.json")))) == (
+        {"commit": "next"},
+        2,
+    )
+
+
+def test_the_manuals_ci_recipe_leads_to_the_wrong_layer(visit, monkeypatch):
+    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
+    jobs = ["--config-dir", str(PLUGINS), "device=faulty", *custom("convnet"), "mode=train", "tracking=false"]
+    recipe = re.sub(r"device=\S+ .*", " ".join(f"'{each}'" for each in jobs) + " $FAULT", recipe)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    exit_codes = []
+    for build, fault in enumerate(["", "device.fault=gradient device.tensor=head.weight"], start=1):
+        recipe_of_build = f"BUILD={build} COMPILER_COMMIT=c{build} FAULT='{fault}'\n{recipe}"
+        exit_codes.append(subprocess.run(["sh", "-c", recipe_of_build], check=False).returncode)
+    assert exit_codes == [0, 1]
+    assert "head" in ElementTree.parse("sweeps/2/junit.xml").find(".//failure").get("message")
+    assert "Newly failing" in Path("summary.md").read_text()
+    assert "first failed in 2. Changed there: tags.compiler from c1 to c2" in visit("history.html").inner_text(
+        "#stories"
+    )
+    page = visit("sweeps/2/report.html")
+    page.locator("#matrix a").click()
+    assert page.locator("#wrong tbody tr").inner_text().split()[:2] == ["head", "backward"]
+    assert page.locator("#layers .wrong circle").count() == 1
+    repeated = subprocess.run(["sh", "-c", page.inner_text("#command")], capture_output=True, text=True, check=False)
+    assert (repeated.returncode, "head" in repeated.stdout) == (1, True)
