@@ -99,7 +99,7 @@ def _choose_fault(job: tuple[str, ...], kind: Kind, trial: Trial) -> Fault | Non
 def _step(job: tuple[str, ...]) -> Step:
     """With the weights on which our checks compare, so that no branch is hidden from the peers either."""
     planned = plan(*job).job
-    step = prepare(planned, Reporter(lambda event: None)).step
+    step = prepare(planned, Reporter(lambda event: None), ()).step
     shutil.rmtree(Path(planned.folder))
     assign(step.weights(), zero_init_replacements(step))
     return step

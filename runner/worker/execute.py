@@ -74,7 +74,7 @@ def locate(job: Job, report: Reporter) -> None:
     """After the job's own worker has died. This one never opens the device."""
     assert job.symptom
     plugin, device, _ = _find_device(job)
-    facts, work = device_facts(plugin, device), prepare(job, report, device)
+    facts, work = device_facts(plugin, device), prepare(job, report, device.lacks_dtypes)
     locate_fault(job, work, facts, Examiner(job, device, job.symptom), report)
 
 
@@ -86,7 +86,7 @@ def try_candidate(job: Job, report: Reporter) -> None:
 
 
 def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
-    work = prepare(job, report, device)
+    work = prepare(job, report, device.lacks_dtypes)
     report.send(Update(versions=machine.library_versions(job.libraries)))
     return work
 

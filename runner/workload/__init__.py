@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Collection
 
-from runner.devices.base import Device
+import torch
+
 from runner.executables.model_exec import ExecutableFile
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
@@ -13,9 +15,9 @@ from runner.workload.from_executable import FromExecutable, FromExecutableWithou
 from runner.workload.from_model import FromModel
 
 
-def prepare(job: Job, report: Reporter, device: Device) -> Workload:
+def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -> Workload:
     report.stage("setup", "Loading the model")
     if not job.executable:
-        return FromModel(job, report, device.lacks_dtypes).build()
+        return FromModel(job, report, lacks_dtypes).build()
     file = ExecutableFile.unpack(Path(job.executable), Path(job.folder, "compile", "unpacked"))
-    return (FromExecutable if job.model else FromExecutableWithoutCode)(job, report, device.lacks_dtypes, file).build()
+    return (FromExecutable if job.model else FromExecutableWithoutCode)(job, report, lacks_dtypes, file).build()

@@ -75,7 +75,7 @@ def test_the_page_has_the_matrix_causes_curves_and_logs(page):
     assert [" ".join(text.split()) for text in cells.all_inner_texts()] == ["passed 2.50\xd7"] * 2 + ["stand-in"]
     patterns = cells.evaluate_all("cells => cells.map(cell => getComputedStyle(cell).backgroundImage != 'none')")
     assert patterns == [False, False, True]
-    cause = "2 error at export: fx2onnx cannot export aten.lgamma: no rule (blocks 2 of 6 models)"
+    cause = "2 error at export: fx2onnx cannot export aten.lgamma: no rule\n(blocks 2 of 6 models)"
     assert page.locator("summary").first.inner_text() == cause
     assert page.locator("polyline").first.get_attribute("points") == "0.0,0.0 50.0,16.0 100.0,24.0"
     link = page.locator("#matrix tr", has_text="swin").locator("a").evaluate("link => link.href")
