@@ -17,7 +17,9 @@ def check(name, graph, inputs, expected):
         core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     actual = compiled(inputs)[0]
-    print(f"{name}: {'no fault' if np.array_equal(actual, expected) else 'FAILS'}: {actual}, expected {expected}")
+    print(
+        f"{name}: {'no fault' if np.array_equal(actual, expected) else 'FAILS'}: {actual.tolist()}, expected {expected.tolist()}"
+    )
 
 
 x, d = np.array([100_000_001], np.int32), np.array([7], np.int32)
@@ -26,3 +28,7 @@ check("integer_remainder", "(int32[1] x, int32[1] d) => (int32[1] y) { y = Mod (
 x, bits = np.array([1 << 31], np.uint32), np.array([16], np.uint32)
 shift = '(uint32[1] x, uint32[1] bits) => (uint32[1] y) { y = BitShift <direction = "RIGHT"> (x, bits) }'
 check("unsigned_shift", shift, [x, bits], x >> bits)
+
+x = np.full([2, 8], -np.inf, np.float32)
+maximum = "(float[2,8] x) => (float[2,1] y) <int64[1] last = {-1}> { y = ReduceMax (x, last) }"
+check("maximum_of_infinities", maximum, [x], x.max(-1, keepdims=True))

@@ -95,7 +95,7 @@ def loss_decreased(before: Sequence[float], after: Sequence[float], losses: Sequ
     return Check(False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, so it did not clearly fall")
 
 
-IS_EAGER = "This device is eager PyTorch, so the settings are at fault, and no compiler"
+IS_EAGER = "This device is eager PyTorch, so no compiler is at fault: change the settings"
 LONGEST_EAGER_RUN_S = 300
 
 

@@ -42,11 +42,13 @@ class Reference:
         with _own_threads():
             return executable.call(batch, rate, randomness=False)
 
-    def time_steps(self, steps: int) -> list[float]:
+    def step_times(self) -> Iterator[float]:
         """The seconds of each step of a new copy, randomness and all, as a user's own loop would take them."""
-        with _own_threads():
-            outcomes = EagerExecutable(self.step.copy()).run(BatchSource.repeating(self.step.sample), steps)
-            return [outcome.seconds for outcome in outcomes]
+        executable = EagerExecutable(self.step.copy())
+        while True:
+            with _own_threads():
+                [outcome] = executable.run(BatchSource.repeating(self.step.sample), 1)
+            yield outcome.seconds
 
     def live_state(self) -> State:
         return self._executable.live_state()

@@ -29,6 +29,7 @@ Rewrite = Literal[
     "winograd",  # the gradients of 3x3 convolutions in Winograd's form
     "sums",  # long sums, and sums over a mix of axes, in several nodes
     "unsigned_hash",  # random numbers from a hash in uint32, which is quicker
+    "masked_rows",  # a row of attention without keys is found by its maximum, in one pass
     "broadcasts",  # a scalar gets the rank of a tensor whose last axis has length 1
 ]
 

@@ -81,5 +81,7 @@ def import_sdk(name: str, set_up: str) -> Any:
 
 def import_transformers() -> Any:
     advice = "Install it: pip install transformers"
-    with raising(DeviceUnavailable, f"{sys.executable} has no transformers", advice=advice), gc_tuning.uncollected():
+    with raising(
+        DeviceUnavailable, f"{sys.executable} cannot import transformers", advice=advice
+    ), gc_tuning.uncollected():
         return importlib.import_module("transformers")

@@ -18,7 +18,7 @@ from runner.errors import printable
 from runner.modes.checking import Checker
 from runner.modes.predictions import KEPT_IN_RESULT, batch_indices
 from runner.modes.saving import after_run
-from runner.modes.timing import record_timing
+from runner.modes.timing import record_step_times, time_reference
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check
@@ -139,4 +139,5 @@ def _time(decoding: Trial, task: Generation, prefill: Executable, decode: Execut
     first_token = statistics.median(run_once(prefill, prompts)[1] for _ in range(TIMED_PREFILLS))
     decoding.report.send(Update(metrics={"time_to_first_token_ms": 1000 * first_token}))
     if seconds := _on_device(task, prompts, prefill, decode).seconds:
-        record_timing(decoding, seconds, rate="tokens_per_s")
+        record_step_times(decoding, seconds, rate="tokens_per_s")
+        time_reference(decoding)

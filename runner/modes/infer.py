@@ -13,7 +13,7 @@ from runner.errors import listing
 from runner.modes.checking import Checker
 from runner.modes.predictions import batch_indices, check_accuracy, recording
 from runner.modes.saving import after_run
-from runner.modes.timing import WARMUP_STEPS, record_timing
+from runner.modes.timing import WARMUP_STEPS, record_step_times, time_both
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check
@@ -77,11 +77,6 @@ def _check_parity(trial: Trial, checker: Checker, parity: InferenceParity | None
 
 
 def _time(trial: Trial, executable: Executable) -> None:
-    """On one batch in memory, with neither the reference nor a decoder competing for the cores."""
-    work = trial.work
-    steps = WARMUP_STEPS + (work.steps if work.repeat_batch else TIMED_STEPS)
-    seconds = []
-    for outcome in executable.run(BatchSource.repeating(work.step.sample), steps):
-        seconds.append(outcome.seconds)
-        trial.report.progress("Timing", len(seconds), steps)
-    record_timing(trial, seconds)
+    """On one batch in memory, with no decoder competing for the cores."""
+    steps = trial.work.steps if trial.work.repeat_batch else TIMED_STEPS
+    record_step_times(trial, time_both(trial, executable, steps, WARMUP_STEPS))

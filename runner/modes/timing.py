@@ -1,26 +1,90 @@
-"""Step times as metrics."""
+"""Step times, and the speed-up over eager PyTorch."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import itertools
+import math
+import statistics
+import time
+from typing import Iterator, Sequence
 
 import numpy as np
 
+from runner.data import BatchSource
+from runner.devices.base import Executable, HostDriven
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
 
 WARMUP_STEPS = 2  # the first steps pay for allocation and cold caches
-REFERENCE_STEPS = 3  # few, because a model that needs an accelerator is slow on the host
+FEWEST_ROUNDS = 3  # few, because a model that needs an accelerator is slow on the host
+ENOUGH_ROUNDS, ENOUGH_PRECISION = 7, 1.05  # it stops after these, if the interval's ends are within this factor
+MOST_ROUNDS, BUDGET_S = 25, 1.5
+SHORTEST_TURN_S = 0.01  # a side's first step after the other's turn finds cold caches
 
 
-def record_timing(trial: Trial, seconds: Sequence[float], rate: str = "samples_per_s") -> None:
+def record_step_times(trial: Trial, seconds: Sequence[float], rate: str = "samples_per_s") -> None:
     warm = seconds[min(WARMUP_STEPS, len(seconds) - 1) :]
     metrics = {f"step_ms_p{rank}": 1000 * float(np.percentile(warm, rank)) for rank in (50, 90, 99)}
     metrics[rate] = trial.work.feed.batch_size * len(warm) / sum(warm)
     trial.report.send(Update(metrics=metrics))
     trial.report.provenance(Provenance(timed_steps=len(warm)))
-    if len(seconds) > WARMUP_STEPS and trial.work.reference and not trial.device.is_reference:
+
+
+def time_reference(trial: Trial) -> None:
+    """By itself, where the device cannot take turns with it."""
+    if trial.work.reference and not trial.device.is_reference:
         trial.report.progress("Timing eager PyTorch")
-        reference = trial.work.reference.time_steps(1 + REFERENCE_STEPS)[1:]
-        trial.report.send(Update(metrics={"reference_step_ms": 1000 * float(np.median(reference))}))
+        seconds = list(itertools.islice(trial.work.reference.step_times(), 1, 1 + FEWEST_ROUNDS))
+        trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(seconds)}))
+
+
+def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int = 0) -> list[float]:
+    """The two take turns, so that the machine's drift cancels in their ratio. It changes the device's state.
+
+    Returns the times of the device's first `warmup` + `steps` steps.
+    """
+    source, reference = BatchSource.repeating(trial.work.step.sample), trial.work.reference
+    trial.report.progress("Timing")
+    takes_turns = isinstance(executable, HostDriven) and trial.work.step.replicas == 1
+    if not (reference and takes_turns) or trial.device.is_reference:
+        seconds = [outcome.seconds for outcome in executable.run(source, warmup + steps)] if steps else []
+        time_reference(trial)
+        return seconds
+    device = (outcome.seconds for _ in itertools.count() for outcome in executable.run(source, 1))
+    eager, seconds = reference.step_times(), list(itertools.islice(device, warmup))
+    next(eager)
+    ratios: list[float] = []
+    of_eager, started = [], time.perf_counter()
+    while not _is_settled(ratios, time.perf_counter() - started):
+        own = _turn(device, -(-steps // FEWEST_ROUNDS) if len(ratios) < FEWEST_ROUNDS else 1)
+        seconds += own
+        of_eager.append(min(_turn(eager, 1)))
+        ratios.append(of_eager[-1] / min(own))
+    low, high = median_interval(ratios)
+    speed_up = {"speed_up": statistics.median(ratios), "speed_up_low": low, "speed_up_high": high}
+    trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(of_eager), **speed_up}))
+    return seconds[: warmup + steps]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Two of the values that enclose their true median with 90% confidence, or all of them if they are too few."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    outside = max(sum(tail <= 0.05 for tail in tails) - 1, 0)
+    return ordered[outside], ordered[-1 - outside]
+
+
+def _turn(side: Iterator[float], fewest: int) -> list[float]:
+    seconds, ends = [next(side)], time.perf_counter() + SHORTEST_TURN_S
+    while len(seconds) < fewest or (seconds[0] < SHORTEST_TURN_S and time.perf_counter() < ends):
+        seconds.append(next(side))
+    return seconds
+
+
+def _is_settled(ratios: Sequence[float], elapsed: float) -> bool:
+    if len(ratios) < FEWEST_ROUNDS:
+        return False
+    low, high = median_interval(ratios)
+    is_precise = len(ratios) >= ENOUGH_ROUNDS and high <= ENOUGH_PRECISION * low
+    return is_precise or len(ratios) >= MOST_ROUNDS or elapsed > BUDGET_S

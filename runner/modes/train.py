@@ -13,6 +13,7 @@ from runner.modes.checking import Checker
 from runner.modes.evaluation import Evaluator
 from runner.modes.predictions import recording
 from runner.modes.saving import after_run
+from runner.modes.timing import WARMUP_STEPS, time_both
 from runner.modes.training_loop import checkpoint_to_resume, run_steps
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
@@ -45,6 +46,8 @@ def train(trial: Trial) -> None:
     _check_loss(trial, checker, source, trained, losses)
     if evaluator:
         evaluator.after_training(trained, len(losses))
+    if len(losses) > WARMUP_STEPS:
+        time_both(trial, executable)  # last, since it trains on
 
 
 def _check_parity(trial: Trial, checker: Checker) -> None:

@@ -17,7 +17,7 @@ from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, InvalidInput
 from runner.modes.evaluation import Evaluator
-from runner.modes.timing import record_timing
+from runner.modes.timing import record_step_times
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Steps, Training, Update
 from runner.protocol.result import Provenance
@@ -86,7 +86,7 @@ def run_steps(
                 advice = f"to go on after step {done}, add mode.resume={trial.folder}"
                 raise KeyboardInterrupt(advice if can_resume else "")
     report.send(Update(metrics={"loss": log.losses[-1], "run_s": time.perf_counter() - started}))
-    record_timing(trial, log.seconds)
+    record_step_times(trial, log.seconds)
     return log.losses
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -83,7 +84,8 @@ def _command(run: HydraConf) -> str:
         *[f"--config-name={run.job.config_name}"] * (run.job.config_name != "config"),
     ]
     search_path = [each for each in run.overrides.hydra if each.startswith("hydra.searchpath")]
-    return shlex.join(["python", "-m", "runner", *flags, *search_path, *run.overrides.task])
+    keys = [re.sub(r"^\+\+(tags\.[\w-]+)='([\w./ -]*)'$", r"\1=\2", each) for each in run.overrides.task]  # as typed
+    return shlex.join(["python", "-m", "runner", *flags, *search_path, *keys])
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,19 @@
 """A sweep from start to end. Hydra's launcher runs the jobs; the verdicts come back through their files."""
 
+import functools
 import logging
 import shutil
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
+from unittest import mock
 
 from filelock import FileLock, Timeout
 from hydra.errors import HydraException
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig
 
 from runner.errors import InvalidInput, describe
@@ -109,7 +114,7 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: 
         run_sweep_job(sweep, config, Progress(quiet=True))
 
     try:
-        with _RelayedInterruption(sweep.journal):
+        with _RelayedInterruption(sweep.journal), _validating_each_choice_once():
             if sweep.sharing.kind == "in_process":
                 run_hydra(run_here)
             else:
@@ -127,6 +132,24 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: 
         log.exception("The launcher failed")
         return None if sweep.journal.signal() else SECRETS.scrub(describe(error))
     return None
+
+
+@contextmanager
+def _validating_each_choice_once() -> Iterator[None]:
+    """Hydra composes every job's config before it starts the first, which takes minutes for thousands.
+
+    Whether a config composes depends on the options of its groups and on which keys are set, not on their values.
+    """
+    validate = Sweeper.validate_batch_is_legal
+
+    def validate_distinct(sweeper: Any, batch: Sequence[Sequence[str]]) -> None:
+        loader = sweeper.hydra_context.config_loader
+        is_group = functools.cache(lambda key: loader.repository.group_exists(key.lstrip("+~").partition("@")[0]))
+        distinct = {tuple(each for each in job if is_group(each.partition("=")[0])): job for job in batch}
+        validate(sweeper, list(distinct.values()))
+
+    with mock.patch.object(Sweeper, "validate_batch_is_legal", validate_distinct):
+        yield
 
 
 def _record_lost_jobs(journal: Journal, reader: JournalReader, launcher_error: str | None) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from runner.checks.judging import Rules, Subject, compare, conclude
 from runner.checks.measuring import CHUNK, measure
-from runner.checks.rounding import FORMATS
+from runner.checks.rounding import FORMATS, Rounding
 
 RULES = Rules(FORMATS["fp32"])
 
@@ -87,3 +87,23 @@ def test_momentum_does_not_make_a_noisy_gradient_look_exact(new_share, error, pa
     actual, rerun = ({subject: (expected + size * noise(1000, seed=1)).clone} for size in (error, 0.02))
     [found] = compare(actual, {subject: expected.clone}, [rerun], RULES, new_shares={subject: new_share})
     assert (found.passed, found.judged) == (passed, new_share == 1)
+
+
+def test_a_rerun_keeps_masks_as_they_are():
+    masks = torch.tensor([-torch.inf, torch.finfo(torch.float32).min, 0.3])
+    assert [Rounding(FORMATS["bf16"], rerun).round(masks).isinf().tolist() for rerun in (0, 1)] == [
+        [True, False, False]
+    ] * 2
+
+
+def test_one_rerun_errs_alike_along_a_row_of_softmaxs_gradient():
+    """As a compiler does that rounds the row's sum. Then a row no longer adds up to zero."""
+    torch.manual_seed(0)
+    y, gradient = torch.full((64, 256), 1 / 256), (torch.randn(64, 256) + 100).bfloat16().float()
+
+    def row_sums(rerun):
+        with Rounding(FORMATS["bf16"], rerun):
+            found = torch.ops.aten._softmax_backward_data(gradient, y, -1, torch.float32)
+        return found.sum(1).abs().mean()
+
+    assert row_sums(2) > 100 * row_sums(0)

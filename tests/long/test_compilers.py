@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.hf.support import tiny
 from tests.support import ROOT, command, read_result, run_job
 from tests.test_torch_device import WAVES, backend
 
@@ -31,3 +32,13 @@ def test_the_listed_faults_are_still_there(script):
     listed = re.findall(r"^\| `(\w+)`", script.with_name("README.md").read_text(), re.MULTILINE)
     assert lines
     assert [line for line in lines if "FAILS" not in line or line.partition(":")[0] not in listed] == []
+
+
+@pytest.mark.parametrize("mode", ["infer", "train", "generate"])
+@pytest.mark.parametrize("device", ["device=inductor", "device=openvino device.precision=bf16"])
+def test_llama_matches(device, mode):
+    """In generation some rows of the attention are all padding, which must not give NaN in 16 bits."""
+    result = run_job(*tiny("llama"), *device.split(), f"mode={mode}", "mode.steps=3")
+    if "has no bfloat16" in str(result.message):
+        pytest.skip(result.message)
+    assert (result.verdict, result.evidence) == ("passed", "matched"), result.message

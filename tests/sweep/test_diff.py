@@ -128,3 +128,22 @@ def test_a_sweep_that_cannot_be_read_is_never_taken_for_a_clean_one(content, mes
 def test_a_result_with_malformed_rows_is_named(diff, fields):
     with pytest.raises(InvalidInput, match=r"new.*result\.json"):
         diff([guessing(0.5)], [made_up(mode="infer", **fields)])
+
+
+def paired(speed_up, spread=1.02, step_ms=100.0, **fields):
+    interval = {"speed_up": speed_up, "speed_up_low": speed_up / spread, "speed_up_high": speed_up * spread}
+    return made_up(metrics={**interval, "step_ms_p50": step_ms, "step_ms_p90": step_ms}, **fields)
+
+
+@pytest.mark.parametrize(
+    ("new", "exit_code"),
+    [
+        (paired(2 / 1.25), 1),
+        (paired(2 / 1.1), 0),
+        (paired(2 / 1.25, spread=1.3), 0),  # on a busy machine
+        (paired(2, step_ms=300.0), 0),  # the whole machine is slower
+        (paired(1, versions={"torch": "faster"}), 0),
+    ],
+)
+def test_speed_is_judged_by_the_ratio_to_eager_pytorch(diff, new, exit_code):
+    assert diff([paired(2)], [new])[0] == exit_code

@@ -12,7 +12,7 @@ from runner.errors import InvalidInput, listing, printable
 from runner.protocol.result import EXIT_CODES
 from runner.reports import job_page, markdown, pages, terminal, wording
 from runner.reports.sweep import files
-from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, Comparison, compare
+from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, RATIO_NOISE, Comparison, compare
 from runner.reports.sweep.history import History
 from runner.reports.sweep.overview import RANKING_COLUMNS, Overview
 from runner.storage.files import write_text
@@ -43,8 +43,8 @@ def diff(argv: list[str]) -> int:
     parser.add_argument(
         "--noise",
         type=float,
-        default=MACHINE_NOISE,
-        help="the share by which this machine's step times vary between identical runs (default: %(default)s)",
+        help="the share by which this machine's speed varies between identical runs "
+        f"(default: {RATIO_NOISE} for speed-ups, and {MACHINE_NOISE} for step times)",
     )
     parser.add_argument("--format", choices=FORMATS, default="text", help="of what it prints")
     options = parser.parse_args(argv)

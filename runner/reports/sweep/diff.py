@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from runner.protocol.result import COMPARISONS, Provenance, Result, flattened
 from runner.reports import wording
@@ -28,6 +28,7 @@ ACCURACY_DRIFT = 0.05
 PARITY_GROWTH, PARITY_SHARE = 10, 1 / 3  # an error that is this many times the old one, and this much of its limit
 SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
 MACHINE_NOISE = 0.9  # between processes on a shared virtual machine, which no single run can measure
+RATIO_NOISE = 0.18  # the same for the speed-up
 FEWEST_TIMED_STEPS = 3
 
 # Parts of a result's provenance, by what a difference in them makes incomparable.
@@ -73,7 +74,7 @@ class Comparison:
         return change_lines(self.changed)
 
 
-def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float = MACHINE_NOISE) -> Comparison:
+def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float | None = None) -> Comparison:
     """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
     keys = distinguishing_keys(old, new)
     before, after = ({job_identity(entry, keys): entry for entry in sweep} for sweep in (old, new))
@@ -108,7 +109,7 @@ def change_lines(changed: dict[str, list[str | None]]) -> list[str]:
 
 
 class _Pair:
-    def __init__(self, old: Entry, new: Entry, job: str, machine_noise: float) -> None:
+    def __init__(self, old: Entry, new: Entry, job: str, machine_noise: float | None) -> None:
         self._machine_noise = machine_noise
         self._old, self._new, self._job = old.result, new.result, job
         ours, theirs = (dict(flattened(result.provenance)) for result in (self._old, self._new))
@@ -157,15 +158,16 @@ class _Pair:
         if drift := next(_drifts(old, new), None):
             exemptions = [f"other {part}" for part in differences if part != "hardware"]
             yield self._gated("Drifted in numerics", drift, exemptions)
-        if not new.device.stand_in and (slowdown := _slowdown(old, new, min(SLOWER_SHARE, self._machine_noise))):
+        slower = None if new.device.stand_in else _slowdown(old, new, self._machine_noise)
+        if slower:
             exemptions = [f"other {part}" for part in differences if part not in ("weights", "data", "seed")]
             if any(Provenance.of(result).beside_other_jobs for result in (old, new)):
                 exemptions.append("timed beside other jobs")
             if min(Provenance.of(result).timed_steps or 0 for result in (old, new)) < FEWEST_TIMED_STEPS:
                 exemptions.append("too few timed steps")
-            if new.metrics["step_ms_p50"] <= (1 + self._machine_noise) * old.metrics["step_ms_p50"]:
-                exemptions.append(f"within --noise={self._machine_noise:g}")
-            yield self._gated("Slower", slowdown, exemptions)
+            if slower.share <= slower.noise:
+                exemptions.append(f"within --noise={slower.noise:g}")
+            yield self._gated("Slower", slower.detail, exemptions)
 
     def _gated(self, kind: Kind, detail: str, exemptions: Sequence[str]) -> Change:
         remark = f" (not counted: {', '.join(exemptions)})" if exemptions else ""
@@ -210,15 +212,36 @@ def _share_of_limit(result: Result) -> float | None:
     return parity.value / parity.limit if parity and parity.limit and parity.value is not None else None
 
 
-def _slowdown(old: Result, new: Result, least_share: float) -> str | None:
+class _Slowdown(NamedTuple):
+    share: float
+    noise: float  # the share up to which it is no regression
+    detail: str
+
+
+def _slowdown(old: Result, new: Result, noise: float | None) -> _Slowdown | None:
     was, now = (result.metrics.get("step_ms_p50") for result in (old, new))
     if not (was and now):
         return None
+    steps = f"a step went from {wording.number(was)} to {wording.number(now)} ms"
+    # The ratio to eager PyTorch cancels the machine's drift, unless eager PyTorch itself has changed.
+    if (
+        "speed_up" in old.metrics
+        and "speed_up" in new.metrics
+        and old.versions.get("torch") == new.versions.get("torch")
+    ):
+        noise, before, after = RATIO_NOISE if noise is None else noise, old.metrics["speed_up"], new.metrics["speed_up"]
+        share, is_clear = before / after - 1, new.metrics["speed_up_high"] < old.metrics["speed_up_low"]
+        if not (is_clear and share > min(RATIO_NOISE, noise) and share * was > SLOWER_MS):
+            return None
+        return _Slowdown(
+            share, noise, f"the speed-up over eager PyTorch fell from {before:.3g} to {after:.3g}; {steps}"
+        )
+    noise = MACHINE_NOISE if noise is None else noise
     spread = max(result.metrics.get("step_ms_p90", 0) - result.metrics["step_ms_p50"] for result in (old, new))
-    noise = max(SPREADS * spread, least_share * was, SLOWER_MS)
-    if now - was <= noise:
-        return None
-    return f"a step went from {wording.number(was)} to {wording.number(now)} ms; noise is {wording.number(noise)} ms"
+    least = max(SPREADS * spread, min(SLOWER_SHARE, noise) * was, SLOWER_MS)
+    return (
+        _Slowdown(now / was - 1, noise, f"{steps}; noise is {wording.number(least)} ms") if now - was > least else None
+    )
 
 
 def _state(result: Result) -> str:

@@ -82,6 +82,7 @@ def _record(row: Row) -> dict[str, object]:
         "folder": row.folder,
         "mlflow_run_id": result.mlflow_run_id,
         **{name: result.metrics.get(name) for name in ("eval_loss", "best_top1_accuracy", "best_eval_loss")},
+        **{name: row.speed_up and row.timing(name) for name in ("speed_up_low", "speed_up_high")},
         "started_at": result.started_at,
         "finished_at": result.finished_at,
         "tags": wording.variant(result.tags, list(result.tags)),

@@ -79,7 +79,7 @@ class Row:
     def speed_up(self) -> float | None:
         """How many times as fast as eager PyTorch on the host. None unless the job passed."""
         own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
-        return reference / own if own and reference and self.outcome == "passed" else None
+        return self.timing("speed_up") or reference / own if own and reference and self.outcome == "passed" else None
 
     @property
     def top1(self) -> float | None:

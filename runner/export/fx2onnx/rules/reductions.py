@@ -91,9 +91,13 @@ def safe_softmax(site: Site, x: Value, axis: int, dtype: Any) -> Value:
         scores = scores.all_input_nodes[0]
     if scores.target is aten.bmm.default:  # no mask was added
         return softmax(site, x, axis, False)
-    has_keys = arrays.reduce("ReduceMax", x, [axis]) > -np.inf
-    lowest = float(np.finfo(site.dtype).min)
-    return softmax(site, x.apply("Clip", lowest), axis, False) * has_keys.cast(site.dtype)
+    if "masked_rows" in site.graph.rewrites:
+        has_keys = arrays.reduce("ReduceMax", x, [axis]) > -np.inf
+    else:  # as torch defines it
+        has_keys = arrays.reduce("ReduceMax", (x > -np.inf).cast(site.dtype), [axis]) > 0
+    # No finite bound would do for all rows: float32's lowest number is -inf in 16 bits.
+    least = has_keys.where(site.promote(-np.inf), site.promote(0))
+    return softmax(site, x.apply("Max", least), axis, False) * has_keys.cast(site.dtype)
 
 
 @lowers(aten._log_softmax)
