@@ -17,9 +17,8 @@ def check(name, graph, inputs, expected):
         core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
     )
     actual = compiled(inputs)[0]
-    print(
-        f"{name}: {'no fault' if np.array_equal(actual, expected) else 'FAILS'}: {actual.tolist()}, expected {expected.tolist()}"
-    )
+    outcome = "no fault" if np.array_equal(actual, expected) else "FAILS"
+    print(f"{name}: {outcome}: {actual.tolist()}, expected {expected.tolist()}")
 
 
 x, d = np.array([100_000_001], np.int32), np.array([7], np.int32)
