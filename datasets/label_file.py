@@ -6,6 +6,7 @@ import csv
 import io
 import logging
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Collection, Sequence
@@ -31,11 +32,14 @@ class LabelFile:
         self._labels: dict[Path, str] = {}
         self._splits: dict[Path, str] = {}
         rows = _read_rows(path, suffixes)
-        if len(rows[0]) == 1:
+        if all(len(row) == 1 for row in rows):
             self._take_in_order([label for (label,) in rows])
         else:
             self._take_table(rows, suffixes)
         found = set(self._labels.values())
+        spellings = Counter(_plain(each) for each in found)
+        if alike := [repr(each) for each in found if spellings[_plain(each)] > 1]:
+            log.warning(f"These labels in {path} are almost the same, but count as different classes: {listing(alike)}")
         self.are_numbers = all(each.isascii() and each.isdigit() for each in found)
         self.classes = sorted(found, key=int) if self.are_numbers else sorted(found)
 
@@ -68,16 +72,30 @@ class LabelFile:
         self._labels = dict(zip(self._files, map(_label, labels)))
 
     def _take_table(self, rows: list[list[str]], suffixes: Collection[str]) -> None:
-        columns = list(zip(*rows))
-        # A column of row numbers or of labels can match files by chance, but then it names fewer of them.
-        named = [(len({cell for cell in cells if self._matches(cell)}), bool(cells[0])) for cells in columns]
-        of_files = named.index(max(named))
-        if not named[of_files][0]:
+        def names_an_image(cell: str) -> bool:
+            return bool(self._matches(cell)) or Path(cell).suffix.lower() in suffixes
+
+        start = next((number for number, row in enumerate(rows) if any(map(names_an_image, row))), len(rows))
+        if not any(self._matches(cell) for row in rows[start:] for cell in row):
             example = self._files[0].name if self._files else "an image"
             raise InvalidInput(f"no column of {self._path} names images in {self._root}, such as {example}")
-        first = rows[0][of_files]
-        has_header = not self._matches(first) and Path(first).suffix.lower() not in suffixes and not first.isdigit()
-        header, rows = ([_plain(cell) for cell in rows[0]], rows[1:]) if has_header else ([], rows)
+        # Above the images are headings and perhaps a title, or rows whose file is missing and has no extension.
+        width = len(rows[start])
+        above = [
+            [_plain(cell) for cell in row] for row in rows[:start] if len(row) == width and sum(map(bool, row)) > 1
+        ]
+        header = next((row for row in above if set(row) & set(LABEL_HEADINGS)), above[0] if above else [])
+        if above[1:] and header is not above[-1]:
+            start -= len(above) - 1 - above.index(header)
+        rows = rows[start:]
+        for row in (row for row in rows if len(row) != width):
+            raise InvalidInput(f"{self._path}: the row {row} has {len(row)} columns, and the first has {width}")
+        # A column of row numbers or of labels can match files by chance, but then it names fewer of them.
+        named = [
+            (len({cell for cell in cells if self._matches(cell)}), number) for number, cells in enumerate(zip(*rows))
+        ]
+        counts_rows = header[:1] == [""] and named[0][0] <= max(named[1:])[0]
+        of_files = max(named[counts_rows:], key=lambda each: each[0])[1]
         of_splits = next((header.index(name) for name in SPLIT_HEADINGS if name in header), None)
         of_labels = self._label_column(header, rows, taken=(of_files, of_splits))
         if missing := [row[of_files] for row in rows if not self._matches(row[of_files])]:
@@ -125,12 +143,12 @@ def _by_name(files: Sequence[Path]) -> dict[str, list[Path]]:
     for file in files:
         for parts in {file.parts, file.with_suffix("").parts}:
             for start in range(1, len(parts)):
-                by_name.setdefault("/".join(parts[start:]), []).append(file)
+                by_name.setdefault(unicodedata.normalize("NFC", "/".join(parts[start:])), []).append(file)
     return by_name
 
 
 def _read_rows(path: Path, suffixes: Collection[str]) -> list[list[str]]:
-    text = re.sub(r"\Asep=.\n", "", read_text(path))  # a hint that Excel writes
+    text = re.sub(r"\Asep=.\n", "", unicodedata.normalize("NFC", read_text(path)))  # a hint that Excel writes
     if not (lines := [line.strip() for line in text.split("\n") if line.strip()]):
         raise InvalidInput(f"{path} is empty")
     # A name ends with its extension, so the mark after that separates it from the label, whatever else they contain.
@@ -148,15 +166,11 @@ def _read_rows(path: Path, suffixes: Collection[str]) -> list[list[str]]:
         with raising(InvalidInput, f"cannot read {path}", csv.Error):
             read = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             rows = [[cell.strip() for cell in row] for row in read if any(cell.strip() for cell in row)]
-    for row in (row for row in rows if len(row) != len(rows[0])):
-        raise InvalidInput(
-            f"{path}: the row {delimiter.join(row)[:80]!r} has {len(row)} columns, and the first has {len(rows[0])}"
-        )
     return rows or [[""]]
 
 
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.lower())
+def _plain(text: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _label(cell: str) -> str:

@@ -37,6 +37,7 @@ def read(text, encoding="utf-8", training=False):
         "id\tbreed\na\tcat\nb c\tdog, big\n10\tcat\n",
         "./a.jpg cat\nb c.png   dog, big\n/elsewhere/sub/10.jpg cat\n",
         ',animal,path\n0,cat,a.jpg\n1,"dog, big",b c.png\n2,cat,10.jpg\n',
+        'Our pets,\nSaved on Monday\n\nfile,label\na.jpg,cat\nb c.png,"dog, big"\n10.jpg,cat\n',
         'image,width,class\na.jpg,4,cat\nb c.png,4,"dog, big"\n10.jpg,4,cat\n',
     ],
 )
@@ -53,6 +54,11 @@ def test_a_column_of_splits_holds_images_out():
     assert (read(text, training=True), read(text)) == ({"a.jpg": "x", "b c.png": "y"}, {"10.jpg": "y"})
 
 
+def test_labels_that_are_almost_the_same_are_pointed_out(caplog):
+    assert len(set(read("a.jpg,Cafe\u0301\nb c.png,Caf\xe9\n10.jpg,caf\xe9").values())) == 2
+    assert "count as different classes: 'Caf\xe9', 'caf\xe9'" in caplog.text
+
+
 def test_an_image_without_a_label_is_named(caplog):
     assert read("a.jpg,cat\nb c.png,\n10.jpg,dog") == {"a.jpg": "cat", "10.jpg": "dog"}
     assert "left out: b c.png" in caplog.text
@@ -63,6 +69,7 @@ def test_an_image_without_a_label_is_named(caplog):
     [
         ("", "is empty"),
         ("a.jpg,cat\nz.jpg,dog", "not in .*: z.jpg"),
+        ("id,label\nz,dog\na,cat", "not in .*: z"),
         ("x.jpg,cat", "no column .* names images"),
         ("a.jpg,cat\na.jpg,dog", "two labels: cat and dog"),
         ("a.jpg,cat\n10.jpg,dog,big", "has 3 columns"),
