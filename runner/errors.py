@@ -108,7 +108,7 @@ def normalized_message(message: str) -> str:
     message = re.sub(r" in (module '.*?'|the top module) \(.*?\)", "", message)
     message = re.sub(r"\b([A-Z][A-Za-z0-9]*)_\d+(\.\d+)?", r"\1", message)  # the name of a graph's node
     message = re.sub(r"\[[\d, ]*\]|(?<=<)(\d+x)+", "", message)  # shapes
-    message = re.sub(r" (Try mode\.exporter=|The other exporter).*", "", message)
+    message = re.sub(r" (Nor can it export|Try mode\.exporter=|The other exporter).*", "", message)
     return re.sub(r"(?<![\w.])(0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?)\b", "N", message)
 
 

@@ -53,7 +53,7 @@ def test_run_save_close_load_run_with_a_changed_run_time_option():
     with pytest.raises(InvalidInput, match="closed"):
         executable(sample)
     code = "loaded = runner.load('model.exec', threads=2)\n"
-    code += "found = loaded(sample), loaded._executable._session.get_session_options().intra_op_num_threads"
+    code += "found = loaded(sample), loaded._executable._session._session.get_session_options().intra_op_num_threads"
     again, threads = elsewhere(code)
     torch.testing.assert_close(again, outputs, rtol=0, atol=0)
     assert threads == 2

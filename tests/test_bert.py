@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from runner.data import DataRequest, Feed
 from runner.datasets import tfrecord
 from runner.datasets.bert_records import BertRecords
-from runner.datasets.text import SPECIAL, Text
+from runner.datasets.bert_text import SPECIAL
+from runner.datasets.text import Text
 from runner.errors import InvalidInput
 from runner.model import InputSpec, TextSpec
 from tests.support import matches, passes, run_job
@@ -221,7 +222,7 @@ def test_text_that_does_not_fit_is_refused(vocab, override, message):
 @pytest.mark.usefixtures("vocab")
 def test_a_corpus_gives_pairs_that_are_labelled_1_if_random():
     Path("corpus.txt").write_bytes(("the cat\rcat sat\r\r" * 60 + "dog dog\r\ndog dogs\r\n \r\n" * 60).encode("utf-16"))
-    text = Text(REQUEST, "corpus.txt", vocab="vocab.txt")
+    text = Text(REQUEST, path="corpus.txt", vocab="vocab.txt")
     mixed = []
     for example in map(text.example, range(len(text))):
         used = example["masked_lm_positions"] > 0

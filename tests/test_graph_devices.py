@@ -41,7 +41,7 @@ def test_iree_compiles_once_for_a_file_and_for_all_weights(monkeypatch):
 
 def test_openvino_is_imported_without_its_telemetry():
     code = (
-        "import sys; from runner.api import device_named; device_named('openvino', {});"
+        "import sys; from runner.api.devices import find_device; find_device('openvino', {});"
         "print([name for name, module in sys.modules.items() if name.startswith('openvino_tel') and module])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout == "[]\n"

@@ -128,7 +128,7 @@ def with_a_caption():
 
 
 def beyond_fx2onnx():
-    return ConvNet(10, Lambda(lambda x: torch.nn.functional.gaussian_nll_loss(x, x * 0, x * x + 1)))
+    return ConvNet(10, Lambda(lambda x: torch.nn.functional.gaussian_nll_loss(x, x * 0, x * x + 1, reduction="none")))
 
 
 class ScaledWhenTraced(nn.Module):

@@ -18,8 +18,8 @@ ZOO = ["resnet18", "resnet34", "resnet50", "vit_tiny", "resnet18.a1", "resnet50.
 
 @pytest.fixture
 def expand(monkeypatch):
-    monkeypatch.setattr(model_names, "_timm_names", lambda launch: ZOO)
-    return lambda value: " ".join(model_names.expand(value, Launch()))
+    monkeypatch.setattr(model_names, "_known_names", lambda model, launch: ZOO)
+    return lambda value: " ".join(model_names.expand(value, {}, Launch()))
 
 
 @pytest.mark.parametrize(

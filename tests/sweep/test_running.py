@@ -35,7 +35,7 @@ def test_a_pass_a_failure_an_abort_and_a_hang(mlflow):
     parent, children = family(mlflow)
     assert children == {r["mlflow_run_id"]: "FAILED" if fault else "FINISHED" for fault, r in found.items()}
     assert (parent.info.status, parent.data.metrics["jobs.crashed"]) == ("FAILED", 1)
-    reports = {"report.html", "report.md", "report.csv"}
+    reports = {"report.html", "report.md", "report.csv", "junit.xml"}
     assert {artifact.path for artifact in mlflow.list_artifacts(parent.info.run_id)} == reports
 
     written = {name: Path("out", name).read_text() for name in reports}

@@ -129,20 +129,18 @@ class _TapFinder(BoundaryHooks):
             return x
         has_gradient = self._training and x.requires_grad  # a view of a parameter requires one in inference too
         node = Node(self.running[-1][0], x.shape, x.dtype, has_gradient, self.sources_of([x]))
-        for parent in node.parents:
-            self.nodes[parent].children.add(place)
-        self._copying = True
-        copy, self._copying = x.clone(), False
-        self._add(place, node, copy)
-        return copy
+        return self._tap(place, node, x)
 
     def choose(self, place: Place, choice: Choice) -> Tensor:
         indices = choice.indices
         node = Node(self.running[-1][0], indices.shape, indices.dtype, False, self.sources_of([choice.scores]))
+        return self._tap(place, node, indices)
+
+    def _tap(self, place: Place, node: Node, x: Tensor) -> Tensor:
         for parent in node.parents:
             self.nodes[parent].children.add(place)
         self._copying = True
-        copy, self._copying = indices.clone(), False
+        copy, self._copying = x.clone(), False
         self._add(place, node, copy)
         return copy
 
