@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, ContextManager, Iterator
 
@@ -28,8 +29,16 @@ class Reference:
         if self.is_random:
             self.sample_outputs, self.stays_random = validate_forward(used := without_randomness(step))
         self.drifts = not self.stays_random and _drifts(used, step, self.sample_outputs)
-        self._executable = _Rounded(without_randomness(step) if self.is_random else step.copy())
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
+
+    @functools.cached_property
+    def _executable(self) -> _Rounded:
+        return _Rounded(without_randomness(self.step) if self.is_random else self.step.copy())
+
+    def reset(self) -> None:
+        """Back to the step's initial state, which frees its memory until the next use."""
+        vars(self).pop("_executable", None)
+        self._attributes = []
 
     def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
         """A run with rounding repeats the last exact run, so the model's Python counters are first reset to match."""

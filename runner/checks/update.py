@@ -99,21 +99,28 @@ def _compare_stages(
 ) -> list[Comparison]:
     host = _HostOptimizer(step)
     full_norm = math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients.values()))
-    zeros = {name: torch.zeros(()).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
-    comparisons: list[Comparison] = []
-    for taken, stage in enumerate(stages):
-        factor = (-1) ** taken * 2.0 ** round(math.log2(stage.norm / full_norm)) if stage.norm else 0.0
+
+    def compare_stage(stage: Stage, factor: float) -> list[Comparison]:
+        """A function, so that its copies of the state are freed before the next stage makes its own."""
         # From zero, a weight's change is exact however small the rate.
-        before = zeros if stage.norm else {name: x + DECAYED_WEIGHT for name, x in zeros.items()}
+        start = 0.0 if stage.norm else DECAYED_WEIGHT
+        before = {name: torch.tensor(start).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
         executable.write_state(State(before, step=stage.number))
         batch = {**step.sample, "columns": step.sample["columns"] * factor}
         list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule))
-        actual = executable.read_state()
         given = {name: gradient * factor for name, gradient in gradients.items()}
         expected = host.take_step(before, given, stage.schedule.rate(stage.number), stage.number)
+        del given
         weights = {} if stage.norm else {_subject(name): Resolution.of(x) for name, x in before.items()}
-        seen = [_observe(state, None if stage.norm else DECAYED_WEIGHT) for state in (actual, expected)]
-        comparisons += compare(seen[0], seen[1], (), rules, resolutions=weights, when=stage.when)
+        seen = [
+            _observe(state, None if stage.norm else DECAYED_WEIGHT) for state in (executable.read_state(), expected)
+        ]
+        return compare(seen[0], seen[1], (), rules, resolutions=weights, when=stage.when)
+
+    comparisons: list[Comparison] = []
+    for taken, stage in enumerate(stages):
+        factor = (-1) ** taken * 2.0 ** round(math.log2(stage.norm / full_norm)) if stage.norm else 0.0
+        comparisons += compare_stage(stage, factor)
         if not all(each.passed for each in comparisons):
             break
     return comparisons
@@ -140,6 +147,7 @@ class _HostOptimizer:
             group["lr"] = rate
         self._step.clip_gradients()
         self._optimizer.step()
+        self._optimizer.zero_grad()
         state = self._optimizer.state
         slots = {slot_name(name, slot): state[p][slot] for name, p in parameters.items() for slot in spec.slots}
         return State({name: p.detach() for name, p in parameters.items()}, slots)

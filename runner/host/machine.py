@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import importlib
 import os
 import platform
@@ -16,6 +18,8 @@ import torch
 
 from runner.protocol.job import WORKER_PACKAGES
 from runner.protocol.result import Provenance
+
+LARGE_MB = 2500  # below this, to release memory costs more time than it is worth
 
 
 def load_libraries(names: Sequence[str]) -> None:
@@ -59,3 +63,11 @@ def memory() -> int:
     with suppress(OSError, ValueError):
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
+
+
+def release_free_memory() -> None:
+    """Tensors of a model that was copied and dropped stay in its cycles of references, and then in glibc's heap."""
+    if peak_rss_mb() > LARGE_MB:
+        gc.collect()
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -16,6 +16,7 @@ from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
 from runner.errors import DeviceUnavailable, VersionMismatch, describe, listing
 from runner.host.imports import resolve
+from runner.host.machine import release_free_memory
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import ISOLATED_CHECKS
@@ -120,6 +121,7 @@ class Checker:
             why_no_reference=self.why_no_parity,
         )
         trial.report.send(Update(stage="check"))
+        release_free_memory()
         try:
             finding = resolve(f"runner.checks.{name}.check")(given)
         except (DeviceUnavailable, VersionMismatch):

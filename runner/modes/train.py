@@ -55,6 +55,8 @@ def _check_parity(trial: Trial, checker: Checker) -> None:
     reference, loss_only = checker.reference, trial.device.trains_with_loss_alone
     finding = training_parity(checker.program, reference, checker.rules, loss_only=loss_only) if reference else None
     checker.record("parity", finding)
+    if reference:
+        reference.reset()
 
 
 def _predict_first_batch(trial: Trial, checker: Checker, outputs: Tensors | None) -> None:
