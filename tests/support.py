@@ -15,9 +15,12 @@ from PIL import Image
 
 from runner.config import command_line, executable_keys
 from runner.config.plan import make_plan
+from runner.modes import timing
 from runner.protocol import events
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
+
+timing.MOST_ROUNDS = timing.FEWEST_ROUNDS  # no test depends on a speed
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = ROOT / "tests" / "plugins"

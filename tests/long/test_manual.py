@@ -21,6 +21,8 @@ SHORTENED = {
     "zoo.txt": "model.name=test_resnet mode.steps=2",
     "vit_tiny": "model.name=test_vit model.pretrained=false",
     "mnist_fp8": "model.scale_metric=amax data.path=digits mode.epochs=30",
+    "distilgpt2": "mode.layers=false mode.steps=4",
+    "model.shrink": "model.name=mixtral mode.steps=3 mode.layers=false",
     "bert_base": "model=bert_tiny",
 }
 
