@@ -10,6 +10,7 @@ import torch
 import runner
 from runner.devices.mncore import sdk
 from runner.protocol.job import LEGACY_EXPORTER_VARIABLE
+from tests.hf.support import tiny
 from tests.plugins.tiny import classifier
 from tests.support import DOUBLES, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
 
@@ -313,3 +314,9 @@ def test_an_unusable_sdk_or_board_is_never_a_stand_in(monkeypatch, tmp_path, tra
 def test_a_board_that_does_not_open_is_unavailable(install):
     install()
     assert_unavailable("device=mncore2", "device.index=7", because="mncore2:7")
+
+
+@pytest.mark.parametrize("mode", ["infer", "generate"])
+def test_a_language_model_is_traced(install, mode):
+    install()
+    matches(*tiny("llama"), "device=mncore2", f"mode={mode}", "mode.steps=3", "mode.layers=false")

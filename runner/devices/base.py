@@ -132,6 +132,7 @@ class Device(ABC):
     features: frozenset[Feature] = frozenset({"adamw", "resume"})
     is_reference = False  # eager float32 PyTorch on the CPU, which cannot be checked against itself
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
+    keeps_inference_state = True  # an inference step can update its buffers, and they can be read back
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
     lacks_dtypes: Collection[torch.dtype] = ()  # a model's weights and batch of these types are cast to float32

@@ -14,7 +14,7 @@ from runner.checks.generation import compare_decoding, compare_prefill, of_both_
 from runner.checks.judging import Comparison, conclude
 from runner.checks.reference import Reference
 from runner.devices.base import Executable
-from runner.errors import printable
+from runner.errors import InvalidInput, printable
 from runner.modes.checking import Checker
 from runner.modes.predictions import KEPT_IN_RESULT, batch_indices
 from runner.modes.saving import after_run
@@ -46,6 +46,8 @@ class Run:
 def generate(trial: Trial) -> None:
     task = trial.work.task
     assert isinstance(task, Generation)
+    if not trial.device.keeps_inference_state:
+        raise InvalidInput(f"device={trial.job.device.name} cannot keep a KV cache as state, which mode=generate needs")
     decoding = dataclasses.replace(trial, work=dataclasses.replace(trial.work, step=task.decode_step(trial.work.step)))
     prefill, decode = trial.compile_step("prefill"), decoding.compile_step("decode")
     checkers = Checker(trial, prefill), Checker(decoding, decode, "decode_probe")

@@ -30,6 +30,7 @@ OFFLINE_VERSION = 2
 
 
 class PopTorch(Device):
+    keeps_inference_state = False
     features = frozenset({"adamw", "warmup", "max_grad_norm", "accumulation", "device_iterations", "profile"})
 
     def __init__(self, settings: DeviceSettings) -> None:

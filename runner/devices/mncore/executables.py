@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import inspect
 import itertools
 import logging
 import shutil
 from abc import abstractmethod
 from collections import deque
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, ContextManager
 
 import torch
 
@@ -45,7 +47,15 @@ class Compiler:
         if self.sdk.early:
             keywords["name"] = name
         codegen_dir = self.sdk.api.storage.path(str(self.folder / name))
-        return context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
+        with _announced_tracing():
+            return context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
+
+
+def _announced_tracing() -> ContextManager[Any]:
+    """As torch.export does. transformers then avoids the branches on a tensor's values that the SDK cannot trace."""
+    with suppress(ImportError, AttributeError):  # older versions of torch lack it
+        return importlib.import_module("torch._export.utils")._compiling_state_context()
+    return nullcontext()
 
 
 class _Registered(HostDriven):
