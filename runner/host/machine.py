@@ -19,7 +19,7 @@ import torch
 from runner.protocol.job import WORKER_PACKAGES
 from runner.protocol.result import Provenance
 
-LARGE_MB = 2500  # below this, to release memory costs more time than it is worth
+LARGE_MB = 4500  # below this, to release memory costs more time than it is worth
 
 
 def load_libraries(names: Sequence[str]) -> None:
