@@ -10,6 +10,7 @@ from typing import Any, Dict, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from runner.host.memory import host_copy, page_out, spill
 from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
@@ -86,8 +87,8 @@ class Step:
 
     def initial_state(self) -> State:
         slots = self.optimizer.slots if self.optimizer else ()
-        zeros = {slot_name(name, slot): torch.zeros_like(p) for name, p in self.trainable().items() for slot in slots}
-        return State(snapshot(self.weights()), zeros)
+        zeros = ((slot_name(name, slot), torch.zeros_like(p)) for name, p in self.trainable().items() for slot in slots)
+        return State(spill(self.weights().items()), spill(zeros))
 
     def copy(self) -> Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
@@ -99,6 +100,7 @@ class Step:
             # Eager inference would drop the padding and return zeros there, which no program of static shapes does.
             if isinstance(encoder, nn.TransformerEncoder):
                 encoder.enable_nested_tensor = encoder.use_nested_tensor = False
+        page_out()
         return dataclasses.replace(self, module=module)
 
 
@@ -131,7 +133,7 @@ def signature(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     """Contiguous copies on the host."""
-    return {name: x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    return {name: host_copy(x) for name, x in tensors.items()}
 
 
 def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
@@ -141,3 +143,4 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
             # A buffer that is an expanded view cannot be written, but then it never changes either.
             if not torch.equal(targets[name].cpu(), value):
                 targets[name].copy_(value)
+            page_out()

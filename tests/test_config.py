@@ -92,6 +92,8 @@ def test_bad_values_are_named(overrides, message):
         ("device=mncor2", 2, "there is no device 'mncor2'. Did you mean mncore2"),
         ("model=resnet81", 2, "Did you mean resnet18"),
         ("mode=train optimizer.lrr=1", 2, "Did you mean optimizer.lr"),
+        ("device=0", 2, "there is no device '0'"),
+        ("seed =2", 2, "'=2' has no key"),
         ("devise=cpu", 2, "Did you mean device"),
         ("-m device=mncore2,cpu device.option_json=O1", 2, "Not every device of this sweep has it"),
         ("device=cpu,onnxruntime", 2, "--multirun"),

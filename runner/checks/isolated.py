@@ -16,6 +16,7 @@ from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
+from runner.host.memory import spill
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors
 
@@ -80,7 +81,11 @@ def read_steps(executable: Executable, step: Step, *, randomness: bool = False) 
     while True:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=randomness)
         after = executable.read_state() if trainable or buffers else State({})
-        moved = {name: x.to(torch.promote_types(x.dtype, torch.float32)) for name, x in after.weights.items()}
-        gradients = {name: moved[name].sub_(initial[name]).div_(-rate) for name in moved if name in trainable}
-        yield Reading(outcome.outputs, gradients, {name: after.weights[name] for name in buffers if name in moved})
+        moved = after.weights
+        gradients = spill((name, _gradient(initial[name], moved[name], rate)) for name in moved if name in trainable)
+        yield Reading(outcome.outputs, gradients, {name: moved[name] for name in buffers if name in moved})
         executable.write_state(State({name: initial[name] for name in moved}, step=after.step))
+
+
+def _gradient(before: torch.Tensor, after: torch.Tensor, rate: float) -> torch.Tensor:
+    return (after.to(torch.promote_types(after.dtype, torch.float32)) - before).div_(-rate)

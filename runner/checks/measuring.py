@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runner.host.memory import page_out
+
 CHUNK = 1 << 17  # elements: the temporaries of one chunk stay in the processor's cache
 HUGE = 1e3  # a mask is at least this large
 GAP = 5  # powers of two without any element, between a mask and the values beside it
@@ -39,6 +41,7 @@ class Measurement:
 
 
 def measure(actual: Tensor, expected: Tensor) -> Measurement:
+    page_out()  # the tensors that were measured before
     shape = tuple(expected.shape)
     if actual.shape != expected.shape:
         return Measurement(shape, norm(expected), math.nan)

@@ -14,6 +14,7 @@ from runner.checks.rounding import Format, Rounding, roundings
 from runner.checks.step_parity import RATES, StepView
 from runner.data import BatchSource
 from runner.devices.base import Executable
+from runner.host.memory import page_out
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import State, Step, Tensors, lacks_optimizer_state
@@ -86,4 +87,5 @@ def _rate(step: Step, before: State) -> float:
 
 
 def _same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    page_out()
     return torch.equal(one, other) or (one.shape == other.shape and bool(one.isclose(other, 0, 0, True).all()))

@@ -16,6 +16,7 @@ from runner.checks.zero_init import zero_init_replacements
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
+from runner.host.memory import page_out, release_free_memory, spill
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name, snapshot
@@ -67,7 +68,7 @@ def with_missing(outputs: Tensors, required: Iterable[str]) -> Tensors:
 def _gradient_weights(step: Step, state: State) -> Tensors:
     """Adam moves a weight as far for a gradient that is only noise, so each change counts by its gradient's size."""
     second_moments = {name: state.slots.get(slot_name(name, "exp_avg_sq")) for name in step.trainable()}
-    return {name: moment.sqrt() for name, moment in second_moments.items() if moment is not None and moment.any()}
+    return spill((name, x.sqrt()) for name, x in second_moments.items() if x is not None and x.any())
 
 
 def _number(x: torch.Tensor) -> torch.Tensor:
@@ -80,9 +81,9 @@ def training_parity(executable: Executable, reference: Reference, rules: Rules, 
     `loss_only` says that the device returns no other output.
     """
     step = reference.step
-    original, replacements = _sharing_memory(executable.read_state(), step), zero_init_replacements(step)
+    original, replacements = executable.read_state(), zero_init_replacements(step)
     executable.write_state(State(replacements, step=original.step))
-    reference.write_state(step.initial_state())
+    reference.reset()
     reference.write_state(State(replacements))
     comparisons = compare_steps(executable, reference, rules, loss_only=loss_only)
     executable.write_state(original)
@@ -120,7 +121,9 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
         return reference.run(step.sample, rate, rounding), reference.live_state()
 
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
+    release_free_memory()
     expected_outputs, expected_after = run_reference(None)
+    release_free_memory()
     carried = _unread(read, expected_after)
     required = ["loss"] if loss_only else expected_outputs.keys() - {GRADIENT_NORM}
     view = StepView(step, before, expected_after)
@@ -147,6 +150,7 @@ def _new_shares(step: Step, before: State, after: State) -> dict[Subject, float]
             share = min(ratio(float(new.norm()), float(after.slots[slot].norm())), 1.0)
             slots = (Subject("slot", slot_name(name, each)) for each in spec.slots)
             shares.update(dict.fromkeys([Subject("change", name), *slots], share))
+            page_out()
     return shares
 
 
@@ -155,11 +159,3 @@ def _unread(read: State, whole: State) -> State:
     weights = {name: tensor for name, tensor in whole.weights.items() if name not in read.weights}
     slots = {name: tensor for name, tensor in whole.slots.items() if name not in read.slots}
     return State(snapshot(weights), snapshot(slots))
-
-
-def _sharing_memory(state: State, step: Step) -> State:
-    """The same values in almost no memory: usually they equal the step's own weights, and the slots are zero."""
-    own = {name: tensor.detach() for name, tensor in step.weights().items()}
-    weights = {name: own[name] if torch.equal(own[name], x) else x for name, x in state.weights.items()}
-    slots = {name: x if x.any() else x.new_zeros(()).expand(x.shape) for name, x in state.slots.items()}
-    return State(weights, slots, state.step)

@@ -20,6 +20,7 @@ from runner.checks.step_parity import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.pytorch.executable import torch_optimizer
+from runner.host.memory import host_copy, page_out, release_free_memory, spill
 from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, slot_name
 
@@ -62,7 +63,7 @@ def check(given: CheckInput) -> Finding:
     )
     stages = _stages(step, can_reset)
     step = dataclasses.replace(step, schedule=stages[0].schedule)
-    gradients = {name: _outer(p, **step.sample) for name, p in step.trainable().items()}
+    gradients = spill((name, _outer(p, **step.sample)) for name, p in step.trainable().items())
     with given.compile(step, "update", "") as executable:
         finding = conclude(_compare_stages(executable, step, stages, gradients, rules), rules)
     if finding.check.passed is False and can_reset and step.optimizer and step.optimizer.slots:
@@ -107,10 +108,10 @@ def _compare_stages(
         before = {name: torch.tensor(start).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
         executable.write_state(State(before, step=stage.number))
         batch = {**step.sample, "columns": step.sample["columns"] * factor}
-        list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule))
-        given = {name: gradient * factor for name, gradient in gradients.items()}
-        expected = host.take_step(before, given, stage.schedule.rate(stage.number), stage.number)
-        del given
+        list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule, randomness=False))
+        release_free_memory()
+        expected = host.take_step(before, gradients, factor, stage.schedule.rate(stage.number), stage.number)
+        release_free_memory()
         weights = {} if stage.norm else {_subject(name): Resolution.of(x) for name, x in before.items()}
         seen = [
             _observe(state, None if stage.norm else DECAYED_WEIGHT) for state in (executable.read_state(), expected)
@@ -134,13 +135,15 @@ class _HostOptimizer:
         for parameter in self._step.trainable().values():
             parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
         self._optimizer = torch_optimizer(self._step)
+        self._take_weights()
 
-    def take_step(self, weights: Tensors, gradients: Tensors, rate: float, number: int) -> State:
+    def take_step(self, weights: Tensors, gradients: Tensors, factor: float, rate: float, number: int) -> State:
         parameters, spec = self._step.trainable(), self._step.optimizer
         assert spec
         for name, parameter in parameters.items():
-            parameter.data.copy_(weights[name])
-            parameter.grad = gradients[name].to(parameter.dtype)
+            parameter.data = host_copy(weights[name].to(parameter.dtype))
+            parameter.grad = (gradients[name] * factor).to(parameter.dtype)
+            page_out()
             if "step" in self._optimizer.state[parameter]:
                 self._optimizer.state[parameter]["step"].fill_(number)
         for group in self._optimizer.param_groups:
@@ -150,7 +153,14 @@ class _HostOptimizer:
         self._optimizer.zero_grad()
         state = self._optimizer.state
         slots = {slot_name(name, slot): state[p][slot] for name, p in parameters.items() for slot in spec.slots}
-        return State({name: p.detach() for name, p in parameters.items()}, slots)
+        return State(self._take_weights(), slots)
+
+    def _take_weights(self) -> Tensors:
+        """Each step is given its weights, so none are kept while the device takes its own."""
+        weights = {}
+        for name, parameter in self._step.trainable().items():
+            weights[name], parameter.data = parameter.data, parameter.new_empty(0)
+        return weights
 
 
 def _observe(state: State, start: float | None) -> Observed:

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.declarations import declared_names, without_declarations
 from runner.config.schema import TEXT_NAMES
-from runner.errors import suggest
+from runner.errors import InvalidInput, suggest
 from runner.protocol.job import GROUPS as JOB_GROUPS
 from runner.storage.files import read_text
 
@@ -32,6 +32,7 @@ GROUPS = (*JOB_GROUPS, "experiment")
 LAUNCHERS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}  # with their plug-ins
 OPEN_ENDED = ("device.env", "device.options")
 MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
+NOT_A_NAME = re.compile(r"(^|,)([-+.\d][-+.\de_]*|true|false)(,|$)", re.IGNORECASE)  # Hydra crashes on it for a group
 
 
 class FileConfigSource(file_config_source.FileConfigSource):
@@ -65,6 +66,8 @@ class Arguments:
 def parse(argv: list[str]) -> Arguments:
     overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/]+=|~\w[\w.@/]*$", argument)]
     flags = [argument for argument in argv if argument not in overrides]
+    if keyless := [flag for flag in flags if flag.startswith("=")]:
+        raise InvalidInput(f"{keyless[0]!r} has no key. Write key=value, without spaces")
     parser = argparse.ArgumentParser(prog="runner", add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
     parser.add_argument("--config-name", "-cn", default="config")
@@ -131,6 +134,8 @@ def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
     if key.lstrip("+").startswith("tags."):  # text, even if it looks like a number, as the commit 0123e45 does
         is_quoted = value[:1] in ("'", '"') and value[1:].endswith(value[0])
         return f"++{key.lstrip('+')}={value if is_quoted else quoted(value)}"
+    if key.lstrip("+") in GROUPS and NOT_A_NAME.search(value):
+        return f"{key}={','.join(map(quoted, value.split(',')))}"
     names = key.lstrip("+").split(".")
     is_text = key.lstrip("+").startswith("device.env.") or names[-1] in TEXT_NAMES
     in_declared_dict = names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)

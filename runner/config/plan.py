@@ -37,7 +37,11 @@ OmegaConf.register_new_resolver("runner.job_folder", lambda *, _root_: _job_fold
 
 
 # Left alone, glibc gives freed memory back at a threshold that shifts as it runs, and a step's time shifts with it.
-STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+STEADY_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, so that new memory takes 512 times fewer faults
+}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from runner.devices.base import Arithmetic
 from runner.devices.graph import GraphDevice, Session
-from runner.devices.graph.executable import named, zeros
+from runner.devices.graph.executable import empty, named
 from runner.errors import DeviceUnavailable
 from runner.host.imports import block_openvino_telemetry, import_sdk
 from runner.protocol.job import DeviceSettings
@@ -98,7 +98,7 @@ class OpenVinoSession(Session):
         self._outputs = list(zip(graph.output, compiled.outputs, strict=True))
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        results = {info.name: zeros(info) for info, _ in self._outputs}
+        results = {info.name: empty(info) for info, _ in self._outputs}
         for name, port in self._inputs:
             self._request.set_tensor(port, self._shared(inputs[name]))
         for info, port in self._outputs:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import importlib
-import os
 import platform
 import re
-import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +14,6 @@ import torch
 
 from runner.protocol.job import WORKER_PACKAGES
 from runner.protocol.result import Provenance
-
-LARGE_MB = 4500  # below this, to release memory costs more time than it is worth
 
 
 def load_libraries(names: Sequence[str]) -> None:
@@ -45,29 +39,7 @@ def processor_features() -> str:
     return _read_proc("cpuinfo", "flags") or _read_proc("cpuinfo", "Features") or platform.processor()
 
 
-def peak_rss_mb() -> float:
-    """The peak memory of the whole worker, including the reference."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
-
-
 def _read_proc(file: str, field: str) -> str | None:
     path = Path("/proc", file)
     found = re.search(rf"^{field}\s*: (.+)", path.read_text(), re.MULTILINE) if path.exists() else None
     return found[1] if found else None
-
-
-def memory() -> int:
-    """The total bytes of the host or its container. Free memory varies, and would make runs differ."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
-def release_free_memory() -> None:
-    """Tensors of a model that was copied and dropped stay in its cycles of references, and then in glibc's heap."""
-    if peak_rss_mb() > LARGE_MB:
-        gc.collect()
-        with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)

@@ -39,7 +39,7 @@ class OnnxNodes:
             self._model = model = device.export(step.copy())
         except ExportError:  # whose message names the operator
             return
-        state = executable.initial_arrays(step, model)
+        state = {name: x.copy() for name, x in executable.initial_arrays(step, model).items()}
         inputs = executable.scalar_inputs(step, step.schedule.peak or 1e-2, 0, randomness=False)
         inputs |= {BATCH + key: x.numpy() for key, x in step.sample.items()} | {STATE + k: x for k, x in state.items()}
         frozen = (STATE + name for name in executable.frozen_names(device, step, model))

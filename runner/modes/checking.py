@@ -16,7 +16,7 @@ from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
 from runner.errors import DeviceUnavailable, VersionMismatch, describe, listing
 from runner.host.imports import resolve
-from runner.host.machine import release_free_memory
+from runner.host.memory import release_free_memory
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import ISOLATED_CHECKS
@@ -75,6 +75,7 @@ class Checker:
     def check_repeatable(self) -> Tensors | None:
         """Returns the outputs of the first step on the sample, if the check has computed them."""
         self._trial.report.progress("Taking the same step twice")
+        release_free_memory()
         if self._why_not_repeatable:
             self.record("repeatable", Finding.not_run(self._why_not_repeatable))
             return None

@@ -30,8 +30,8 @@ def infer(trial: Trial) -> None:
     _check_parity(trial, checker, parity)
     check_accuracy(trial, metrics)
     checker.check_isolated()
-    checker.check_repeatable()
-    _time(trial, executable)
+    has_repeated = checker.check_repeatable() is not None
+    _time(trial, executable, warmup=0 if has_repeated and checker.program is executable else WARMUP_STEPS)
     after_run(trial, executable)
 
 
@@ -76,7 +76,7 @@ def _check_parity(trial: Trial, checker: Checker, parity: InferenceParity | None
         trial.report.check("top5", parity.top5() if parity else trial.report.checks["parity"])
 
 
-def _time(trial: Trial, executable: Executable) -> None:
+def _time(trial: Trial, executable: Executable, warmup: int) -> None:
     """On one batch in memory, with no decoder competing for the cores."""
     steps = trial.work.steps if trial.work.repeat_batch else TIMED_STEPS
-    record_step_times(trial, time_both(trial, executable, steps, WARMUP_STEPS))
+    record_step_times(trial, time_both(trial, executable, steps, warmup), warmup=warmup)

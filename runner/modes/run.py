@@ -10,7 +10,7 @@ from typing import Iterator
 from runner.checks.log import CheckLog
 from runner.devices.base import Device
 from runner.executables.provider import Programs
-from runner.host import machine
+from runner.host import memory
 from runner.modes.compile_only import compile_only
 from runner.modes.generate import generate
 from runner.modes.infer import infer
@@ -37,7 +37,7 @@ def run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: R
                 if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
                     locate_if_failed(trial, sys.exc_info()[1])
     finally:
-        report.send(Update(metrics={"peak_rss_mb": machine.peak_rss_mb()}))
+        report.send(Update(metrics={"peak_rss_mb": memory.peak_rss_mb()}))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 
 from runner.data import BatchSource
 from runner.devices.base import Executable, HostDriven
+from runner.host.memory import is_large
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
@@ -23,8 +24,10 @@ MOST_ROUNDS, BUDGET_S = 25, 1.5
 SHORTEST_TURN_S = 0.01  # a side's first step after the other's turn finds cold caches
 
 
-def record_step_times(trial: Trial, seconds: Sequence[float], rate: str = "samples_per_s") -> None:
-    warm = seconds[min(WARMUP_STEPS, len(seconds) - 1) :]
+def record_step_times(
+    trial: Trial, seconds: Sequence[float], rate: str = "samples_per_s", warmup: int = WARMUP_STEPS
+) -> None:
+    warm = seconds[min(warmup, len(seconds) - 1) :]
     metrics = {f"step_ms_p{rank}": 1000 * float(np.percentile(warm, rank)) for rank in (50, 90, 99)}
     metrics[rate] = trial.work.feed.batch_size * len(warm) / sum(warm)
     trial.report.send(Update(metrics=metrics))
@@ -47,6 +50,7 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
     source, reference = BatchSource.repeating(trial.work.step.sample), trial.work.reference
     trial.report.progress("Timing")
     takes_turns = isinstance(executable, HostDriven) and trial.work.step.replicas == 1
+    takes_turns &= not is_large(trial.work.step.trainable().values())  # both would hold a whole training state
     if not (reference and takes_turns) or trial.device.is_reference:
         seconds = [outcome.seconds for outcome in executable.run(source, warmup + steps)] if steps else []
         time_reference(trial)
@@ -57,7 +61,7 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
     ratios: list[float] = []
     of_eager, started = [], time.perf_counter()
     while not _is_settled(ratios, time.perf_counter() - started):
-        own = _turn(device, -(-steps // FEWEST_ROUNDS) if len(ratios) < FEWEST_ROUNDS else 1)
+        own = _turn(device, math.ceil((warmup + steps - len(seconds)) / max(FEWEST_ROUNDS - len(ratios), 1)))
         seconds += own
         of_eager.append(min(_turn(eager, 1)))
         ratios.append(of_eager[-1] / min(own))

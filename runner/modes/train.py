@@ -9,6 +9,7 @@ import statistics
 from runner.checks.learning import IS_EAGER, compare_curves, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.step_parity import training_parity
 from runner.data import BatchSource
+from runner.host.memory import release_free_memory
 from runner.modes.checking import Checker
 from runner.modes.evaluation import Evaluator
 from runner.modes.predictions import recording
@@ -47,6 +48,7 @@ def train(trial: Trial) -> None:
     if evaluator:
         evaluator.after_training(trained, len(losses))
     if len(losses) > WARMUP_STEPS:
+        release_free_memory()
         time_both(trial, executable)  # last, since it trains on
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from runner.data import DataRequest, Dataset, Feed
 from runner.errors import InvalidInput, listing
 from runner.host.imports import instantiate
-from runner.host.machine import memory
+from runner.host.memory import total_bytes
 from runner.model import Model
 from runner.protocol.job import Job
 from runner.tasks.base import Classes
@@ -26,7 +26,7 @@ MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
 def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
-    if (needed := 4 * size * math.prod(model.inputs.shape)) > memory():
+    if (needed := 4 * size * math.prod(model.inputs.shape)) > total_bytes():
         shape = list(model.inputs.shape)
         raise InvalidInput(f"a batch of {size} inputs of shape {shape} takes {needed / 1e9:.3g} GB, beyond the memory")
     request = DataRequest(model.inputs, training, size, different_batches, job.seed, job.skip_damaged)

@@ -72,7 +72,7 @@ def test_in_parts_the_same_tensors_get_the_same_verdicts(monkeypatch):
 
     job = (*TRAIN, *awkward("model"), *planted("scale of a gradient", "attention.key", "mm"))
     whole = run_job(*job)
-    monkeypatch.setattr(layers, "memory", lambda: 8000 * layers.BYTES_PER_ELEMENT)
+    monkeypatch.setattr(layers, "total_bytes", lambda: 8000 * layers.BYTES_PER_ELEMENT)
     parts = run_job(*job)
     assert "parts, to fit in memory" in parts.checks["layers"].notes[-1]
     assert verdicts(parts) == verdicts(whole)

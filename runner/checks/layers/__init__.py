@@ -19,7 +19,7 @@ from runner.checks.layers.taps import Key, Node, Part, elements, find_taps, spli
 from runner.checks.rounding import HALF_TYPES, Float64, roundings
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
-from runner.host.machine import memory
+from runner.host.memory import release_free_memory, total_bytes
 from runner.step import Step, assign
 
 # A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
@@ -36,7 +36,8 @@ def check(given: CheckInput) -> Finding:
     if step.training:
         assign(step.weights(), zero_init_replacements(step))
     nodes = find_taps(step.copy())
-    budget = min(memory() // BYTES_PER_ELEMENT, elements(node for key, node in nodes.items() if isinstance(key, Place)))
+    tapped = elements(node for key, node in nodes.items() if isinstance(key, Place))
+    budget = min(total_bytes() // BYTES_PER_ELEMENT, tapped)
     for divisor in SMALLER_PARTS:
         parts = split(nodes, budget // divisor)
         try:
@@ -50,7 +51,9 @@ def check(given: CheckInput) -> Finding:
 
 
 def _check_part(step: Step, nodes: dict[Key, Node], part: Part, given: CheckInput) -> list[Comparison]:
+    release_free_memory()
     device, rules = _run_on_device(step.copy(), part, given), given.rules
+    release_free_memory()
     subjects = list(_subjects(step, nodes, part))
 
     def observe(side: Tapped) -> Observed:

@@ -6,14 +6,18 @@ the device's gradient, by central differences, must then be the one that this gr
 
 from __future__ import annotations
 
+from typing import Iterator
+
 import torch
+from torch import Tensor
 
 from runner.checks.judging import Comparison, Subject
-from runner.checks.measuring import measure
+from runner.checks.measuring import CHUNK, measure
 from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.pytorch.executable import EagerExecutable
+from runner.host.memory import page_out, spill
 from runner.protocol.optimizer import Schedule
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
@@ -64,43 +68,46 @@ def _stable_ratio(executable: Executable, step: Step) -> float | None:
     """None if the masks do not repeat, or the ratio depends on the distance over which it is taken."""
     with executable.restoring_state() as start:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(RATE))
-        gradients = _gradients(step, start, executable.read_state(), outcome.outputs)
+        gradients = spill(_gradients(step, start, executable.read_state(), outcome.outputs))
 
         def loss_at(weights: Tensors) -> float:
             executable.write_state(State({**start.weights, **weights}, start.slots, start.step))
             return float(_outputs(executable, step, 1)[0]["loss"])
 
-        loss, squares = float(outcome.outputs["loss"]), _dot(gradients, gradients)
+        loss, squares = float(outcome.outputs["loss"]), sum(_dot(g, g) for g in gradients.values())
         if not (squares and loss) or not abs(loss_at({}) / loss - 1) < RISES[-1] * STABLE_WITHIN:
             return None
         ratios = []
         for rise in RISES:
-            move = {name: rise * abs(loss) / squares * g for name, g in gradients.items()}
-            higher, lower = ({name: start.weights[name] + sign * move[name] for name in move} for sign in (1, -1))
-            predicted = _dot(gradients, {name: higher[name] - lower[name] for name in gradients})
+            length = rise * abs(loss) / squares
+            higher, lower = (
+                spill((name, start.weights[name] + sign * length * g) for name, g in gradients.items())
+                for sign in (1, -1)
+            )
+            predicted = sum(_dot(g, higher[name] - lower[name]) for name, g in gradients.items())
             if not predicted > 0:  # the weights cannot hold so small a change
                 return None
             ratios.append((loss_at(higher) - loss_at(lower)) / predicted)
     return ratios[0] if max(ratios) - min(ratios) <= STABLE_WITHIN else None
 
 
-def _gradients(step: Step, start: State, after: State, outputs: Tensors) -> Tensors:
+def _gradients(step: Step, start: State, after: State, outputs: Tensors) -> Iterator[tuple[str, Tensor]]:
     """Recover the gradients from the first step of the job's own optimizer, by undoing its decay and clipping."""
     spec = step.optimizer
     assert spec
     if spec.max_grad_norm and GRADIENT_NORM not in outputs:
-        return {}
+        return
     unclipped = max(1.0, float(outputs[GRADIENT_NORM]) / spec.max_grad_norm) if spec.max_grad_norm else 1.0
-    gradients = {}
     for name in step.trainable():
         weight = start.weights[name]
         moved = after.slots[slot_name(name, spec.slots[0])] if spec.slots else (weight - after.weights[name]) / RATE
         if spec.name == "adamw":
-            gradients[name] = moved * (unclipped / (1 - spec.beta1))
+            yield name, moved * (unclipped / (1 - spec.beta1))
         elif moved.any():  # a parameter that the loss does not depend on is not decayed either
-            gradients[name] = (moved - spec.decay(weight.ndim) * weight) * unclipped
-    return gradients
+            yield name, (moved - spec.decay(weight.ndim) * weight) * unclipped
 
 
-def _dot(ones: Tensors, others: Tensors) -> float:
-    return sum(float((x.double() * others[name]).sum()) for name, x in ones.items())
+def _dot(x: Tensor, y: Tensor) -> float:
+    page_out()
+    pieces = zip(x.flatten().split(CHUNK), y.flatten().split(CHUNK))
+    return sum(float(one.double().dot(other.double())) for one, other in pieces)

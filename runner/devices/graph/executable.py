@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from runner.devices.base import HostDriven, Span
 from runner.export import program
 from runner.export.graph import Array, origin_of
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE, SUM, as_array
-from runner.step import GRADIENT_NORM, State, Step, Tensors, merged
+from runner.host import memory
+from runner.step import GRADIENT_NORM, State, Step, Tensors, merged, slot_name
 
 if TYPE_CHECKING:
     from runner.devices.graph import GraphDevice
@@ -40,6 +42,9 @@ class Session(ABC):
         """An output or a state, once the device has computed it. Later calls must not overwrite an `output/`."""
         return np.asarray(value)
 
+    def release(self) -> None:  # noqa: B027
+        """Let go of the state and of any buffers. The next call brings another state."""
+
 
 class GraphExecutable(HostDriven):
     def __init__(self, device: "GraphDevice", step: Step, model: onnx.ModelProto, folder: Path) -> None:
@@ -47,19 +52,19 @@ class GraphExecutable(HostDriven):
         self._device, self._model, self._path = device, model, folder / PROGRAM
         self._weight_names = set(step.weights())
         self._complex = {name for name, x in step.weights().items() if x.is_complex()}
-        self._state: dict[str, Any] = initial_arrays(step, model)
         self._changing = list(named(model.graph.output, NEXT))
         self._outputs = list(named(model.graph.output, OUTPUT))
         self._frozen = frozen_names(device, step, model)
         self._variable = [name for name in named(model.graph.input, STATE) if name not in self._frozen]
         self._scalars = scalar_inputs(step, 0.0, 0, True)
-        self._unsent = set(self._variable)  # sent only when a step runs, since compiling needs no device
+        self._state: dict[str, Any] = {}
+        self._unsent: set[str] = set()  # sent only when a step runs, since compiling needs no device
+        self._replace(initial_arrays(step, model))
         self._open()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        while self._unsent:
-            name = self._unsent.pop()
-            self._state[name] = self._session.to_device(self._state[name])
+        if self._unsent:
+            self._send()
         scalars = self._scalars
         scalars["learning_rate"][()], scalars["step"][()], scalars["randomness"][()] = (
             rate,
@@ -74,6 +79,12 @@ class GraphExecutable(HostDriven):
         ]
         return merged(outputs) | {key: x for key, x in outputs[-1].items() if key == GRADIENT_NORM}
 
+    def _send(self) -> None:
+        for name in self._unsent:
+            self._state[name] = self._session.to_device(self._state[name].copy())  # a session may write to it
+            memory.page_out()
+        self._unsent.clear()
+
     def _run_graph(self, batch: Tensors, scalars: dict[str, Array]) -> Tensors:
         inputs, state, outputs = dict(scalars), self._state, {}
         for key, x in batch.items():
@@ -84,8 +95,7 @@ class GraphExecutable(HostDriven):
         for name in self._changing:
             state[name] = results[NEXT + name]
         for key in self._outputs:
-            array = self._session.to_host(results[OUTPUT + key])
-            outputs[key] = torch.from_numpy(array if array.flags.writeable else array.copy())
+            outputs[key] = as_tensor(self._session.to_host(results[OUTPUT + key]))
         return outputs
 
     def read_state(self) -> State:
@@ -94,18 +104,20 @@ class GraphExecutable(HostDriven):
         return State(weights, tensors, self.step_number)
 
     def read_weights(self, names: Collection[str]) -> Tensors:
-        tensors = {name: torch.tensor(self._on_host(name)) for name in names}
+        tensors = memory.spill((name, as_tensor(self._on_host(name))) for name in names)
         return {name: torch.view_as_complex(x) if name in self._complex else x for name, x in tensors.items()}
 
     def write_state(self, state: State) -> None:
         arrays = {name: as_array(tensor) for name, tensor in (state.weights | state.slots).items()}
         stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
-        for name, array in arrays.items():
+        # A large state then takes no memory while another program runs.
+        is_large = self.step.training and memory.is_large((state.weights | state.slots).values())
+        if is_large:
+            self._session.release()
+        for name in () if is_large else (arrays.keys() & self._variable) - self._unsent:
             if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
-                own[...] = array
-            else:
-                self._state[name] = np.array(array, order="C")
-                self._unsent.add(name)
+                own[...] = arrays.pop(name)
+        self._replace(arrays)
         self.step_number = state.step
         if stale:
             self._open()
@@ -122,6 +134,11 @@ class GraphExecutable(HostDriven):
         self._state.clear()
         del self._session
 
+    def _replace(self, arrays: Mapping[str, Array]) -> None:
+        copies = memory.spill((name, as_tensor(array)) for name, array in arrays.items())
+        self._state |= {name: x.numpy() for name, x in copies.items()}
+        self._unsent |= arrays.keys() & self._variable
+
     def _on_host(self, name: str) -> Array:
         value = self._state[name]
         return value if isinstance(value, np.ndarray) else self._session.to_host(value)
@@ -132,11 +149,17 @@ class GraphExecutable(HostDriven):
         self.fallbacks = self._session.fallbacks
 
 
+def as_tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
 def initial_arrays(step: Step, model: onnx.ModelProto) -> dict[str, Array]:
-    """The step's state, and zeros for the slots that only the graph has."""
-    initial = step.initial_state()
-    arrays = {name: as_array(tensor) for name, tensor in (initial.weights | initial.slots).items()}
-    return {name: zeros(info) for name, info in named(model.graph.input, STATE).items() if name not in arrays} | arrays
+    """The step's own weights, and zeros for the slots, those that only the graph has included. None is a copy."""
+    weights = {name: as_array(x.detach()) for name, x in step.weights().items()}
+    slots = step.optimizer.slots if step.optimizer else ()
+    likes = {name: empty(info) for name, info in named(model.graph.input, STATE).items() if name not in weights}
+    likes |= {slot_name(name, slot): weights[name] for name in step.trainable() for slot in slots}
+    return weights | {name: as_strided(np.zeros(1, x.dtype), x.shape, [0] * x.ndim) for name, x in likes.items()}
 
 
 def frozen_names(device: "GraphDevice", step: Step, model: onnx.ModelProto) -> set[str]:
@@ -160,6 +183,6 @@ def named(values: Sequence[onnx.ValueInfoProto], prefix: str = "") -> dict[str, 
     return {value.name.removeprefix(prefix): value for value in values if value.name.startswith(prefix)}
 
 
-def zeros(info: onnx.ValueInfoProto) -> Array:
+def empty(info: onnx.ValueInfoProto) -> Array:
     tensor = info.type.tensor_type
-    return np.zeros([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return np.empty([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))

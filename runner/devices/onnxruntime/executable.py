@@ -3,7 +3,7 @@
 import tempfile
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
@@ -11,7 +11,7 @@ from runner.data import BatchSource
 from runner.devices.base import Span
 from runner.devices.graph.executable import GraphExecutable
 from runner.devices.onnxruntime import profile
-from runner.devices.onnxruntime.sessions import OPTIMIZED
+from runner.devices.onnxruntime.sessions import OPTIMIZED, BoundSession
 
 
 class OnnxExecutable(GraphExecutable):
@@ -24,3 +24,7 @@ class OnnxExecutable(GraphExecutable):
             events = Path(session.end_profiling()).replace(folder / "onnxruntime.json")
             optimized = onnx.load(Path(temporary, OPTIMIZED), load_external_data=False)
         return profile.timed_operators(self._model, optimized, events, skipped_runs=self.step.micro_batches)
+
+    def _open(self) -> None:
+        super()._open()
+        cast(BoundSession, self._session).update_in_place(self._state.keys() - self._weight_names)

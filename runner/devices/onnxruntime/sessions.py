@@ -1,7 +1,7 @@
 """A graph in ONNX Runtime, with its inputs and outputs bound to buffers that it reads and writes in place."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from runner.devices.graph.executable import Session, named, zeros
+from runner.devices.graph.executable import Session, empty, named
 from runner.export.graph import Array
 from runner.export.program import NEXT, STATE
+from runner.host import memory
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 MEMORIES = {CUDA: "cuda", TENSORRT: "cuda"}  # of the providers that can keep the state between steps
@@ -30,17 +31,21 @@ class BoundSession(Session):
         inputs, outputs = named(graph.input), named(graph.output)
         self._state: dict[str, Any] = dict.fromkeys(name for name in inputs if name.startswith(STATE))
         # Buffers of its own, because binding a small step's tensors takes longer than copying them.
-        self._inputs = {name: zeros(info) for name, info in inputs.items() if name not in self._state}
+        self._inputs = {name: empty(info) for name, info in inputs.items() if name not in self._state}
         changing = {name: STATE + name.removeprefix(NEXT) for name in outputs if name.startswith(NEXT)}
         self._changing = {name: state for name, state in changing.items() if state in self._state}
-        self._outputs = {name: zeros(info) for name, info in outputs.items() if name not in self._changing}
-        self._copies_outputs = sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY
-        self._next = {name: self.to_device(zeros(outputs[name])) for name in self._changing}
+        self._declared, self._in_place = outputs, set[str]()
+        self._outputs: dict[str, Array] = {}
+        self._next: dict[str, Any] = {}
         self._bindings: list[onnxruntime.IOBinding | None] = [None, None]  # of this step and the following one
         if not self._on_cpu:
             parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU]
             counts = Counter(node.op_type for part in parts for node in part.get_nodes())
             self.fallbacks = [f"{operator} on the CPU ({count} nodes)" for operator, count in sorted(counts.items())]
+
+    def update_in_place(self, names: Collection[str]) -> None:
+        """One buffer serves a state that is read only on the way to its own next value."""
+        self._in_place = {STATE + name for name in names if self._on_cpu}
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         for name, array in self._inputs.items():
@@ -50,18 +55,22 @@ class BoundSession(Session):
             self._state, self._bindings = {name: inputs[name] for name in self._state}, [None, None]
         binding = self._bindings[0] or self._bind()
         # Without randomness a check runs the reference next, which needs the memory of the activations.
-        releases = self._changing and not inputs.get("randomness", True)
+        releases = self._changing and not inputs.get("randomness", True) and memory.is_scarce()
         self._session.run_with_iobinding(binding, _releasing_memory() if releases else None)
 
         results, self._bindings = self._next, [self._bindings[1], binding]
         self._next = {}
         for name, state in self._changing.items():
             self._next[name], self._state[state] = self._state[state], results[name]
+        if releases:
+            self.release()
         if self._copies_outputs:
             return results | {name: array.copy() for name, array in self._outputs.items()}
-        filled, self._outputs = self._outputs, {name: np.empty_like(array) for name, array in self._outputs.items()}
-        self._bindings = [None, None]
+        filled, self._outputs, self._bindings = self._outputs, {}, [None, None]
         return results | filled
+
+    def release(self) -> None:
+        self._state, self._next, self._bindings = dict.fromkeys(self._state), {}, [None, None]
 
     def to_device(self, array: Array) -> Any:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array, self._memory, self._index) if self._memory else array
@@ -73,6 +82,14 @@ class BoundSession(Session):
         return str(self._session.end_profiling())
 
     def _bind(self) -> onnxruntime.IOBinding:
+        for name, info in self._declared.items():
+            if name not in self._changing:
+                self._outputs[name] = self._outputs[name] if name in self._outputs else empty(info)
+            elif self._changing[name] in self._in_place:
+                self._next[name] = self._state[self._changing[name]]
+            elif name not in self._next:
+                self._next[name] = self.to_device(empty(info))
+        self._copies_outputs = sum(array.nbytes for array in self._outputs.values()) < LARGEST_COPY
         binding = self._session.io_binding()
         for side, values in (("input", self._inputs | self._state), ("output", self._outputs | self._next)):
             for name, value in values.items():

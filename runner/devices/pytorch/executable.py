@@ -15,6 +15,7 @@ from runner.devices.base import HostDriven, Span
 from runner.devices.profiling import OperatorTimer
 from runner.devices.pytorch import places
 from runner.devices.pytorch.places import HOST
+from runner.host.memory import spill
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -113,7 +114,7 @@ class EagerExecutable(HostDriven):
 
     def read_state(self) -> State:
         live = self.live_state()
-        return State(snapshot(live.weights), snapshot(live.slots), live.step)
+        return State(spill(live.weights.items()), spill(live.slots.items()), live.step)
 
     def read_weights(self, names: Collection[str]) -> Tensors:
         return snapshot({name: x for name, x in self.step.weights().items() if name in names})

@@ -1,0 +1,129 @@
+"""The host's memory. The checks need many copies of a model's state, so those of a large model wait in files."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import logging
+import mmap
+import os
+import resource
+import sys
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Iterable, NamedTuple
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+LARGE_BYTES = 256 << 20  # of a group of tensors. For a smaller one a file would cost more time than it is worth
+LARGE_PROCESS_MB = 4500
+
+_mappings: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()  # with their addresses
+
+
+class _Stored(NamedTuple):
+    offset: int
+    dtype: torch.dtype
+    shape: torch.Size
+
+
+def spill(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Contiguous copies on the host. If together they are large, they lie in a temporary file that is mapped to memory.
+
+    Never write to such a tensor: it is shared from then on, not copied. Pass computed tensors by a generator.
+    """
+    first: dict[str, Tensor] = {}
+    remaining, size = iter(tensors), 0
+    for name, x in remaining:
+        first[name], size = x, size + _bytes(x)
+        if size > LARGE_BYTES:
+            return _in_a_file(itertools.chain(((key, first.pop(key)) for key in list(first)), remaining))
+    return {name: host_copy(x) for name, x in first.items()}
+
+
+def is_large(tensors: Iterable[Tensor]) -> bool:
+    return sum(map(_bytes, tensors)) > LARGE_BYTES
+
+
+def host_copy(x: Tensor) -> Tensor:
+    return x.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def page_out() -> None:
+    """Free the memory of the spilled tensors that have been used. They are read in again when they are next used."""
+    for mapping in list(_mappings):
+        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def is_scarce() -> bool:
+    """Whether this job is so large that freeing memory is worth the time to allocate it again."""
+    return bool(_mappings) or peak_rss_mb() > LARGE_PROCESS_MB
+
+
+def release_free_memory() -> None:
+    """Tensors of a model that was copied and dropped stay in its cycles of references, and then in glibc's heap."""
+    if is_scarce():
+        gc.collect()
+        page_out()
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def total_bytes() -> int:
+    """Of the host or its container. Free memory varies, and would make runs differ."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def peak_rss_mb() -> float:
+    """The peak memory of the whole worker, including the reference."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def _bytes(x: Tensor) -> int:
+    return x.numel() * x.element_size()
+
+
+def _in_a_file(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        entries = {name: x if _is_spilled(x) else _store(file, x) for name, x in tensors}
+        if any(isinstance(each, _Stored) for each in entries.values()):
+            mapping = mmap.mmap(file.fileno(), 0)
+            start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+            _mappings[mapping] = range(start, start + len(mapping))
+    return {name: _mapped(mapping, each) if isinstance(each, _Stored) else each for name, each in entries.items()}
+
+
+def _is_spilled(x: Tensor) -> bool:
+    is_plain = x.device.type == "cpu" and x.is_contiguous() and not x.requires_grad
+    return is_plain and any(x.data_ptr() in addresses for addresses in _mappings.values())
+
+
+def _store(file: IO[bytes], x: Tensor) -> _Stored | Tensor:
+    """Returns a copy in memory if the tensor is tiny, or if the disk is full."""
+    if _bytes(x) < mmap.PAGESIZE:
+        return host_copy(x)
+    offset = file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
+    unwritten = x.detach().cpu().resolve_conj().contiguous().flatten().view(torch.uint8).numpy().data
+    try:
+        while unwritten:
+            unwritten = unwritten[file.write(unwritten) :]
+    except OSError as error:
+        log.info("A tensor stays in memory, since %s cannot be written: %s", tempfile.gettempdir(), error)
+        return host_copy(x)
+    page_out()  # it may have been computed from spilled tensors
+    return _Stored(offset, x.dtype, x.shape)
+
+
+def _mapped(mapping: mmap.mmap, stored: _Stored) -> Tensor:
+    flat = torch.frombuffer(mapping, dtype=stored.dtype, count=stored.shape.numel(), offset=stored.offset)
+    return flat.view(stored.shape)
