@@ -17,7 +17,7 @@ from runner.devices.onnxruntime import providers
 from runner.errors import normalized_message
 from runner.executables import archive
 from tests.plugins.tiny import classifier
-from tests.support import ROOT, custom, matches, passes, run_job
+from tests.support import ROOT, TINY_RESNET, custom, matches, passes, run_job
 from tests.test_torch_device import standalone
 
 LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
@@ -63,12 +63,13 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, device, package):
     assert (result.exit_code, f"pip install {package}" in result.message) == (3, True)
 
 
-def test_only_onnxruntime_gets_its_rewrites():
-    def operators(device):
-        job = (*custom("convnet"), f"device={device}", "mode=compile", "mode.target=train")
-        return [node.op_type for node in onnx.load(passes(*job).folder / "compile/train/step.onnx").graph.node]
+def test_each_device_gets_its_own_rewrites():
+    def outputs_of_pooling(device):
+        job = (*TINY_RESNET, f"device={device}", "mode=compile", "mode.target=train")
+        nodes = onnx.load(passes(*job).folder / "compile/train/step.onnx").graph.node
+        return [len(node.output) for node in nodes if node.op_type == "MaxPool"]
 
-    assert operators("openvino").count("Conv") > operators("onnxruntime").count("Conv")
+    assert (outputs_of_pooling("openvino"), outputs_of_pooling("onnxruntime")) == ([1], [2])
 
 
 def test_irees_error_is_reduced_to_one_operator(monkeypatch):

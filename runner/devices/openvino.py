@@ -34,6 +34,7 @@ def run(path, inputs):
 class OpenVino(GraphDevice):
     features = GraphDevice.features | {"threads"}
     run_time_keys = ("target", "options")
+    rewrites = ("convolution_gradients", "grouped_gradients", "pooling_positions")
 
     def __init__(self, settings: DeviceSettings, target: str | None = None) -> None:
         super().__init__(settings)

@@ -69,9 +69,10 @@ class Convolution:
 
     def _weight_gradient(self, x: Value, dy: Value, weight_shape: Shape) -> Value:
         """Slide `dy` over `x` as a kernel, with the samples as channels."""
-        if "convolution_gradients" in x.graph.rewrites:
-            rewritten = self._weight_gradient_by_product if self.groups == 1 else self._weight_gradient_by_sample
-            return rewritten(x, dy, weight_shape)
+        if "convolution_gradients" in x.graph.rewrites and self.groups == 1:
+            return self._weight_gradient_by_product(x, dy, weight_shape)
+        if "grouped_gradients" in x.graph.rewrites and self.groups > 1:
+            return self._weight_gradient_by_sample(x, dy, weight_shape)
         (batch, _, *space), inputs = x.shape, weight_shape[1]
         images = arrays.swap(x.reshape(batch, self.groups, inputs, -1), 0, 2).reshape(inputs, -1, *space)
         sliding = Convolution(self.dilations, self.before, self.after, self.strides, self.groups)

@@ -26,6 +26,8 @@ Array = NDArray[Any]
 # Other ways to write the same thing, which a device may ask for. Without any, the graph is plain.
 Rewrite = Literal[
     "convolution_gradients",  # a weight's gradient as matrix products
+    "grouped_gradients",  # that of a grouped convolution's weight as a sum over the samples
+    "pooling_positions",  # max pooling finds its positions by comparisons, and not by MaxPool's second output
     "winograd",  # the gradients of 3x3 convolutions in Winograd's form
     "sums",  # long sums, and sums over a mix of axes, in several nodes
     "unsigned_hash",  # random numbers from a hash in uint32, which is quicker

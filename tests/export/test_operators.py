@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from runner.devices.onnxruntime import OnnxRuntime
 from runner.errors import ExportError
 from runner.export.fx2onnx.definitions import AFTER_AUTOGRAD, BEFORE_AUTOGRAD
 from runner.export.fx2onnx.rules import RULES, random
@@ -73,3 +74,18 @@ def test_the_model_is_told_that_it_is_traced():
 def test_every_definition_has_a_case():
     used = set().union(*(check_case(name, "fx2onnx") for name in NAMES["fx2onnx"]))
     assert [op for op, definition in (AFTER_AUTOGRAD | BEFORE_AUTOGRAD).items() if definition not in used] == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2, 3, 9, 8), {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ((3, 7, 6), {"kernel_size": (2, 3), "stride": (2, 1), "padding": (0, 1), "ceil_mode": True}),
+        ((1, 2, 5, 4, 5), {"kernel_size": 2, "ceil_mode": True}),
+    ],
+)
+def test_pooling_by_comparisons_takes_the_first_of_equal_maxima(shape, options, monkeypatch):
+    monkeypatch.setattr(OnnxRuntime, "rewrites", ("pooling_positions",))
+    pool = torch.nn.functional.max_pool3d if len(shape) == 5 else torch.nn.functional.max_pool2d
+    x = torch.randint(-3, 0, shape, generator=torch.Generator().manual_seed(0)).float()
+    assert_function_matches(lambda x: pool(x, **options, return_indices=True), [x], "fx2onnx")

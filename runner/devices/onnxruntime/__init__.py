@@ -31,7 +31,15 @@ def run(path, inputs):
 class OnnxRuntime(GraphDevice):
     features = GraphDevice.features | {"fp8", "profile", "threads"}
     run_time_keys = ("providers", "options", "provider_libraries", "provider_options")
-    rewrites = ("convolution_gradients", "winograd", "sums", "unsigned_hash", "masked_rows", "broadcasts")
+    rewrites = (
+        "convolution_gradients",
+        "grouped_gradients",
+        "winograd",
+        "sums",
+        "unsigned_hash",
+        "masked_rows",
+        "broadcasts",
+    )
     executable_class = OnnxExecutable
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.export import arrays, normalization, resampling
+from runner.export import arrays, normalization, pooling, resampling
 from runner.export.convolution import Convolution
 from runner.export.fx2onnx.lstm import LSTM, LSTM_BACKWARD
 from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers
@@ -115,6 +115,13 @@ def _max_pool(rank: int) -> Rule:
         batched = x if x.rank == rank + 2 else x.reshape(1, *x.shape)
         if not any(user.args[1] for user in site.node.users):  # without indices the runtime is much faster
             return [batched.apply("MaxPool", **options).reshape(*site.shape)]
+        if (
+            "pooling_positions" in site.graph.rewrites
+            and math.prod(kernel) <= pooling.MOST_TAPS
+            and max(dilations) == 1
+        ):
+            positions = pooling.positions_of_maxima(batched, pooled, kernel, strides, pads)
+            return [each.reshape(*site.shape) for each in (batched.apply("MaxPool", **options), positions)]
         y, positions = site.graph.multi("MaxPool", 2, batched, **options)
         return [y.reshape(*site.shape), positions.apply("Mod", math.prod(space)).reshape(*site.shape)]
 
