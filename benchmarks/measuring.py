@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.config.plan import STEADY_MALLOC
+
 ROOT = Path(__file__).parent.parent
 SETTLE_S = 0.1  # for the other side's threads to stop spinning
 
@@ -49,12 +51,16 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def python(*arguments: str, root: Path = ROOT) -> str:
-    """In a new process, in the working directory, with a store and a cache of that folder's own."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_TRACKING")}
+def python(*arguments: str, root: Path = ROOT, as_a_user: bool = False, may_fail: bool = False) -> str:
+    """In a new process, in the working directory, with a store and a cache of that folder's own.
+
+    `as_a_user` leaves out the benchmark's own allocator settings. `may_fail` accepts exit code 1.
+    """
+    left_out = ("MLFLOW_TRACKING", *(STEADY_MALLOC if as_a_user else ()))
+    env = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
     env |= {"PYTHONPATH": str(root), "RUNNER_CACHE_DIR": "cache"}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode not in (0, int(may_fail)):
         raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
 

@@ -4,12 +4,9 @@ import argparse
 import contextlib
 import copy
 import functools
-import io
 import os
 import shutil
-import subprocess
 import sys
-import tarfile
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -18,6 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import baselines
+from benchmarks.jobs import ROWS as JOB_ROWS
 from benchmarks.measuring import ROOT, compare, in_turn, job, python, seconds, show, step_ms
 from runner.cli import TELEMETRY_OFF
 from runner.config.plan import STEADY_MALLOC
@@ -28,7 +26,6 @@ from runner.host.machine import hardware
 MODELS = ("resnet18", "mobilenetv2_100", "vit_tiny_patch16_224")
 TINY = ("model=linear", "mode=train", "batch_size=32", "optimizer.lr=1e-4", "mode.checkpoint_every=0")
 TINY_STEPS = 10_000
-WHOLE_STEP_ONLY = "8a3717b"
 
 
 def inference() -> None:
@@ -49,7 +46,8 @@ def training() -> None:
         steps = {"eager": baselines.eager_training(copy.deepcopy(model), batch)}
         if name == "resnet18":  # each takes a minute or two to compile
             steps["inductor"] = baselines.eager_training(copy.deepcopy(model), batch, inductor=True)
-        steps["`onnxruntime`"] = functools.partial(baselines.ours(model, batch, training=True), batch)
+        for device in ("onnxruntime", "openvino"):
+            steps[f"`{device}`"] = functools.partial(baselines.ours(model, batch, training=True, device=device), batch)
         compare(f"{name}, training step", "ms", {side: step_ms(step, 1) for side, step in steps.items()}, rounds=21)
 
 
@@ -114,24 +112,6 @@ def start() -> None:
     compare("whole process, warm cache", "s", sides, rounds=5)
 
 
-def checks() -> None:
-    """Against the last release without the checks `layers`, `update` and `randomness`."""
-    archive = subprocess.run(["git", "archive", WHOLE_STEP_ONLY], cwd=ROOT, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall("release", filter="data")
-
-    def wall(root: Path, overrides: list[str]) -> float:
-        shutil.rmtree("cache", ignore_errors=True)
-        return seconds(lambda: python("-m", "runner", *overrides, "hydra.run.dir=out", root=root))
-
-    roots = {"now": ROOT, WHOLE_STEP_ONLY: Path("release").absolute()}
-    for root in roots.values():
-        wall(root, [])  # makes the store and the bytecode
-    for overrides in ([], ["device=mncore2", "mode=train"]):
-        sides = {side: functools.partial(wall, root, overrides) for side, root in roots.items()}
-        compare(f"`{' '.join(['python -m runner', *overrides])}`, cold cache", "s", sides, rounds=5)
-
-
 def images() -> None:
     photos = sorted((ROOT / "datasets" / "photos").glob("*.jpg"))
     for count in (100, 1000):
@@ -152,9 +132,8 @@ def _apart(name: str) -> float:
     return float(python("-m", "benchmarks.baselines", name).split()[-1])
 
 
-ROWS = {
-    row.__name__: row for row in (inference, training, reported, tiny, compiling, start, checks, images, memory, gpu)
-}
+ROWS = {row.__name__: row for row in (inference, training, reported, tiny, compiling, start, images, memory, gpu)}
+ROWS |= JOB_ROWS
 
 
 def main() -> None:

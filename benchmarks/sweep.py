@@ -1,8 +1,7 @@
-"""What a sweep costs for each job, against a fresh process for each. Run it on a quiet machine."""
+"""What a sweep costs for each job. As a command, it shows whether that grows over a long sweep."""
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -54,16 +53,26 @@ def sweep(jobs: int, steps: int, folder: Path) -> tuple[float, list[tuple[float,
     return time.perf_counter() - started, marks
 
 
-def compare(jobs: int, steps: int, rounds: int, folder: Path) -> None:
-    names = ("a fresh process for each", "one sweep", "a bare loop in one process")
-    timed = [
-        (scripts(jobs, 1, steps), sweep(jobs, steps, folder / f"round{number}")[0], scripts(1, jobs, steps))
-        for number in range(rounds)
-    ]
-    for name, seconds in zip(names, zip(*timed, strict=True), strict=True):
-        ratio = statistics.median(fresh / own for (fresh, _, _), own in zip(timed, seconds, strict=True))
-        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-        print(f"{jobs} jobs, {name}: {statistics.median(seconds):.1f} s ({spread}), {ratio:.2f}x")
+def one_round(jobs: int, steps: int, folder: Path) -> dict[str, float]:
+    return {
+        "a script, in a fresh process for each": scripts(jobs, 1, steps),
+        "one sweep": sweep(jobs, steps, folder)[0],
+        "the script, looping in one process": scripts(1, jobs, steps),
+    }
+
+
+def time_to_first_job(jobs: int, folder: Path) -> float:
+    command = [sys.executable, "-m", "runner", "-m", *JOB, f"seed=range({jobs})", "tracking=false"]
+    command.append(f"hydra.sweep.dir={folder}")
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while not any(folder.glob("*/worker.log")):
+            if process.poll() is not None:
+                raise SystemExit(f"the sweep in {folder} ended before its first job")
+            time.sleep(0.05)
+        elapsed = time.perf_counter() - started
+        process.terminate()
+    return elapsed
 
 
 def endure(jobs: int, steps: int, folder: Path) -> None:
@@ -77,17 +86,12 @@ def endure(jobs: int, steps: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=20)
     parser.add_argument("--steps", type=int, default=12, help="timed steps of each job; 12 is the runner's default")
-    parser.add_argument("--rounds", type=int, default=3, help="of all sides, alternating; 0 leaves this out")
-    parser.add_argument("--long", type=int, default=200, help="jobs of the long sweep; 0 leaves it out")
-    parser.add_argument("--keep", type=Path, help="a new folder in which the sweeps stay")
+    parser.add_argument("--long", type=int, default=200, help="jobs of the sweep")
+    parser.add_argument("--keep", type=Path, help="a new folder in which the sweep stays")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if options.rounds:
-            compare(options.jobs, options.steps, options.rounds, options.keep or Path(scratch))
-        if options.long:
-            endure(options.long, options.steps, options.keep or Path(scratch))
+        endure(options.long, options.steps, options.keep or Path(scratch))
 
 
 if __name__ == "__main__":

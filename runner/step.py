@@ -88,7 +88,7 @@ class Step:
     def initial_state(self) -> State:
         slots = self.optimizer.slots if self.optimizer else ()
         zeros = ((slot_name(name, slot), torch.zeros_like(p)) for name, p in self.trainable().items() for slot in slots)
-        return State(spill(self.weights().items()), spill(zeros))
+        return State(spill(self.weights().items(), copy=True), spill(zeros))
 
     def copy(self) -> Step:
         """This step on a module of its own, in training or evaluation mode to suit."""

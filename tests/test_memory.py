@@ -17,7 +17,15 @@ TRAIN = (*TINY_RESNET, "mode=train", "mode.steps=3", "optimizer=adamw", "model.a
 
 @pytest.fixture
 def make_everything_large(monkeypatch):
-    yield lambda: monkeypatch.setattr(memory, "LARGE_BYTES", 0)
+    models = []
+
+    def make():
+        monkeypatch.setattr(memory, "LARGE_BYTES", 0)
+        models.append(torch.nn.Linear(64, 64))
+        memory.spill_parameters(models[-1])
+
+    yield make
+    models.clear()
     gc.collect()  # or the files that are left would make later jobs count as large
 
 
@@ -35,7 +43,7 @@ def test_spilled_tensors_are_copies_that_survive_being_paged_out(dtype, make_eve
     x = torch.arange(3 * 5001).reshape(3, -1).to(dtype)
     given = {"plain": x, "transposed": x.T, "expanded": x[:1].expand(4, -1), "empty": x[:0], "number": x[1, 1]}
     expected = {name: each.clone() for name, each in given.items()}
-    spilled = memory.spill(given.items())
+    spilled = memory.spill(given.items(), copy=True)
     x.zero_()
     memory.page_out()
     torch.testing.assert_close(spilled, expected, rtol=0, atol=0)

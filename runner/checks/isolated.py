@@ -81,10 +81,12 @@ def read_steps(executable: Executable, step: Step, *, randomness: bool = False) 
     while True:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=randomness)
         after = executable.read_state() if trainable or buffers else State({})
-        moved = after.weights
-        gradients = spill((name, _gradient(initial[name], moved[name], rate)) for name in moved if name in trainable)
+        moved, restored = dict(after.weights), State({name: initial[name] for name in after.weights}, step=after.step)
+        del after  # so that each weight is freed once its gradient is known
+        names = [name for name in moved if name in trainable]
+        gradients = spill((name, _gradient(initial[name], moved.pop(name), rate)) for name in names)
         yield Reading(outcome.outputs, gradients, {name: moved[name] for name in buffers if name in moved})
-        executable.write_state(State({name: initial[name] for name in moved}, step=after.step))
+        executable.write_state(restored)
 
 
 def _gradient(before: torch.Tensor, after: torch.Tensor, rate: float) -> torch.Tensor:

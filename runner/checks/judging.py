@@ -6,7 +6,7 @@ import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Callable, Dict, Iterable, Literal, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Dict, Iterable, Literal, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -166,6 +166,7 @@ def compare(
     resolutions: Mapping[Subject, Resolution] | None = None,
     new_shares: Mapping[Subject, float] | None = None,
     always_rerun: bool = False,
+    before_rerun: Callable[[Collection[Subject]], None] = lambda pending: None,
     when: str = "",
 ) -> list[Comparison]:
     """Compare what both sides have.
@@ -174,6 +175,7 @@ def compare(
     rerun, and never depends on the device's tensors. So drawing reruns only while some tensor is beyond its limit gives
     the verdict of drawing them all. `always_rerun` draws the first for every tensor, to learn each one's limit.
     None means that a device is compared with itself, so its noise cannot be separated from its faults.
+    `before_rerun` is told which tensors the next one is needed for.
     `new_shares` gives the share of a tensor that this step computed. The rest is momentum, which both sides were given.
     """
     measured, exact = {}, set()
@@ -199,7 +201,10 @@ def compare(
     pending = {subject: expected[subject]() for subject in finite if always_rerun or not comparisons[subject].passed}
     noises = dict.fromkeys(pending, Errors(0, 0, 0))
     draws = iter(reruns or ())
-    while pending and (rerun := next(draws, None)) is not None:
+    while pending:
+        before_rerun(pending.keys())
+        if (rerun := next(draws, None)) is None:
+            break
         for subject in pending.keys() & rerun.keys():
             noise = measure(rerun[subject](), pending[subject])
             if not math.isnan(noise.distance):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, ContextManager, Iterator
+from typing import Any, Collection, ContextManager, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from runner.checks.measuring import measure
 from runner.checks.rounding import Rounding
 from runner.data import BatchSource
 from runner.devices.deterministic import generator_states, without_randomness
-from runner.devices.pytorch.executable import EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable, runs_python
 from runner.errors import InvalidInput, JobError, describe
 from runner.step import State, Step, Tensors, assign, merged, snapshot
 
@@ -40,9 +40,15 @@ class Reference:
         vars(self).pop("_executable", None)
         self._attributes = []
 
-    def run(self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None) -> Tensors:
-        """A run with rounding repeats the last exact run, so the model's Python counters are first reset to match."""
+    def run(
+        self, batch: Tensors, rate: float = 0.0, rounding: Rounding | None = None, wanted: Collection[str] | None = None
+    ) -> Tensors:
+        """A run with rounding repeats the last exact run, so the model's Python counters are first reset to match.
+
+        It may leave out the gradients and updates of the parameters that are not `wanted`.
+        """
         executable = self._executable
+        executable.wanted = wanted if rounding else None
         if rounding is None:
             self._attributes = [(module, _numbers_in(module)) for module in executable.step.module.modules()]
         for module, numbers in self._attributes:
@@ -70,6 +76,7 @@ class _Rounded(EagerExecutable):
     """Rounds in the forward and backward passes. The update stays exact, as devices keep weights in full precision."""
 
     rounding: ContextManager[Any]
+    wanted: Collection[str] | None
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         with nullcontext() if self.step.training else self.rounding:
@@ -78,6 +85,14 @@ class _Rounded(EagerExecutable):
     def _gradients(self, batch: Tensors) -> Tensors:
         with self.rounding:
             return super()._gradients(batch)
+
+    def _backward(self, loss: Tensor, gradient: Tensor) -> None:
+        assert self.step.optimizer
+        # Clipping needs every gradient, and a checkpoint's own backward pass is hidden from autograd.
+        if self.wanted is None or self.step.optimizer.max_grad_norm is not None or runs_python(loss):
+            super()._backward(loss, gradient)
+        elif parameters := [p for name, p in self.step.trainable().items() if name in self.wanted]:
+            torch.autograd.backward(loss, gradient, inputs=parameters)
 
 
 @contextmanager

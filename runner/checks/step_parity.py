@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Iterable
+from typing import Collection, Iterable
 
 import torch
 
@@ -116,9 +116,16 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
     known_slots = {name: tensor for name, tensor in read.slots.items() if name in reference.live_state().slots}
     before = State({**read.weights, **carried.weights}, {**known_slots, **carried.slots}, read.step)
 
+    wanted = set(step.trainable())
+
     def run_reference(rounding: Rounding | None) -> tuple[Tensors, State]:
         reference.write_state(before)
-        return reference.run(step.sample, rate, rounding), reference.live_state()
+        return reference.run(step.sample, rate, rounding, wanted), reference.live_state()
+
+    def narrow_down(pending: Collection[Subject]) -> None:
+        wanted.intersection_update(
+            each.name.rpartition(":")[0] if each.kind == "slot" else each.name for each in pending
+        )
 
     [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
     release_free_memory()
@@ -135,6 +142,7 @@ def _compare_step(executable: Executable, reference: Reference, rules: Rules, lo
         resolutions=view.resolutions,
         new_shares=_new_shares(step, before, expected_after),
         always_rerun=rules.format.is_narrow,
+        before_rerun=narrow_down,
         when=f" in step {before.step + 1}",
     )
     reference.write_state(carried)  # the reruns have changed it

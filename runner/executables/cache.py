@@ -31,6 +31,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import runner
 from runner.devices.base import Device, Executable
+from runner.devices.pytorch.executable import runs_python
 from runner.errors import CannotWrite, DeviceUnavailable, describe
 from runner.executables import archive
 from runner.executables.manifest import DeviceFacts
@@ -145,7 +146,7 @@ def _operators(step: Step) -> str:
         outputs = step.module(**batch)
         log.note(list(outputs), list(outputs.values()))
         # Otherwise the backward pass follows from the forward pass and torch's version.
-        if step.training and _runs_python(outputs["loss"]):
+        if step.training and runs_python(outputs["loss"]):
             outputs["loss"].backward()
     return log.digest.hexdigest()
 
@@ -180,17 +181,6 @@ class _OperatorLog(TorchDispatchMode):
         for leaf in tree_flatten(tensors)[0]:
             if isinstance(leaf, Tensor):
                 self._numbers[leaf], self._count = self._count, self._count + 1
-
-
-def _runs_python(loss: Tensor) -> bool:
-    """Whether the backward pass has an autograd.Function in it."""
-    pending: list[Any] = [loss.grad_fn]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 
 @functools.lru_cache(None)

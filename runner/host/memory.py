@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Iterable, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +33,34 @@ class _Stored(NamedTuple):
     shape: torch.Size
 
 
-def spill(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Contiguous copies on the host. If together they are large, they lie in a temporary file that is mapped to memory.
+def spill_parameters(model: nn.Module) -> None:
+    """For a job's own model, which is only copied from. Other tensors are spilled only while a large one exists."""
+    parameters = dict(model.named_parameters())
+    if sum(map(_bytes, parameters.values())) > LARGE_BYTES:
+        for name, x in _in_a_file(parameters.items()).items():
+            parameters[name].data = x
 
-    Never write to such a tensor: it is shared from then on, not copied. Pass computed tensors by a generator.
+
+def spill(tensors: Iterable[tuple[str, Tensor]], *, copy: bool = False) -> dict[str, Tensor]:
+    """The tensors by name, contiguous and on the host. A large group moves to a temporary, memory-mapped file.
+
+    Never write to a spilled tensor: from then on it is shared, even with `copy`. Pass computed tensors by a generator.
     """
     first: dict[str, Tensor] = {}
     remaining, size = iter(tensors), 0
     for name, x in remaining:
         first[name], size = x, size + _bytes(x)
-        if size > LARGE_BYTES:
+        if _mappings and size > LARGE_BYTES:
             return _in_a_file(itertools.chain(((key, first.pop(key)) for key in list(first)), remaining))
-    return {name: host_copy(x) for name, x in first.items()}
+    return {name: host_copy(x) if copy else x.detach().cpu().contiguous() for name, x in first.items()}
 
 
-def is_large(tensors: Iterable[Tensor]) -> bool:
-    return sum(map(_bytes, tensors)) > LARGE_BYTES
+def would_spill(tensors: Iterable[Tensor]) -> bool:
+    return bool(_mappings) and sum(map(_bytes, tensors)) > LARGE_BYTES
+
+
+def is_spilled(x: Tensor) -> bool:
+    return x.device.type == "cpu" and any(x.data_ptr() in addresses for addresses in _mappings.values())
 
 
 def host_copy(x: Tensor) -> Tensor:
@@ -95,17 +107,12 @@ def _bytes(x: Tensor) -> int:
 
 def _in_a_file(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     with tempfile.TemporaryFile(buffering=0) as file:
-        entries = {name: x if _is_spilled(x) else _store(file, x) for name, x in tensors}
+        entries = {name: x.detach() if is_spilled(x) and x.is_contiguous() else _store(file, x) for name, x in tensors}
         if any(isinstance(each, _Stored) for each in entries.values()):
             mapping = mmap.mmap(file.fileno(), 0)
             start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
             _mappings[mapping] = range(start, start + len(mapping))
     return {name: _mapped(mapping, each) if isinstance(each, _Stored) else each for name, each in entries.items()}
-
-
-def _is_spilled(x: Tensor) -> bool:
-    is_plain = x.device.type == "cpu" and x.is_contiguous() and not x.requires_grad
-    return is_plain and any(x.data_ptr() in addresses for addresses in _mappings.values())
 
 
 def _store(file: IO[bytes], x: Tensor) -> _Stored | Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from runner.data import BatchSource
 from runner.devices.base import Executable, HostDriven
-from runner.host.memory import is_large
+from runner.host.memory import would_spill
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
@@ -50,7 +50,7 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
     source, reference = BatchSource.repeating(trial.work.step.sample), trial.work.reference
     trial.report.progress("Timing")
     takes_turns = isinstance(executable, HostDriven) and trial.work.step.replicas == 1
-    takes_turns &= not is_large(trial.work.step.trainable().values())  # both would hold a whole training state
+    takes_turns &= not would_spill(trial.work.step.trainable().values())  # both would hold a whole training state
     if not (reference and takes_turns) or trial.device.is_reference:
         seconds = [outcome.seconds for outcome in executable.run(source, warmup + steps)] if steps else []
         time_reference(trial)

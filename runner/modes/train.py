@@ -33,7 +33,8 @@ def train(trial: Trial) -> None:
     checker = Checker(trial, executable)
     _check_parity(trial, checker)
     checker.check_isolated()
-    _predict_first_batch(trial, checker, checker.check_repeatable())
+    first_outputs = checker.check_repeatable()
+    _predict_first_batch(trial, checker, first_outputs)
     _compare_curves(trial, checker, source)
 
     # The state is restored only now, so that the checks judge a resumed run as they would an unbroken one.
@@ -44,7 +45,7 @@ def train(trial: Trial) -> None:
         _save(trial, trained)
     after_run(trial, executable)
 
-    _check_loss(trial, checker, source, trained, losses)
+    _check_loss(trial, checker, source, trained, losses, first_outputs)
     if evaluator:
         evaluator.after_training(trained, len(losses))
     if len(losses) > WARMUP_STEPS:
@@ -89,12 +90,16 @@ def _compare_curves(trial: Trial, checker: Checker, source: BatchSource) -> None
         checker.record("loss_curve", finding)
 
 
-def _check_loss(trial: Trial, checker: Checker, source: BatchSource, trained: Tensors, losses: list[float]) -> None:
+def _check_loss(
+    trial: Trial, checker: Checker, source: BatchSource, trained: Tensors, losses: list[float], first: Tensors | None
+) -> None:
+    """`first` has the outputs of a step on the sample from the initial weights, if a check has taken one."""
     trial.report.stage("check", "Measuring the loss before and after")
     initial = {name: tensor.detach() for name, tensor in trial.work.step.weights().items()}
     batches = checker.iterations * (1 if trial.work.repeat_batch else min(MEASURED_BATCHES, trial.work.steps))
     measure = functools.partial(measure_loss, checker.program, source, batches, stays_random=checker.stays_random)
-    before, after = measure(initial), measure(trained)
+    before = [float(first["loss"])] if first and trial.work.repeat_batch and checker.can_reset else measure(initial)
+    after = measure(trained)
     trial.report.send(Update(metrics={"loss_before": statistics.fmean(before), "loss_after": statistics.fmean(after)}))
     check = loss_decreased(before, after, losses)
     trial.report.check("loss_decreased", check)

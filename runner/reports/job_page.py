@@ -1,6 +1,7 @@
 """A job's report.html."""
 
 import base64
+import functools
 import io
 import os
 from pathlib import Path
@@ -104,6 +105,11 @@ def _thumbnail(prediction: dict[str, Any]) -> str | None:
     """As a data URL, if the input is an image that is still there."""
     if not os.path.isfile(path := str(prediction["input"])):  # noqa: PTH113  (pathlib raises on a long text)
         return None
+    return _encoded_thumbnail(path, Path(path).stat().st_mtime_ns)
+
+
+@functools.lru_cache(INPUTS_SHOWN)  # the jobs of a sweep mostly show the same ones
+def _encoded_thumbnail(path: str, _version: int) -> str | None:
     from runner.storage.images import read_rgb  # loading NumPy would slow down --help
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import logging
 from typing import Any, Sequence
@@ -81,6 +82,7 @@ def labels_for_head(dataset: Dataset, classes: Classes) -> list[int] | None:
     return None
 
 
+@functools.lru_cache(None)
 def _imagenet(size: int) -> Classes | None:
     if size < SMALLEST_IMAGENET or not importlib.util.find_spec("timm"):
         return None

@@ -10,22 +10,28 @@ import os
 import socket
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from typing import NoReturn
 
 from runner.host import gc_tuning
+from runner.host.imports import resolve
 from runner.worker.main import main
 
-PRELOADED = ("runner.worker.execute", "timm", "runner.devices.onnxruntime", "runner.export.fx2onnx")
+PRELOADED = ("runner.worker.execute", "timm", "numpy.ma", "runner.devices.onnxruntime", "runner.export.fx2onnx")
 LONGEST_MESSAGE = 1 << 16
 
 
 def serve(control_fd: int, preload: list[str], import_paths: list[str]) -> None:
     """Says "ready". For each request the child then sends its pid, and the parent how the child ended."""
     sys.path[:0] = import_paths
+    gc_tuning.own_process()
     with gc_tuning.uncollected():
         for module in (*PRELOADED, *preload):
             importlib.import_module(module)
+        resolve("runner.tasks.classification.classes_of_head")(1000)  # ImageNet's labels are slow to read
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False  # or each child would unregister torch's operators as it exits
     if not _forks_safely():
         return
     gc.freeze()  # or each child's first collection would copy the whole heap

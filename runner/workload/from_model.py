@@ -16,8 +16,8 @@ from runner.devices.casting import widened, widened_batch
 from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts
 from runner.executables.model_exec import ExecutableFile
-from runner.host import memory
 from runner.host.imports import instantiate
+from runner.host.memory import spill_parameters
 from runner.host.seeding import seed_everything
 from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
@@ -78,7 +78,7 @@ class FromModel:
             step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
         if randomized:
             randomize_zero_init(step)
-        _spill_parameters(step.model)
+        spill_parameters(step.model)
         repeat_batch, start = feeds.repeats_batch(job, feed.dataset), self.start()
         steps = feeds.count_steps(job, feed, repeat_batch)
         if training:
@@ -197,11 +197,3 @@ def _first_call(step: Step) -> Tensors:
             if hasattr(step.model.get_submodule(owner), attribute):
                 setattr(step.model.get_submodule(owner), attribute, buffer)
     return outputs
-
-
-def _spill_parameters(network: nn.Module) -> None:
-    """From here on they are only copied from."""
-    parameters = dict(network.named_parameters())
-    if memory.is_large(parameters.values()):
-        for name, x in memory.spill(parameters.items()).items():
-            parameters[name].data = x

@@ -5,10 +5,13 @@ import math
 import pytest
 import torch
 
+from runner.checks import judging
 from runner.checks.inference_parity import _ranked_alike
 from runner.checks.learning import loss_decreased
+from runner.checks.reference import _Rounded
 from runner.checks.rounding import FORMATS, Rounding
-from tests.checks.support import awkward, simulated
+from runner.devices.pytorch.executable import EagerExecutable
+from tests.checks.support import awkward, planted, simulated
 from tests.support import TINY_RESNET, custom, failure, matches, passes, run_job
 
 TRAIN = ("mode=train", "mode.steps=3", *TINY_RESNET)
@@ -176,3 +179,13 @@ def test_top5_excuses_near_ties_only():
 def test_rounding_imitates_the_format(arithmetic, dtype):
     x = torch.linspace(-7.001, 9.003, 997)
     assert torch.equal(Rounding(FORMATS[arithmetic]).round(x), x.to(dtype).float())
+
+
+@pytest.mark.parametrize("keys", [(), ("optimizer.max_grad_norm=0.1",), ("optimizer=adamw",)])
+def test_reruns_for_only_some_parameters_give_the_limits_of_whole_ones(keys, monkeypatch):
+    job = (*TRAIN, *keys, *planted("scale of a gradient", "fc", "mm"), "mode.layers=false")
+    monkeypatch.setitem(judging.FLOORS, "change", judging.Errors(1e-5, 1e-5, 1e-4))  # so that the fault draws reruns
+    narrowed = (run_job(*job).folder / "tensors.csv").read_text()
+    monkeypatch.setattr(_Rounded, "_backward", EagerExecutable._backward)
+    assert "failed" in narrowed
+    assert (run_job(*job).folder / "tensors.csv").read_text() == narrowed

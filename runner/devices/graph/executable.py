@@ -59,7 +59,7 @@ class GraphExecutable(HostDriven):
         self._scalars = scalar_inputs(step, 0.0, 0, True)
         self._state: dict[str, Any] = {}
         self._unsent: set[str] = set()  # sent only when a step runs, since compiling needs no device
-        self._replace(initial_arrays(step, model))
+        self._replace(initial_arrays(step, model), copy=False)
         self._open()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
@@ -81,7 +81,8 @@ class GraphExecutable(HostDriven):
 
     def _send(self) -> None:
         for name in self._unsent:
-            self._state[name] = self._session.to_device(self._state[name].copy())  # a session may write to it
+            array = self._state[name]  # which a session may write to
+            self._state[name] = self._session.to_device(array.copy() if memory.is_spilled(as_tensor(array)) else array)
             memory.page_out()
         self._unsent.clear()
 
@@ -104,20 +105,20 @@ class GraphExecutable(HostDriven):
         return State(weights, tensors, self.step_number)
 
     def read_weights(self, names: Collection[str]) -> Tensors:
-        tensors = memory.spill((name, as_tensor(self._on_host(name))) for name in names)
+        tensors = memory.spill(((name, as_tensor(self._on_host(name))) for name in names), copy=True)
         return {name: torch.view_as_complex(x) if name in self._complex else x for name, x in tensors.items()}
 
     def write_state(self, state: State) -> None:
         arrays = {name: as_array(tensor) for name, tensor in (state.weights | state.slots).items()}
         stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
         # A large state then takes no memory while another program runs.
-        is_large = self.step.training and memory.is_large((state.weights | state.slots).values())
+        is_large = self.step.training and memory.would_spill((state.weights | state.slots).values())
         if is_large:
             self._session.release()
         for name in () if is_large else (arrays.keys() & self._variable) - self._unsent:
             if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
                 own[...] = arrays.pop(name)
-        self._replace(arrays)
+        self._replace(arrays, copy=True)
         self.step_number = state.step
         if stale:
             self._open()
@@ -134,8 +135,8 @@ class GraphExecutable(HostDriven):
         self._state.clear()
         del self._session
 
-    def _replace(self, arrays: Mapping[str, Array]) -> None:
-        copies = memory.spill((name, as_tensor(array)) for name, array in arrays.items())
+    def _replace(self, arrays: Mapping[str, Array], *, copy: bool) -> None:
+        copies = memory.spill(((name, as_tensor(array)) for name, array in arrays.items()), copy=copy)
         self._state |= {name: x.numpy() for name, x in copies.items()}
         self._unsent |= arrays.keys() & self._variable
 

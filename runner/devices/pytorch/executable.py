@@ -76,9 +76,12 @@ class EagerExecutable(HostDriven):
         found = []
         for number in range(replica * count, (replica + 1) * count):
             outputs = self._forward_pass(parts[number], number)
-            outputs["loss"].backward(torch.full_like(outputs["loss"], self._loss_scale / len(parts)))
+            self._backward(outputs["loss"], torch.full_like(outputs["loss"], self._loss_scale / len(parts)))
             found.append({key: x.detach().clone() for key, x in outputs.items()})  # one may be a view of a weight
         return found
+
+    def _backward(self, loss: torch.Tensor, gradient: torch.Tensor) -> None:
+        loss.backward(gradient)
 
     def _set_buffers(self, buffers: Tensors) -> None:
         if buffers:
@@ -114,7 +117,7 @@ class EagerExecutable(HostDriven):
 
     def read_state(self) -> State:
         live = self.live_state()
-        return State(spill(live.weights.items()), spill(live.slots.items()), live.step)
+        return State(spill(live.weights.items(), copy=True), spill(live.slots.items(), copy=True), live.step)
 
     def read_weights(self, names: Collection[str]) -> Tensors:
         return snapshot({name: x for name, x in self.step.weights().items() if name in names})
@@ -134,6 +137,17 @@ class EagerExecutable(HostDriven):
 def _without_autocast(place: torch.device) -> ContextManager[Any]:
     """The caller of the Python API may have it on."""
     return torch.autocast(place.type, enabled=False) if "bf16" in places.precisions(place) else nullcontext()
+
+
+def runs_python(loss: torch.Tensor) -> bool:
+    """Whether the backward pass has an autograd.Function in it."""
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 
 def torch_optimizer(step: Step) -> torch.optim.Optimizer:

@@ -1,0 +1,105 @@
+"""The rows of `benchmarks.peers` about whole commands: the time to a verdict, memory, and how steady timings are."""
+
+import functools
+import io
+import json
+import shutil
+import statistics
+import subprocess
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import sweep
+from benchmarks.measuring import ROOT, compare, job, python, seconds, show
+
+WHOLE_STEP_ONLY = "8a3717b"  # the last release without the checks `layers`, `update` and `randomness`
+FIVE_LINES = """
+import onnxruntime, timm, torch
+model, x = timm.create_model("resnet18", pretrained=True).eval(), torch.randn(8, 3, 224, 224)
+torch.onnx.export(model, (x,), "model.onnx", input_names=["x"])
+[y] = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy()})
+torch.testing.assert_close(torch.from_numpy(y), model(x), rtol=1e-3, atol=1e-3)
+"""
+SMALL = ("model=timm", "model.name=test_resnet", "model.pretrained=false", "tracking=false")
+LARGE = {
+    "distilgpt2": ("model=hf", "model.name=distilbert/distilgpt2", "batch_size=2", "model.sequence_length=16"),
+    "bert_large": ("model=bert_large", "batch_size=1", "mode.steps=1"),
+}
+LIKE_SWEEPS, JOBS_IN_EACH, SLOWDOWN = 10, 2, 1.25
+
+
+def verdict() -> None:
+    archive = subprocess.run(["git", "archive", WHOLE_STEP_ONLY], cwd=ROOT, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall("release", filter="data")
+
+    def wall(root: Path, *arguments: str) -> float:
+        shutil.rmtree("cache", ignore_errors=True)
+        return seconds(lambda: python(*arguments, root=root, as_a_user=True))
+
+    roots = {"now": ROOT, WHOLE_STEP_ONLY: Path("release").absolute()}
+    for keys in ([], ["device=mncore2", "mode=train"]):
+        command = ("-m", "runner", *keys, "hydra.run.dir=out")
+        sides = {side: functools.partial(wall, root, *command) for side, root in roots.items()}
+        if not keys:
+            sides["a five-line script"] = functools.partial(wall, ROOT, "-c", FIVE_LINES)
+            for side in sides.values():
+                side()  # makes the store and the bytecode
+        compare(f"`{' '.join(['python -m runner', *keys])}`, cold cache", "s", sides, rounds=5)
+
+
+def large() -> None:
+    for name, keys in LARGE.items():
+        metrics = job(*keys, "mode=train", "tracking=false")
+        show(f"{name}, a training job with all checks", "MB", {"peak memory": [metrics["peak_rss_mb"]]})
+        show("", "s", {"whole process": [metrics["process_s"]]})
+
+
+def sweeps() -> None:
+    rounds = [sweep.one_round(20, 12, Path(f"round{number}")) for number in range(2)]
+    show("20 small jobs", "s", {side: [each[side] for each in rounds] for side in rounds[0]})
+    show("a sweep of 2,000", "s", {"until its first job starts": [sweep.time_to_first_job(2000, Path("many"))]})
+
+
+def steadiness() -> None:
+    """Like sweeps of one program. The slowdown is put into a sweep's results, not into a program."""
+    folders = [f"like{number}" for number in range(LIKE_SWEEPS)]
+    for folder in folders:
+        python("-m", "runner", "-m", *SMALL, f"seed=range({JOBS_IN_EACH})", f"hydra.sweep.dir={folder}")
+    metrics = [json.loads(path.read_text())["metrics"] for path in Path().glob("like*/*/result.json")]
+    for name in ("step_ms_p50", "speed_up"):
+        median = statistics.median(each[name] for each in metrics)
+        show(f"`{name}` of {len(metrics)} like jobs", "", {"over its median": [x[name] / median for x in metrics]})
+    pairs = list(zip(folders[::2], folders[1::2], strict=True))
+    print(f"| `diff` of {len(pairs)} pairs of like sweeps | regressions | {_regressions(pairs)} | |")
+    for path in (path for _, folder in pairs for path in Path(folder).glob("*/result.json")):
+        result = json.loads(path.read_text())
+        for name in result["metrics"]:
+            factor = SLOWDOWN if name.startswith("step_ms") else 1 / SLOWDOWN if name.startswith("speed_up") else 1
+            result["metrics"][name] *= factor
+        path.write_text(json.dumps(result))
+    print(f"| the same, with one side 25% slower | regressions | {_regressions(pairs)} | |", flush=True)
+
+
+def _regressions(pairs: list[tuple[str, str]]) -> str:
+    reports = [json.loads(python("-m", "runner", "diff", *pair, "--format=json", may_fail=True)) for pair in pairs]
+    return f"{sum(report['regressions'] for report in reports)} of {len(pairs) * JOBS_IN_EACH} jobs"
+
+
+def many_images() -> None:
+    noise, figures = np.random.default_rng(0), {}
+    for number in range(100):
+        Image.fromarray(noise.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(f"{number}.png")
+    for count in (10_000, 100_000):
+        Path(str(count)).mkdir()
+        for number in range(count):
+            Path(str(count), f"{number}.png").hardlink_to(f"{number % 100}.png")
+        keys = ("model=linear", "model.input_shape=[3,32,32]", "data=images", f"data.path={count}", "tracking=false")
+        figures[f"{count:,} images"] = [job(*keys)["process_s"]]
+    show("a linear model on small images, whole process", "s", figures)
+
+
+ROWS = {row.__name__: row for row in (verdict, large, sweeps, steadiness, many_images)}
