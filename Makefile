@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-faults test test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
+.PHONY: run bench bench-faults test test-slow test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 -m slow
 
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,compilers.py manual.py launchers.py server.py wheel.py)

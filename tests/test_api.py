@@ -44,6 +44,7 @@ def is_right(outputs):
     return outputs["logits"].argmax(1) == classifier()[1]["label"]
 
 
+@pytest.mark.slow
 def test_run_save_close_load_run_with_a_changed_run_time_option():
     model, sample = classifier()
     with compiled() as executable:
@@ -60,6 +61,7 @@ def test_run_save_close_load_run_with_a_changed_run_time_option():
 
 
 @pytest.mark.parametrize("weights", [True, False])
+@pytest.mark.slow
 def test_separate_files_for_training_and_evaluation(weights):
     for name, optimizer in (("train", SGD), ("evaluate", None)):
         compiled(optimizer).save(f"{name}.exec", weights=weights)
@@ -76,6 +78,7 @@ def test_separate_files_for_training_and_evaluation(weights):
     assert not is_right(classifier()[0](**sample))
 
 
+@pytest.mark.slow
 def test_trained_weights_go_into_an_export_and_into_the_original_files():
     (model, sample), training = classifier(), compiled(SGD)
     training.save("original_train.exec")
@@ -97,6 +100,7 @@ for name in ("original_train", "original_evaluate"):
         assert bool(is_right(outputs)) == (outputs["loss"] < 0.05) == (not name.startswith("untrained"))
 
 
+@pytest.mark.slow
 def test_a_saved_live_executable_continues_exactly_momentum_included():
     lives = {"sgd": compiled(SGD), "adamw": compiled({"name": "adamw", "lr": 0.01})}
     for name, live in lives.items():

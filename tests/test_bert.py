@@ -97,6 +97,7 @@ def test_the_loss_is_that_of_transformers_whatever_the_batch_size(batch_size):
 
 
 @pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
+@pytest.mark.slow
 def test_it_pretrains_with_parity_and_transformers_loads_the_weights(exporter):
     write_records(8)
     trained = matches(*RECORDS[1:], "experiment=bert_pretrain", "optimizer.lr=0.02", f"mode.exporter={exporter}")

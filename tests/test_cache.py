@@ -35,6 +35,7 @@ def entries():
     return sorted(Path("cache/compiled").glob("*.program"))
 
 
+@pytest.mark.slow
 def test_a_hit_does_no_tracing_and_takes_new_weights_and_rates(monkeypatch):
     cold = matches(*JOB)
     others = ("seed=5", "optimizer.lr=0.02", "optimizer.warmup=0.4")
@@ -47,6 +48,7 @@ def test_a_hit_does_no_tracing_and_takes_new_weights_and_rates(monkeypatch):
     assert other.losses == pytest.approx(uncached.losses, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_whatever_shapes_the_program_misses(monkeypatch):
     changes = ["seed=0", "batch_size=4", "mode=infer", "optimizer=adamw", "optimizer.momentum=0.5"]
     changes += ["optimizer.max_grad_norm=1", "mode.exporter=legacy", "mode.global_batch_size=16", "model.num_classes=4"]
@@ -56,6 +58,7 @@ def test_whatever_shapes_the_program_misses(monkeypatch):
         assert not matches(*JOB).cache_hit
 
 
+@pytest.mark.slow
 def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
     def hits():
         for name in ("edited", "helper"):

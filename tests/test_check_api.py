@@ -50,6 +50,7 @@ def test_a_fault_is_named_and_located(mlp, device):
     assert (bool(checked), repr(checked)) == (False, "<failed: 2 backward is off by 0.01>")
 
 
+@pytest.mark.slow
 def test_locating_leaves_a_reproducer_in_the_folder(mlp):
     compiler = "tests.plugins.backends.wrong_tanh"
     checked = runner.check(*mlp, device="torch", compiler=compiler, locate=True, folder="kept")
@@ -76,6 +77,7 @@ def test_it_works_in_a_thread(mlp):
     assert [each.evidence for each in found] == ["matched"]
 
 
+@pytest.mark.slow
 def test_the_readmes_test_prints_the_wrong_layer_and_loads_no_hydra_or_mlflow():
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     wrong = re.sub(r'device="\w+"', 'device="torch", compiler="tests.plugins.backends.wrong_tanh"', example)

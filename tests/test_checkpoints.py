@@ -53,6 +53,7 @@ def test_it_goes_on_on_another_device(stopped):
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_after_sigkill():
     job = (*custom("with_dropout"), "device=cpu", "mode=train", "mode.repeat_batch=true")
     process = start(*job, "mode.steps=10000000", "mode.checkpoint_every=3", "hydra.run.dir=out")

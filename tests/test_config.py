@@ -132,6 +132,7 @@ def test_a_config_that_composes_but_is_invalid_leaves_a_result():
     assert (result["verdict"], result["stage"], result["mlflow_run_id"]) == ("invalid", "setup", None)
 
 
+@pytest.mark.slow
 def test_a_users_config_folder_works_as_in_any_hydra_program():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/config.yaml").write_text("of: another program")

@@ -61,6 +61,7 @@ def test_an_address_is_validated_before_the_sdk_is_even_imported(override):
     assert (result.exit_code, override.partition("=")[0] in result.message) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_devices_command_says_what_is_usable_and_why_not():
     Path("sdk.sh").write_text(f'export PYTHONPATH="{DOUBLES}"')
     variables = {

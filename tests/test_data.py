@@ -125,6 +125,7 @@ def test_folders_that_are_not_the_models_classes_give_a_warning_and_no_accuracy(
     assert run_job(*CONVNET, *images("data"), "mode.min_accuracy=0.5").verdict == "invalid"
 
 
+@pytest.mark.slow
 def test_fine_tuning_sizes_the_head_learns_and_saves_weights_that_know_their_classes():
     colour_folders("data/train")
     colour_folders("data/val", each=3, seed=1)

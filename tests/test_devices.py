@@ -24,6 +24,7 @@ needs_another_provider = pytest.mark.skipif(
 @pytest.mark.parametrize("mode", ["infer", "train"])
 @pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet_gn", "test_convnext", "test_nfnet"])
+@pytest.mark.slow
 def test_timms_test_models_match_with_both_exporters(name, exporter, mode):
     model = ("model=timm", f"model.name={name}", "model.pretrained=false", "batch_size=2")
     result = matches(*model, f"mode={mode}", f"mode.exporter={exporter}", "mode.steps=3")
@@ -44,6 +45,7 @@ def test_a_gpu_that_is_not_there_is_unavailable():
     assert "no GPU 99" in result.message
 
 
+@pytest.mark.slow
 def test_inductor_trains_and_reports_its_graph_breaks():
     inductor = ("device=inductor", "device.backend=cpu", "device.allow_fallback=false")
     assert matches("model=linear", "mode=train", *inductor).checks["no_fallback"].passed

@@ -72,6 +72,7 @@ def test_a_failed_check_exits_1_and_a_nan_stays_out_of_json_and_metrics(mlflow):
     assert ("loss" in data.metrics, data.tags["non_finite.loss"]) == (False, "nan")
 
 
+@pytest.mark.slow
 def test_an_abort_keeps_its_signal_stack_and_last_words(mlflow):
     done = command(*FAULTY, "device.fault=abort")
     result = read_result()
@@ -96,6 +97,7 @@ def test_a_crash_or_hang_before_the_first_event(mlflow, tmp_path, code, options,
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_job_is_closed_and_leaves_no_process(mlflow, interruption):
     process = start(*FAULTY, "device.fault=hang")
     pids = hanging_processes()
@@ -117,6 +119,7 @@ def test_a_hung_worker_dies_with_its_supervisor():
     assert_gone(pids)
 
 
+@pytest.mark.slow
 def test_a_timeout_takes_the_workers_children_too(mlflow):
     Path("sdk.sh").write_text("sleep 600 &\necho $$ $! > pids\ntrap '' ABRT\nwait\n")
     assert command("device.activate=sdk.sh", "timeout=2", OUT).returncode == 4
@@ -126,6 +129,7 @@ def test_a_timeout_takes_the_workers_children_too(mlflow):
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_an_sdk_comes_from_its_activation_script_and_the_environment():
     script = Path("it's a $(touch executed) script.sh")
     script.write_text(
@@ -155,6 +159,7 @@ def test_an_environment_that_does_not_work_exits_3(override, message):
     assert message in read_result()["message"]
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_written_costs_only_a_warning():
     Path("mlflow.db").write_text("no database")
     done = command("model=linear", "device=cpu", OUT)

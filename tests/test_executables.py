@@ -42,6 +42,7 @@ def no_tracing(monkeypatch):
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_the_round_trip_preset_and_a_file_without_its_models_code():
     assert command("experiment=export_reload", "hydra.run.dir=out").returncode == 0
     result = read_result()
@@ -59,6 +60,7 @@ def test_the_round_trip_preset_and_a_file_without_its_models_code():
     assert (result["provenance"]["threads"], result["config"]["optimizer"]["name"]) == (2, "adamw")
 
 
+@pytest.mark.slow
 def test_the_manifest_brings_the_preprocessing_and_the_labels(no_tracing):
     direct, executable = matches(*TINY_RESNET), compiled(*TINY_RESNET)
     no_tracing()

@@ -24,6 +24,7 @@ UNTRACKED = ("tracking=false", "hydra.run.dir=out")
 
 
 @pytest.mark.parametrize("whole_job", [False, True])
+@pytest.mark.slow
 def test_sigterm_leaves_a_checkpoint_that_resumes_exactly(whole_job):
     """A scheduler signals the command alone, or every process of the job."""
     process = start(*TRAIN, *UNTRACKED, "mode.steps=10000000")
@@ -49,6 +50,7 @@ def test_a_worker_killed_for_memory_keeps_what_it_had_found():
     assert ("lower batch_size" in result["message"], result["provenance"]["weights"]["source"]) == (True, "random")
 
 
+@pytest.mark.slow
 def test_a_file_that_does_not_fit_on_the_disk_costs_no_loss_and_no_check():
     def small_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -98,6 +100,7 @@ def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones(monkeypatc
         assert (result.exit_code, "model.checkpoint" in result.message, result.evidence) == (2, True, None)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_no_server_heard_is_recorded_later_and_keeps_no_secret(mlflow):
     """The worker prints its secrets, and raises with one."""
     Path("leaky.py").write_text(

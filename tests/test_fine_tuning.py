@@ -92,6 +92,7 @@ def test_augmentation_follows_the_seed_and_resumes_exactly():
     assert passes(*TUNING, "mode.steps=12").losses[0] != whole.losses[0]
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_kept_and_the_curve_is_in_mlflow(mlflow):
     colour_folders("colours/train")
     shutil.copytree("colours/train", "colours/val")

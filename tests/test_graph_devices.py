@@ -24,6 +24,7 @@ LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
 
 
 @pytest.mark.parametrize("device", ["openvino", "iree"])
+@pytest.mark.slow
 def test_training_with_dropout_matches_and_its_executable_loads(device):
     job = (*custom("with_dropout"), f"device={device}", "mode=train", "mode.steps=4", "mode.save_executable=true")
     result = matches(*job)
@@ -72,6 +73,7 @@ def test_each_device_gets_its_own_rewrites():
     assert (outputs_of_pooling("openvino"), outputs_of_pooling("onnxruntime")) == ([1], [2])
 
 
+@pytest.mark.slow
 def test_irees_error_is_reduced_to_one_operator(monkeypatch):
     strided = types.ModuleType("strided")
     exec(

@@ -32,6 +32,7 @@ def assert_same_updates(losses, folder, large):
 
 
 @pytest.mark.parametrize("device", ["device=cpu", "mode.exporter=fx2onnx", "mode.exporter=legacy"])
+@pytest.mark.slow
 def test_accumulation(large, device):
     result = passes(*BERT, device, "batch_size=2", "mode.global_batch_size=8")
     assert_same_updates(result.losses, result.folder, large)
@@ -51,6 +52,7 @@ def test_micro_batches_draw_masks_of_their_own(device):
     assert one != pytest.approx(two)
 
 
+@pytest.mark.slow
 def test_two_replicas_with_accumulation(large, mlflow):
     job = (*BERT, "device=cpu", "batch_size=2", "mode.global_batch_size=8", "mode.replicas=2")
     done = command(*job, "device.options.api_key=hunter22", "hydra.run.dir=out")
@@ -68,6 +70,7 @@ def test_replicas_wait_for_a_slow_reference(monkeypatch, tmp_path):
     assert limits[0] > timedelta(days=7)  # torch's own limit is 10 minutes with NCCL
 
 
+@pytest.mark.slow
 def test_two_nodes_with_batch_norm_and_dropout_and_the_first_records(mlflow):
     job = (*custom("with_dropout"), "mode=train", "device=cpu", "optimizer.max_grad_norm=1", "mode.replicas=2")
     meeting = ("mode.nodes=2", f"mode.rendezvous=127.0.0.1:{free_port()}", "device.env.GLOO_SOCKET_IFNAME=lo")
@@ -78,6 +81,7 @@ def test_two_nodes_with_batch_norm_and_dropout_and_the_first_records(mlflow):
     assert len(mlflow.get_metric_history(first["mlflow_run_id"], "gradient_norm")) == 12
 
 
+@pytest.mark.slow
 def test_recomputing_keeps_less_and_changes_nothing(large):
     result = passes(*BERT, "device=cpu", "batch_size=8", "model.recompute=true")
     assert_same_updates(result.losses, result.folder, large)

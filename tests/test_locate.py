@@ -43,6 +43,7 @@ def reproduce(folder, *arguments):
         (BERT, "bert.encoder.layer.0.attention.self.key", "update"),
     ],
 )
+@pytest.mark.slow
 def test_it_names_the_module_and_the_phase(model, module, fault):
     result = run_job(*model, *TRAIN, *planted(module, fault))
     located = result.located
@@ -95,6 +96,7 @@ def test_a_race_fails_repeatable_even_within_a_wide_tolerance(mode):
     assert (checks["parity"].passed, checks["repeatable"].passed) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_command_hints_locates_records_and_leaves_a_reproducer_without_secrets(mlflow, tmp_path):
     private = (
         "device.env.HF_TOKEN=hunter2",
@@ -131,6 +133,7 @@ def test_the_command_hints_locates_records_and_leaves_a_reproducer_without_secre
 
 
 @pytest.mark.parametrize("member", ["Odd()", "Apply(lambda x: (x + 9).lgamma())"])
+@pytest.mark.slow
 def test_a_reproducer_brings_the_users_code_for_what_cannot_be_exported(monkeypatch, member):
     name = f"mine{len(member)}"
     Path(f"{name}_helper.py").write_text("def odd(x): return (x + 9).lgamma()")

@@ -66,6 +66,7 @@ def test_what_does_not_fit_on_the_disk_stays_in_memory(make_everything_large):
 
 
 @pytest.mark.parametrize("keys", [(), ("mode.global_batch_size=8",), ("device=cpu", "device.precision=bf16")])
+@pytest.mark.slow
 def test_a_job_gives_the_same_result_from_files(keys, make_everything_large):
     in_memory = matches(*TRAIN, *keys)
     make_everything_large()
@@ -73,6 +74,7 @@ def test_a_job_gives_the_same_result_from_files(keys, make_everything_large):
     assert (from_files.losses, from_files.checks) == (in_memory.losses, in_memory.checks)
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_from_files(make_everything_large):
     make_everything_large()
     result = run_job(*TRAIN, *planted("optimizer: epsilon", "fc", "add_", "fp32"))

@@ -141,6 +141,7 @@ def test_further_keywords_reach_compile(install):
     assert compiled_with(result)["export_kwargs"] == {"use_fx2onnx": True}
 
 
+@pytest.mark.slow
 def test_the_cache_is_keyed_on_the_weights_and_a_file_goes_on_with_adamw_and_a_trace(install):
     install()
     job = (*CONVNET, "device=pfvm", "mode=train", "optimizer=adamw")
@@ -160,6 +161,7 @@ def test_the_sdk_gets_a_file_of_options_as_plain_utf8(install, encoding):
     assert json.loads(Path(given["option_json"]).read_text("utf-8")) == {"level": 2}
 
 
+@pytest.mark.slow
 def test_bert_trains_with_its_explicit_ids(install):
     install()
     matches("experiment=bert_pretrain", "model.sequence_length=24", "batch_size=2", "mode.steps=3", "device=pfvm")
@@ -173,6 +175,7 @@ def test_the_install_check_never_takes_the_stand_in(install):
 
 
 @pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.slow
 def test_mixed_half_is_judged_by_measured_noise(install, mode):
     install()
     result = matches(*TINY_RESNET, "device=mncore2_emu", f"mode={mode}", "mode.steps=2")

@@ -52,11 +52,13 @@ def test_an_executable_goes_on_as_it_did():
     assert result.losses == pytest.approx(json.loads((STORED / "format1.losses.json").read_text()), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_reproducer_fails_with_its_fault_and_passes_without():
     shutil.copytree(STORED / "repro", "out/repro")
     assert [reproduce("out", *mended).returncode for mended in ([], ["device.fault=null"])] == [1, 0]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_reported_and_resumes_into_the_same_folders(mlflow):
     shutil.copytree(STORED / "sweep", "out")
     before = results("seed")

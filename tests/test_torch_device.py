@@ -82,6 +82,7 @@ def test_imports_register_a_compiler():
 @pytest.mark.parametrize(
     ("fault", "mode", "operator"), [("wrong_tanh", "train", "tanh"), ("wrong_fusion", "infer", "sin + tanh")]
 )
+@pytest.mark.slow
 def test_a_miscompiling_backend_is_located_and_reproduced_with_torch_alone(fault, mode, operator):
     result = run_job(*backend(fault), *WAVES, f"mode={mode}", "locate=true")
     located = result.located
@@ -92,6 +93,7 @@ def test_a_miscompiling_backend_is_located_and_reproduced_with_torch_alone(fault
     assert standalone(result.folder, lambda text: text.replace(f"{BACKENDS}.{fault}", "'eager'")).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_compilers_error_names_the_cause_the_operator_and_the_module():
     result = run_job(*backend("lacks_tanh"), *WAVES, "locate=true")
     place = r"tanh in module '1' \(forward, .*backends.py:\d+\)"
@@ -99,6 +101,7 @@ def test_a_compilers_error_names_the_cause_the_operator_and_the_module():
     assert (result.stage, result.located.operator, result.located.others) == ("compile", "tanh", ["3"])
 
 
+@pytest.mark.slow
 def test_a_compiler_that_aborts_is_located():
     job = (*backend("aborts"), *WAVES, "tracking=false", "hydra.run.dir=out")
     done = command(*job, "locate=true")
@@ -109,6 +112,7 @@ def test_a_compiler_that_aborts_is_located():
     assert standalone("out").returncode == -6
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_it_locates_keeps_its_verdict():
     command(*backend("fails_and_then_aborts"), *WAVES, "tracking=false", "hydra.run.dir=out", "locate=true")
     result = read_result()

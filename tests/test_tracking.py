@@ -53,6 +53,7 @@ def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
     assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")
 
 
+@pytest.mark.slow
 def test_a_file_name_that_is_no_utf8_is_recorded(mlflow):
     colours = Path(colour_folders("colours"))
     Path(colours, "blue/0.png").rename(os.fsdecode(b"colours/blue/0 caf\xe9.png"))

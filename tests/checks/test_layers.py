@@ -128,6 +128,7 @@ def test_near_ties_in_a_maximum_do_not_widen_a_float32_limit():
     assert blamed(wrong) == {("pool", "backward")}
 
 
+@pytest.mark.slow
 def test_a_running_sum_in_half_precision_is_no_fault():
     """Where the CPU lacks float16, torch adds each sample's gradient to a half-precision sum."""
     job = (*TINY_RESNET, "data=synthetic", "device=cpu", "device.precision=fp16", "mode=train", "mode.steps=2")

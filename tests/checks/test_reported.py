@@ -11,16 +11,19 @@ def reported(name):
     return "model=custom", f"model.factory=tests.plugins.reported.{name}"
 
 
+@pytest.mark.slow
 def test_inductors_dropout_passes():
     assert matches(*reported("dropout_mlp"), "device=inductor", *TRAIN).checks["randomness"].passed
 
 
+@pytest.mark.slow
 def test_a_mask_that_inductor_draws_again_fails():
     with torch._functorch.config.patch(activation_memory_budget=1.0):  # which undoes the model's own setting
         failure("randomness", *reported("dropout_redrawn"), "device=inductor", *TRAIN)
 
 
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+@pytest.mark.slow
 def test_a_buffer_that_inductor_copies_too_late_fails(mode):
     assert "body.suspect.before" in failure("parity", *reported("copy_then_update"), "device=inductor", *mode).reason
 
@@ -46,6 +49,7 @@ def test_a_padded_encoder_matches(cache):
 
 
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+@pytest.mark.slow
 def test_limits_follow_the_models_own_type(mode):
     assert matches(*reported("bfloat16_weights"), "device=inductor", *mode).checks["layers"].passed
 

@@ -35,11 +35,13 @@ def test_training_parity_catches(optimizer, fault, tensor, blamed):
 
 
 @pytest.mark.parametrize("readable", ["all", "weights"])
+@pytest.mark.slow
 def test_dropped_momentum_shows_in_the_second_step(readable):
     faulty = ("device=faulty", "device.fault=momentum_dropped", f"device.readable={readable}")
     assert "in step 2" in failure("parity", *TRAIN, *faulty).reason
 
 
+@pytest.mark.slow
 def test_parity_has_a_learning_rate_of_its_own():
     faulty = ("device=faulty", "device.fault=held", "device.tensor=fc.weight")
     assert "fc.weight" in failure("parity", *TRAIN, *faulty, "optimizer.lr=1e-12").reason
@@ -53,10 +55,12 @@ def test_what_a_device_cannot_read_back_is_listed():
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_training_parity_raises_no_false_alarm(optimizer, seed):
     matches(*TRAIN, f"optimizer={optimizer}", f"seed={seed}")
 
 
+@pytest.mark.slow
 def test_the_probe_leaves_no_trace_in_the_run():
     probed, unprobed = (passes(*TRAIN, f"device={device}").losses for device in ("faulty", "cpu"))
     assert len(probed) == 3
@@ -182,10 +186,19 @@ def test_rounding_imitates_the_format(arithmetic, dtype):
 
 
 @pytest.mark.parametrize("keys", [(), ("optimizer.max_grad_norm=0.1",), ("optimizer=adamw",)])
+@pytest.mark.slow
 def test_reruns_for_only_some_parameters_give_the_limits_of_whole_ones(keys, monkeypatch):
     job = (*TRAIN, *keys, *planted("scale of a gradient", "fc", "mm"), "mode.layers=false")
-    monkeypatch.setitem(judging.FLOORS, "change", judging.Errors(1e-5, 1e-5, 1e-4))  # so that the fault draws reruns
+    for kind in judging.FLOORS:  # so that the fault draws reruns
+        monkeypatch.setitem(judging.FLOORS, kind, judging.Errors(1e-5, 1e-5, 1e-4))
+    backward, counts = _Rounded._backward, set()
+
+    def counting(self, loss, gradient):
+        counts.add(len(self.wanted or ()))
+        backward(self, loss, gradient)
+
+    monkeypatch.setattr(_Rounded, "_backward", counting)
     narrowed = (run_job(*job).folder / "tensors.csv").read_text()
+    assert len(counts - {0}) > 1  # some reruns wanted fewer parameters than others
     monkeypatch.setattr(_Rounded, "_backward", EagerExecutable._backward)
-    assert "failed" in narrowed
     assert (run_job(*job).folder / "tensors.csv").read_text() == narrowed

@@ -40,7 +40,7 @@ def step_of(module, sample, optimizer=SGD, **options):
 
 
 def compiled(step, exporter, folder=None):
-    """The exporter `plain` is `fx2onnx` without ONNX Runtime's rewrites, as other graph devices get it."""
+    """The exporter `plain` is `fx2onnx` without any device's rewrites."""
     device = OnnxRuntime(DeviceSettings(exporter=exporter.replace("plain", "fx2onnx")))
     device.rewrites = () if exporter == "plain" else device.rewrites
     return device.compile(step.copy(), Path(folder or tempfile.mkdtemp(dir=".")))

@@ -41,6 +41,7 @@ class Logits(torch.nn.Module):
         return self.network(input_ids).logits
 
 
+@pytest.mark.slow
 def test_the_command_shows_both_texts_and_the_speed():
     keys = (*saved("AutoModelForCausalLM", "llama"), "data=text", "data.text=the cat sat")
     done = command(*keys, *GENERATE, "tracking=false", "hydra.run.dir=out")

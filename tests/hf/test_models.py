@@ -30,11 +30,13 @@ CORPUS = "the cat sat on the mat\n\na naïve dog ran under a tree\nthe 猫 sat\n
         *((name, ()) for name in ("mixtral", "bert", "t5", "vit")),
     ],
 )
+@pytest.mark.slow
 def test_shrunken_types_match(name, mode):
     assert matches(*tiny(name), *mode).checks["layers"].passed
 
 
 @pytest.mark.parametrize("arithmetic", ["bf16", "mncore_half"])
+@pytest.mark.slow
 def test_a_correct_16_bit_device_trains_a_mixture_of_experts(arithmetic):
     assert matches(*tiny("mixtral"), *TRAIN, *simulated(arithmetic)).checks["layers"].passed
 
@@ -118,6 +120,7 @@ def test_weights_in_bfloat16_are_cast_with_a_note():
     assert matches(*keys, "model.args.dtype=bfloat16", *simulated("fp32")).checks["layers"].widest_limit >= 0.01
 
 
+@pytest.mark.slow
 def test_code_from_a_repository_runs_only_on_request():
     keys = saved("AutoModelForCausalLM", "llama")
     Path("saved/own.py").write_text(
@@ -145,6 +148,7 @@ def test_an_executable_runs_without_the_models_code():
     assert [each["top5"] for each in loaded.predictions] == [each["top5"] for each in compiled.predictions]
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_wildcards_and_arguments():
     keys = ("model=hf", "model.name=qwen[23]", "model.shrink=true", "model.args.num_hidden_layers=1,3", *ON_CPU)
     assert command("-m", *keys, "tracking=false", "hydra.sweep.dir=out").returncode == 0

@@ -82,6 +82,7 @@ def test_diff_writes_markdown_and_json(capsys):
     assert ("## Newly failing (1)\n\n- net train on board" in text, "*b*" in text) == (True, False)
 
 
+@pytest.mark.slow
 def test_tags_are_text_and_no_part_of_a_jobs_identity(mlflow):
     sweep = ("-m", "device=cpu", "model=linear", "mode=train", "optimizer.lr=0.01,0.1", "hydra.sweep.dir=out")
     assert command(*sweep, "tags.commit=0123e45", "tags.note=a, [b]").returncode == 0
@@ -99,6 +100,7 @@ def test_tags_are_text_and_no_part_of_a_jobs_identity(mlflow):
     )
 
 
+@pytest.mark.slow
 def test_the_manuals_ci_recipe_leads_to_the_wrong_layer(visit, monkeypatch):
     recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
     jobs = ["--config-dir", str(PLUGINS), "device=faulty", *custom("convnet"), "mode=train", "tracking=false"]

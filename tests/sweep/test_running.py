@@ -59,6 +59,7 @@ def test_a_pass_a_failure_an_abort_and_a_hang(mlflow):
 
 
 @needs_linux
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_process_and_resumes(mlflow):
     job = (*FAULTY, "device.fault=null,swapped,hang_while_told,rate")
     Path("hang").touch()
@@ -87,6 +88,7 @@ def test_a_killed_sweep_leaves_no_process_and_resumes(mlflow):
     }
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_sweep_and_the_interrupted_job_runs_again(mlflow):
     job = (*FAULTY, "device.fault=hang_while_told,null")
     Path("hang").touch()
@@ -104,6 +106,7 @@ def test_ctrl_c_stops_the_sweep_and_the_interrupted_job_runs_again(mlflow):
     assert command(*job).returncode == 0
 
 
+@pytest.mark.slow
 def test_fail_fast_stops_at_the_first_failure_and_an_invalid_job_has_a_run_too(mlflow):
     done = command(*FAULTY, "batch_size=0,1", "fail_fast=1")
     assert (done.returncode, each("verdict", results("batch_size"))) == (2, {0: "invalid"})
@@ -112,6 +115,7 @@ def test_fail_fast_stops_at_the_first_failure_and_an_invalid_job_has_a_run_too(m
 
 @needs_linux
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_workers_are_fresh_forks_of_one_parent_which_is_replaced_if_it_dies():
     done = command(*FAULTY, "device.fault=null,rate,kill_parent,held", "device.tensor=none", RUNNER_TEST_LEAK="1")
     assert done.returncode == 0, done.stderr
@@ -125,6 +129,7 @@ def test_workers_are_fresh_forks_of_one_parent_which_is_replaced_if_it_dies():
     assert_gone(each("parent", seen).values())
 
 
+@pytest.mark.slow
 def test_each_job_has_its_own_env_set_and_a_rerun_removes_what_kills_left():
     job = (*FAULTY, "seed=0,1", "+hydra.job.env_set.CUDA_VISIBLE_DEVICES=${hydra:job.num}", "tracking=false")
     assert command(*job).returncode == 0
@@ -139,6 +144,7 @@ def test_each_job_has_its_own_env_set_and_a_rerun_removes_what_kills_left():
     assert [file for file in left if file.exists()] == []
 
 
+@pytest.mark.slow
 def test_a_job_that_reaches_a_schedulers_time_limit_goes_on_from_its_checkpoint():
     Path("slow").touch()
     keys = ("device.fault=slow_while_told", "mode=train", "mode.steps=2000", "optimizer.lr=1e-4")
@@ -157,6 +163,7 @@ def test_a_job_that_reaches_a_schedulers_time_limit_goes_on_from_its_checkpoint(
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_a_job_runs_again_if_its_code_or_its_libraries_change():
     for name in ("edited", "kept", "aged"):
         Path(f"{name}.py").write_text(f"from {name}_layers import make\n")
@@ -174,6 +181,7 @@ def test_a_job_runs_again_if_its_code_or_its_libraries_change():
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_a_stand_in_and_an_unavailable_job_run_again_once_the_device_is_there_and_are_never_put_back():
     job = ("-m", "device=mncore2,pfvm", "device.warm=true", "model=linear", "hydra.sweep.dir=out")
     assert command(*job).returncode == 3
@@ -190,6 +198,7 @@ def test_a_stand_in_and_an_unavailable_job_run_again_once_the_device_is_there_an
 
 
 @pytest.mark.usefixtures("mlflow")
+@pytest.mark.slow
 def test_models_come_from_wildcards_and_list_files():
     Path("my models.txt").write_text("# tiny ones\ntest_vi?  # not test_vit2\n")
     models = ("model=timm", "model.name=test_resn*,@my models.txt", "model.pretrained=false")
