@@ -119,6 +119,11 @@ def test_the_best_weights_are_kept_and_the_curve_is_in_mlflow(mlflow):
     [
         (("optimizer.lr=0",), "does not learn with these settings either (the loss went from"),
         (("device=faulty", "device.fault=rate", "device.factor=0"), "does learn with these settings (the loss fell"),
+        (
+            ("device=simulated", "device.arithmetic=bf16", "mode.steps=1", "optimizer.lr=3e-5"),
+            "but rounding to bf16 can hide that fall",
+        ),
+        (("device=faulty", "device.fault=rate", "device.factor=0"), "so suspect the device"),
         (("device=cpu", "optimizer.lr=0"), "This device is eager PyTorch"),
     ],
 )

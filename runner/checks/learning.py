@@ -11,13 +11,12 @@ from typing import Callable, Iterable, Sequence
 
 import torch
 
-from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
-from runner.checks.reference import Reference
-from runner.checks.rounding import Rounding, roundings
+from runner.checks.judging import NOISE_MULTIPLES, Finding, Observed, Rules, Subject, compare, conclude
+from runner.checks.reference import Reference, RoundedExecutable
+from runner.checks.rounding import Format, Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
-from runner.devices.pytorch.executable import EagerExecutable
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import State, Step, Tensors
@@ -99,22 +98,45 @@ IS_EAGER = "This device is eager PyTorch, so no compiler is at fault: change the
 LONGEST_EAGER_RUN_S = 300
 
 
-def in_eager_pytorch(step: Step, start: State, source: BatchSource, steps: int, batches: int) -> str:
-    """Whether the same training works without a compiler, as a sentence."""
-    trained, losses, deadline = EagerExecutable(step.copy()), [], time.monotonic() + LONGEST_EAGER_RUN_S
-    trained.write_state(start)
-    for outcome in trained.run(dataclasses.replace(source, start=start.step), steps):
-        losses.append(float(outcome.outputs["loss"]))
-        if not math.isfinite(losses[-1]):
+def in_eager_pytorch(
+    step: Step, start: State, source: BatchSource, steps: int, batches: int, number_format: Format
+) -> str:
+    """Whether the same training works without a compiler, exactly and with the device's rounding, as a sentence."""
+    deadline = time.monotonic() + LONGEST_EAGER_RUN_S
+
+    def train(rounding: Rounding | None = None) -> Check:
+        trained, losses = RoundedExecutable(step.copy(), rounding), []
+        trained.write_state(start)
+        for outcome in trained.run(dataclasses.replace(source, start=start.step), steps):
+            losses.append(float(outcome.outputs["loss"]))
+            if not math.isfinite(losses[-1]):
+                break
+            if time.monotonic() > deadline and len(losses) < steps:
+                return Check(None, reason=f"it took {len(losses)} of the {steps} steps")
+        measured = RoundedExecutable(without_randomness(step), rounding)
+        sides = step.initial_state(), trained.live_state()
+        before, after = (measure_loss(measured, source, batches, side.weights, stays_random=False) for side in sides)
+        return loss_decreased(before, after, losses)
+
+    exact = train()
+    if exact.passed is None:
+        return f"Eager PyTorch is too slow here to try these settings: {exact.reason}"
+    if not exact.passed:
+        return f"Eager PyTorch does not learn with these settings either ({exact.reason}), so change them first"
+    learns = f"Eager PyTorch does learn with these settings ({exact.reason})"
+    for rounded in map(train, roundings(number_format)):
+        if rounded.passed is False or _could_hide_the_fall(exact, rounded):
+            return f"{learns}, but rounding to {number_format.name} can hide that fall, so change them first"
+        if time.monotonic() > deadline:
             break
-        if time.monotonic() > deadline and len(losses) < steps:
-            return f"Eager PyTorch is too slow here to try these settings: it took {len(losses)} of the {steps} steps"
-    measured, sides = EagerExecutable(without_randomness(step)), (step.initial_state(), trained.live_state())
-    before, after = (measure_loss(measured, source, batches, side.weights, stays_random=False) for side in sides)
-    check = loss_decreased(before, after, losses)
-    if check.passed:
-        return f"Eager PyTorch does learn with these settings ({check.reason}), so suspect the device"
-    return f"Eager PyTorch does not learn with these settings either ({check.reason}), so change them first"
+    return f"{learns}, so suspect the device"
+
+
+def _could_hide_the_fall(exact: Check, rounded: Check) -> bool:
+    """A correct device may stray further than a rerun does, by the same multiple as in the other checks."""
+    if exact.value is None or rounded.value is None:
+        return False
+    return NOISE_MULTIPLES.l2 * abs(rounded.value - exact.value) >= exact.value
 
 
 def accuracy(top1: float, minimum: float) -> Check:

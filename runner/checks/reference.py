@@ -32,8 +32,8 @@ class Reference:
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
 
     @functools.cached_property
-    def _executable(self) -> _Rounded:
-        return _Rounded(without_randomness(self.step) if self.is_random else self.step.copy())
+    def _executable(self) -> RoundedExecutable:
+        return RoundedExecutable(without_randomness(self.step) if self.is_random else self.step.copy())
 
     def reset(self) -> None:
         """Back to the step's initial state, which frees its memory until the next use."""
@@ -53,7 +53,7 @@ class Reference:
             self._attributes = [(module, _numbers_in(module)) for module in executable.step.module.modules()]
         for module, numbers in self._attributes:
             vars(module).update(numbers)
-        executable.rounding = _decomposed(executable.step.module, rounding) if rounding else nullcontext()
+        executable.rounding = rounding
         with _own_threads():
             return executable.call(batch, rate, randomness=False)
 
@@ -72,18 +72,23 @@ class Reference:
         self._executable.write_state(state)
 
 
-class _Rounded(EagerExecutable):
+class RoundedExecutable(EagerExecutable):
     """Rounds in the forward and backward passes. The update stays exact, as devices keep weights in full precision."""
 
-    rounding: ContextManager[Any]
-    wanted: Collection[str] | None
+    def __init__(self, step: Step, rounding: Rounding | None = None) -> None:
+        super().__init__(step)
+        self.rounding = rounding
+        self.wanted: Collection[str] | None = None
+
+    def _arithmetic(self) -> ContextManager[Any]:
+        return _decomposed(self.step.module, self.rounding) if self.rounding else nullcontext()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        with nullcontext() if self.step.training else self.rounding:
+        with nullcontext() if self.step.training else self._arithmetic():
             return super().call(batch, rate, randomness)
 
     def _gradients(self, batch: Tensors) -> Tensors:
-        with self.rounding:
+        with self._arithmetic():
             return super()._gradients(batch)
 
     def _backward(self, loss: Tensor, gradient: Tensor) -> None:

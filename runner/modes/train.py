@@ -109,7 +109,7 @@ def _check_loss(
         finding = (
             IS_EAGER
             if trial.device.is_reference
-            else in_eager_pytorch(work.step, work.start, source, work.steps, batches)
+            else in_eager_pytorch(work.step, work.start, source, work.steps, batches, checker.rules.format)
         )
         trial.report.check("loss_decreased", dataclasses.replace(check, reason=f"{check.reason}. {finding}"))
 

@@ -7,8 +7,8 @@ import torch
 
 from runner.checks import judging
 from runner.checks.inference_parity import _ranked_alike
-from runner.checks.learning import loss_decreased
-from runner.checks.reference import _Rounded
+from runner.checks.learning import _could_hide_the_fall, loss_decreased
+from runner.checks.reference import RoundedExecutable
 from runner.checks.rounding import FORMATS, Rounding
 from runner.devices.pytorch.executable import EagerExecutable
 from tests.checks.support import awkward, planted, simulated
@@ -191,14 +191,21 @@ def test_reruns_for_only_some_parameters_give_the_limits_of_whole_ones(keys, mon
     job = (*TRAIN, *keys, *planted("scale of a gradient", "fc", "mm"), "mode.layers=false")
     for kind in judging.FLOORS:  # so that the fault draws reruns
         monkeypatch.setitem(judging.FLOORS, kind, judging.Errors(1e-5, 1e-5, 1e-4))
-    backward, counts = _Rounded._backward, set()
+    backward, counts = RoundedExecutable._backward, set()
 
     def counting(self, loss, gradient):
         counts.add(len(self.wanted or ()))
         backward(self, loss, gradient)
 
-    monkeypatch.setattr(_Rounded, "_backward", counting)
+    monkeypatch.setattr(RoundedExecutable, "_backward", counting)
     narrowed = (run_job(*job).folder / "tensors.csv").read_text()
     assert len(counts - {0}) > 1  # some reruns wanted fewer parameters than others
-    monkeypatch.setattr(_Rounded, "_backward", EagerExecutable._backward)
+    monkeypatch.setattr(RoundedExecutable, "_backward", EagerExecutable._backward)
     assert (run_job(*job).folder / "tensors.csv").read_text() == narrowed
+
+
+@pytest.mark.parametrize(("rounded", "hides"), [(6.45, True), (6.94, True), (6.85, False), (6.8, False)])
+def test_rounding_that_moves_a_fall_by_a_quarter_could_hide_it(rounded, hides):
+    exact, rerun = (loss_decreased([7.13], [after], []) for after in (6.85, rounded))
+    assert rerun.passed
+    assert _could_hide_the_fall(exact, rerun) is hides
