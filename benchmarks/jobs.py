@@ -28,7 +28,7 @@ LARGE = {
     "distilgpt2": ("model=hf", "model.name=distilbert/distilgpt2", "batch_size=2", "model.sequence_length=16"),
     "bert_large": ("model=bert_large", "batch_size=1", "mode.steps=1"),
 }
-LIKE_SWEEPS, JOBS_IN_EACH, SLOWDOWN = 10, 2, 1.25
+PAIRS, JOBS_IN_EACH = 5, 2
 
 
 def verdict() -> None:
@@ -65,23 +65,23 @@ def sweeps() -> None:
 
 
 def steadiness() -> None:
-    """Like sweeps of one program. The slowdown is put into a sweep's results, not into a program."""
-    folders = [f"like{number}" for number in range(LIKE_SWEEPS)]
-    for folder in folders:
-        python("-m", "runner", "-m", *SMALL, f"seed=range({JOBS_IN_EACH})", f"hydra.sweep.dir={folder}")
+    """Like sweeps of one program, and sweeps on a device whose every step takes 25% longer."""
+
+    def swept(folder: str, *keys: str) -> str:
+        python("-m", "runner", "-m", *SMALL, *keys, f"seed=range({JOBS_IN_EACH})", f"hydra.sweep.dir={folder}")
+        return folder
+
+    like, slower = [], []
+    for number in range(PAIRS):
+        old = swept(f"like{number}a")
+        like.append((old, swept(f"like{number}b")))
+        slower.append((old, swept(f"slower{number}", "device._target_=benchmarks.slower.Slower")))
     metrics = [json.loads(path.read_text())["metrics"] for path in Path().glob("like*/*/result.json")]
     for name in ("step_ms_p50", "speed_up"):
         median = statistics.median(each[name] for each in metrics)
         show(f"`{name}` of {len(metrics)} like jobs", "", {"over its median": [x[name] / median for x in metrics]})
-    pairs = list(zip(folders[::2], folders[1::2], strict=True))
-    print(f"| `diff` of {len(pairs)} pairs of like sweeps | regressions | {_regressions(pairs)} | |")
-    for path in (path for _, folder in pairs for path in Path(folder).glob("*/result.json")):
-        result = json.loads(path.read_text())
-        for name in result["metrics"]:
-            factor = SLOWDOWN if name.startswith("step_ms") else 1 / SLOWDOWN if name.startswith("speed_up") else 1
-            result["metrics"][name] *= factor
-        path.write_text(json.dumps(result))
-    print(f"| the same, with one side 25% slower | regressions | {_regressions(pairs)} | |", flush=True)
+    print(f"| `diff` of {PAIRS} pairs of like sweeps | regressions | {_regressions(like)} | |")
+    print(f"| the same, with one side 25% slower | regressions | {_regressions(slower)} | |", flush=True)
 
 
 def _regressions(pairs: list[tuple[str, str]]) -> str:

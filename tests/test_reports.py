@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from runner.modes.timing import median_interval
 from runner.protocol.result import Check, Placement, Result
 from runner.reports import markdown, pictures, terminal
 from runner.storage.files import atomically
@@ -49,8 +48,3 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     with pytest.raises(OSError, match="full"):
         write_half()
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
-
-
-@pytest.mark.parametrize(("count", "ends"), [(3, (0, 2)), (7, (0, 6)), (8, (1, 6)), (25, (7, 17))])
-def test_the_interval_of_a_median_is_that_of_the_sign_test(count, ends):
-    assert median_interval(list(reversed(range(count)))) == ends

@@ -22,6 +22,7 @@ FEWEST_ROUNDS = 3  # few, because a model that needs an accelerator is slow on t
 ENOUGH_ROUNDS, ENOUGH_PRECISION = 7, 1.05  # it stops after these, if the interval's ends are within this factor
 MOST_ROUNDS, BUDGET_S = 25, 1.5
 SHORTEST_TURN_S = 0.01  # a side's first step after the other's turn finds cold caches
+PAUSE_S = 0.02  # before each turn: OpenMP's threads spin on for several milliseconds after torch's last operator
 
 
 def record_step_times(
@@ -56,7 +57,16 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
         time_reference(trial)
         return seconds
     device = (outcome.seconds for _ in itertools.count() for outcome in executable.run(source, 1))
-    eager, seconds = reference.step_times(), list(itertools.islice(device, warmup))
+    seconds, metrics = take_turns(device, reference.step_times(), steps, warmup)
+    trial.report.send(Update(metrics=metrics))
+    return seconds
+
+
+def take_turns(
+    device: Iterator[float], eager: Iterator[float], steps: int, warmup: int
+) -> tuple[list[float], dict[str, float]]:
+    """Each side takes a step when it is asked for its time. Returns the device's first times, and the speed-up."""
+    seconds = list(itertools.islice(device, warmup))
     next(eager)
     ratios: list[float] = []
     of_eager, started = [], time.perf_counter()
@@ -67,8 +77,7 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
         ratios.append(of_eager[-1] / min(own))
     low, high = median_interval(ratios)
     speed_up = {"speed_up": statistics.median(ratios), "speed_up_low": low, "speed_up_high": high}
-    trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(of_eager), **speed_up}))
-    return seconds[: warmup + steps]
+    return seconds[: warmup + steps], {"reference_step_ms": 1000 * statistics.median(of_eager), **speed_up}
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
@@ -80,6 +89,7 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def _turn(side: Iterator[float], fewest: int) -> list[float]:
+    time.sleep(PAUSE_S)
     seconds, ends = [next(side)], time.perf_counter() + SHORTEST_TURN_S
     while len(seconds) < fewest or (seconds[0] < SHORTEST_TURN_S and time.perf_counter() < ends):
         seconds.append(next(side))
