@@ -132,7 +132,8 @@ def test_a_result_with_malformed_rows_is_named(diff, fields):
 
 def paired(speed_up, spread=1.02, step_ms=100.0, **fields):
     interval = {"speed_up": speed_up, "speed_up_low": speed_up / spread, "speed_up_high": speed_up * spread}
-    return made_up(metrics={**interval, "step_ms_p50": step_ms, "step_ms_p90": step_ms}, **fields)
+    times = {"step_ms_p50": step_ms, "step_ms_p90": step_ms, "reference_step_ms": speed_up * step_ms}
+    return made_up(metrics=interval | times, **fields)
 
 
 @pytest.mark.parametrize(
@@ -147,3 +148,8 @@ def paired(speed_up, spread=1.02, step_ms=100.0, **fields):
 )
 def test_speed_is_judged_by_the_ratio_to_eager_pytorch(diff, new, exit_code):
     assert diff([paired(2)], [new])[0] == exit_code
+
+
+@pytest.mark.parametrize(("step_ms", "exit_code"), [(9.0, 0), (90.0, 1)])
+def test_after_a_run_on_a_busy_machine_speed_is_judged_by_the_step_time(diff, step_ms, exit_code):
+    assert diff([paired(24, step_ms=30.0)], [paired(2.9, step_ms=step_ms)])[0] == exit_code

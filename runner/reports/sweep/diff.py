@@ -218,17 +218,24 @@ class _Slowdown(NamedTuple):
     detail: str
 
 
+def _speed_ups_compare(old: Result, new: Result) -> bool:
+    """The ratio cancels the machine's drift, unless eager PyTorch itself has changed.
+
+    A busy machine slows eager PyTorch far more than a device, so a later, quiet run would seem to have lost speed.
+    """
+    return (
+        all("speed_up" in result.metrics for result in (old, new))
+        and old.versions.get("torch") == new.versions.get("torch")
+        and old.metrics["reference_step_ms"] <= (1 + MACHINE_NOISE) * new.metrics["reference_step_ms"]
+    )
+
+
 def _slowdown(old: Result, new: Result, noise: float | None) -> _Slowdown | None:
     was, now = (result.metrics.get("step_ms_p50") for result in (old, new))
     if not (was and now):
         return None
     steps = f"a step went from {wording.number(was)} to {wording.number(now)} ms"
-    # The ratio to eager PyTorch cancels the machine's drift, unless eager PyTorch itself has changed.
-    if (
-        "speed_up" in old.metrics
-        and "speed_up" in new.metrics
-        and old.versions.get("torch") == new.versions.get("torch")
-    ):
+    if _speed_ups_compare(old, new):
         noise, before, after = RATIO_NOISE if noise is None else noise, old.metrics["speed_up"], new.metrics["speed_up"]
         share, is_clear = before / after - 1, new.metrics["speed_up_high"] < old.metrics["speed_up_low"]
         if not (is_clear and share > min(RATIO_NOISE, noise) and share * was > SLOWER_MS):
