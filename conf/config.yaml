@@ -24,6 +24,7 @@ fail_fast: false
 retry_failed: false
 rerun: null
 known_failures: null
+objective: null
 tags: {}
 
 device:

@@ -97,6 +97,7 @@ class RunPolicy(BaseModel):
     retry_failed: bool = False
     rerun: bool | None = None
     known_failures: str | None = None
+    objective: str | None = None
     tags: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentValue | None] = {}
 
 

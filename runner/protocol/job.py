@@ -20,7 +20,7 @@ DEFAULT_BATCH_SIZE = 8
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast", "retry_failed", "known_failures"}
-INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun"}
+INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun", "objective"}
 
 
 @dataclass(frozen=True)
