@@ -2,17 +2,21 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
+from runner.protocol.events import Reporter
 from runner.reports.sweep.overview import cause
 from runner.storage.results import read_result as read_stored
+from runner.workload import prepare
 from tests.plugins.planted import PHASES
-from tests.support import PLUGINS, ROOT, command, custom, matches, read_result, run_job
+from tests.support import PLUGINS, ROOT, command, custom, matches, plan, read_result, run_job
 
 VIT = ("model=timm", "model.name=test_vit", "model.pretrained=false", "batch_size=2")
 BERT = ("model=bert_tiny", "model.sequence_length=24", "batch_size=2")
@@ -30,6 +34,34 @@ def reproduce(folder, *arguments):
     Path("elsewhere").mkdir(exist_ok=True)
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.run(script, capture_output=True, text=True, cwd="elsewhere", env=env)
+
+
+def leaves(job, *, with_parameters):
+    """Those that the model calls, and that a gradient reaches."""
+    step = prepare(plan(*job).job, Reporter(lambda event: None), lacks_dtypes=()).step.copy()
+    called = []
+    for name, module in step.model.named_modules():
+        if not list(module.children()) and (list(module.parameters()) or not with_parameters):
+            module.register_forward_hook(lambda module, inputs, y, name=name: called.append((name, y.requires_grad)))
+    with torch.enable_grad():
+        step.module(**step.sample)
+    return sorted({name for name, differentiated in called if differentiated})
+
+
+def locate_a_random_fault(model, trial):
+    """One trial of `make test-locate`. Returns the job's folder."""
+    fault = list(PHASES)[trial % len(PHASES)]
+    job = (*model, "batch_size=2", "mode=train", "mode.steps=1", "mode.checkpoint_every=0")
+    module = random.Random(trial).choice(leaves(job, with_parameters=fault == "update"))
+    result = run_job(*job, "locate=true", *planted(module, fault))
+    assert result.located, (module, fault, result.message)
+    print(model, module, fault, result.metrics["locate_compiles"], "compiles")
+    assert (result.located.module, result.located.phase) == (module, PHASES[fault]), result.located.message
+    return result.folder
+
+
+def test_a_trial_of_the_long_series_works_on_a_small_model():
+    assert (locate_a_random_fault(CONVNET, trial=0) / "repro/repro.py").exists()
 
 
 @pytest.mark.parametrize(
