@@ -8,11 +8,12 @@ import pytest
 
 from runner import cli
 from runner.errors import InvalidInput
-from runner.protocol.events import Steps
+from runner.protocol.events import Reporter, Steps
 from runner.tracking.commands import sync
 from runner.tracking.job_run import Tracker
 from runner.tracking.store import tracking_uri
-from tests.support import colour_folders, command, custom, plan, read_result
+from runner.worker.main import run_to_verdict
+from tests.support import colour_folders, command, custom, passes, plan, read_result
 from tests.sweep.support import made_up, store_sweep
 
 
@@ -36,6 +37,15 @@ def test_steps_are_written_in_batches_and_thinned_once_there_are_many(mlflow, tm
     points = sorted((point.step, point.value) for point in mlflow.get_metric_history(result.mlflow_run_id, "loss"))
     assert points == [(step, step) for step in (*range(1000), 1199, 1799, 2399, 2999)]
     assert len(calls) <= 4
+
+
+def test_an_executable_that_was_saved_after_training_is_recorded(mlflow, tmp_path):
+    trained = passes("model=linear", "mode=train", "mode.steps=4", "mode.save_executable=true")
+    job, result = plan(f"executable={trained.executable}", "mode.steps=3").job, made_up(losses=[])
+    tracker = Tracker(result, tmp_path)
+    run_to_verdict(job, Reporter(tracker.follow))
+    assert tracker.finish() is None
+    assert sorted(point.step for point in mlflow.get_metric_history(result.mlflow_run_id, "loss")) == [0, 1, 2]
 
 
 def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_path):

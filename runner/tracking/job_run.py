@@ -243,7 +243,8 @@ def _evaluation_points(evaluation: Mapping[str, Any]) -> list[Point]:
 
 def _thinned(first: int, count: int) -> list[int]:
     """Which of an event's steps are logged. A store takes longer over a point than a device over a small step."""
-    return [*range(first, min(first + count - 1, EVERY_STEP_UP_TO)), first + count - 1]
+    steps = range(first, first + count)
+    return [step for step in steps if step < EVERY_STEP_UP_TO or step == steps[-1]]
 
 
 def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
