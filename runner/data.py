@@ -24,6 +24,8 @@ class DataRequest:
     batches: int  # how many different ones the job can use, for data that is made on demand
     seed: int
     skip_damaged: bool = False  # leave out what cannot be read, and list it in `skipped`
+    examples: int | None = None  # the job reads at most this many, so the rest need not be prepared. None: all
+    in_blocks: bool = True  # False when resuming a run that shuffled all examples of a corpus together
 
 
 class Dataset(ABC):
@@ -88,6 +90,7 @@ class Feed:
     training: bool = False  # shuffles each pass, and puts the labels into the batches
     seed: int = 0
     workers: int = 0
+    in_blocks: bool = True  # as in its DataRequest, for the checkpoint to record
 
     def batches_in(self, passes: int) -> int:
         return -(-passes * len(self.dataset) // self.batch_size)
