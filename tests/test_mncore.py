@@ -320,6 +320,7 @@ def test_a_board_that_does_not_open_is_unavailable(install):
 
 
 @pytest.mark.parametrize("mode", ["infer", "generate"])
-def test_a_language_model_is_traced(install, mode):
+def test_a_language_model_is_traced_and_needs_no_integer_state(install, monkeypatch, mode):
+    monkeypatch.setenv("MLSDK_DOUBLE_LACKS", "integer_buffers")
     install()
     matches(*tiny("llama"), "device=mncore2", f"mode={mode}", "mode.steps=3", "mode.layers=false")

@@ -55,7 +55,6 @@ def generate(trial: Trial) -> None:
     _check_layers(trial, decoding, *checkers)
     checkers[0].check_repeatable()
     _time(decoding, task, prefill, decode, trial.work.step.sample)
-    decode.write_state(State(cache_of(decoding.work.step.weights())))  # a profile needs room in the cache
     after_run(decoding, decode)
 
 

@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from runner.errors import InvalidInput, raising
 from runner.step import Step, Tensors, snapshot
 from runner.tasks.causal_lm import PROMPTS
-from runner.tasks.kv_cache import KvCache
+from runner.tasks.kv_cache import KvCache, Slot
 from runner.tasks.text import Encoded, TextTask
 
 CACHE = "kv_cache"  # the prefix of the cache's tensors, as outputs of prefill and as buffers in decoding
 CACHE_KEYWORDS = ("past_key_values", "cache_params", "cache")  # models differ in what they call it
-SMALLEST_ROOM = 8  # for new tokens: checking and timing take a few steps of their own
 
 
 class _WithCache(nn.Module):
@@ -41,18 +40,26 @@ class Prefill(_WithCache):
     filled_layout: list[dict[str, Any]]  # of the cache after a call
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor) -> Tensors:
-        cache = self.cache.assemble(lambda slot: input_ids.new_zeros(slot.shape, dtype=slot.dtype))
+        cache = self.cache.assemble(lambda slot: input_ids.new_zeros(slot.shape, dtype=slot.dtype), input_ids.device)
         logits = self.last_logits(cache, input_ids, attention_mask, position_ids)
         self.filled_layout, tensors = self.cache.take_apart()
         return {"logits": logits, **{f"{CACHE}.{name}": x for name, x in tensors.items()}}
 
 
 class Decode(_WithCache):
+    """The place to write in the cache is an input, since not every device can keep an integer as state."""
+
     next_layout: list[dict[str, Any]]
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor) -> Tensors:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, cache_position: Tensor
+    ) -> Tensors:
         state = getattr(self.network, CACHE)
-        cache = self.cache.assemble(lambda slot: getattr(state, slot.name))
+
+        def tensor_of(slot: Slot) -> Tensor:
+            return cache_position.clone() if slot.is_counter else getattr(state, slot.name)
+
+        cache = self.cache.assemble(tensor_of, input_ids.device)
         logits = self.last_logits(cache, input_ids, attention_mask, position_ids)
         self.next_layout, tensors = self.cache.take_apart()
         for name, x in tensors.items():
@@ -66,7 +73,7 @@ class Generation(TextTask):
 
     @property
     def cache_length(self) -> int:
-        return self.spec.sequence_length + max(self.spec.new_tokens, SMALLEST_ROOM)
+        return self.spec.sequence_length + self.spec.new_tokens
 
     def wrap(self, network: nn.Module) -> nn.Module:
         ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
@@ -91,7 +98,13 @@ class Generation(TextTask):
         mask[:, : self.spec.sequence_length] = prompts["attention_mask"]
         mask[:, self.spec.sequence_length :][:, :number] = 1
         positions = prompts["position_ids"][:, -1:] + number
-        return {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": positions}
+        place = torch.tensor(self.spec.sequence_length + number - 1)
+        return {
+            "input_ids": tokens[:, None],
+            "attention_mask": mask,
+            "position_ids": positions,
+            "cache_position": place,
+        }
 
     def decode_step(self, prefill: Step) -> Step:
         """It shares the weights of `prefill`. Its sample and its initial cache follow the sample's prompts."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -29,6 +30,11 @@ class Slot:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def is_counter(self) -> bool:
+        """Whether it holds the number of tokens that its layer has seen."""
+        return not self.shape and not self.dtype.is_floating_point
+
 
 class KvCache:
     """Between two calls of the model it holds no tensor, so a tracer cannot leave one of its own in it."""
@@ -43,17 +49,18 @@ class KvCache:
         for layer in self._cache.layers:
             if full := WITHOUT_WINDOW.get(type(layer).__name__):
                 layer.__class__, layer.max_cache_len = getattr(transformers.cache_utils, full), length
+        self._cache.update = functools.partial(_update, self._cache)
         self.layout = self.take_apart()[0]  # for each layer, its attributes
 
-    def assemble(self, tensor_of: Callable[[Slot], Tensor]) -> Any:
-        """The object to pass to the model."""
+    def assemble(self, tensor_of: Callable[[Slot], Tensor], place: torch.device) -> Any:
+        """The object to pass to a model that runs on `place`."""
         for layer, attributes in zip(self._cache.layers, self.layout):
             for name, value in attributes.items():
-                setattr(layer, name, _filled(value, tensor_of))
+                setattr(layer, name, _filled(value, tensor_of, place))
         return self._cache
 
     def take_apart(self) -> tuple[list[dict[str, Any]], Tensors]:
-        """The layout and the tensors, as the model has left them."""
+        """The layout and the tensors, as the model has left them. The counters are left out."""
         tensors: Tensors = {}
         layout = [_emptied(vars(layer), f"layer{number}", tensors) for number, layer in enumerate(self._cache.layers)]
         for layer, attributes in zip(self._cache.layers, layout):
@@ -62,16 +69,28 @@ class KvCache:
         return layout, tensors
 
 
+def _update(cache: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, *rest: Any, **keywords: Any) -> Any:
+    """Under autocast, new keys and values are narrower than the cache, which has the type of the weights."""
+    layer = cache.layers[layer_idx]
+    if layer.keys is not None:
+        key_states, value_states = key_states.to(layer.keys.dtype), value_states.to(layer.values.dtype)
+    return type(cache).update(cache, key_states, value_states, layer_idx, *rest, **keywords)
+
+
 def _emptied(value: Any, name: str, tensors: Tensors) -> Any:
     if isinstance(value, dict):
         return {key: _emptied(item, f"{name}_{key}", tensors) for key, item in value.items()}
     if isinstance(value, Tensor):
-        tensors[name] = value
-        return Slot(name, tuple(value.shape), value.dtype)
+        slot = Slot(name, tuple(value.shape), value.dtype)
+        if not slot.is_counter:
+            tensors[name] = value
+        return slot
     return value
 
 
-def _filled(value: Any, tensor_of: Callable[[Slot], Tensor]) -> Any:
+def _filled(value: Any, tensor_of: Callable[[Slot], Tensor], place: torch.device) -> Any:
     if isinstance(value, dict):
-        return {key: _filled(item, tensor_of) for key, item in value.items()}
+        return {key: _filled(item, tensor_of, place) for key, item in value.items()}
+    if isinstance(value, torch.device):
+        return place
     return tensor_of(value) if isinstance(value, Slot) else value

@@ -71,6 +71,21 @@ def test_a_correct_16_bit_device_generates(arithmetic):
 
 
 @pytest.mark.parametrize(
+    "keys",
+    [
+        ("device=cpu", "device.precision=bf16"),
+        ("device=cpu", "device.precision=fp16"),
+        ("device=cpu", "device.precision=bf16", "model.args.dtype=bfloat16"),
+        ("device=torch", "device.type=lazy"),
+    ],
+    ids=" ".join,
+)
+def test_the_cache_follows_the_devices_precision_and_place(keys):
+    result = matches(*tiny("llama", "mode=generate", "mode.steps=3", "data=text", "data.text=the cat"), *keys)
+    assert result.checks["layers"].passed
+
+
+@pytest.mark.parametrize(
     ("keys", "complaint"),
     [
         (("model=linear",), "needs a causal language model"),
