@@ -14,6 +14,7 @@ from runner.tasks.text import NO_LABEL, Encoded, TextTask, TokenPrediction
 
 
 class Seq2Seq(TokenPrediction):
+    takes_pairs = True
     sample_texts: Sequence[str] = (
         "translate English to German: The house is small.\tDas Haus ist klein.",
         "cola sentence: It is cold.\tacceptable",
@@ -26,8 +27,12 @@ class Seq2Seq(TokenPrediction):
     )
 
     def encode(self, text: str) -> list[Encoded]:
-        """A tab separates the source from the target. Without a target there is nothing to learn or to score."""
+        """A tab separates the source from the target."""
         source, _, answer = text.partition("\t")
+        return self.encode_pair(source, answer)
+
+    def encode_pair(self, source: str, answer: str) -> list[Encoded]:
+        """Without a target there is nothing to learn or to score."""
         tokens, source_was_cut = self.fitted(source)
         target, target_was_cut = self.fitted(answer, as_target=True) if answer.strip() else ([], False)
         return [Encoded(tokens, target, source_was_cut or target_was_cut)] if tokens else []
@@ -48,6 +53,7 @@ class Seq2Seq(TokenPrediction):
 class Speech(Seq2Seq):
     """The texts are the targets. The sound is made up: a tone in noise, which ends in silence within one second."""
 
+    takes_pairs = False
     sample_texts = TextTask.sample_texts
 
     def encode(self, text: str) -> list[Encoded]:
