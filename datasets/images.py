@@ -10,7 +10,6 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import create_transform
 
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput
@@ -19,6 +18,7 @@ from runner.step import Tensors
 from runner.storage.images import read_rgb
 
 from .folders import class_folders, find_files, split_folder
+from .image_transforms import image_transform
 from .label_file import LabelFile
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -33,10 +33,8 @@ class Images(Dataset):
             takes = f"inputs of shape {list(shape)}" if shape else "other inputs"
             raise InvalidInput(f"images need a model whose input is [1 or 3, height, width]; this one takes {takes}")
         self._grey = shape[0] == 1
-        unnamed = {"input_size": shape, "mean": (0.5,), "std": (0.5,)} if self._grey else {"input_size": shape}
-        preprocessing = request.inputs.preprocessing or unnamed
-        self._transform = create_transform(**preprocessing)
-        self._augment = create_transform(**preprocessing, is_training=True) if augment and request.training else None
+        self._transform = image_transform(request.inputs)
+        self._augment = image_transform(request.inputs, augment=True) if augment and request.training else None
 
         root = split_folder(Path(path), request.training, SUFFIXES)
         self.description = str(root)

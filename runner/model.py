@@ -37,6 +37,7 @@ class TokenSpec:
     start_id: int | None = None  # the first token of a decoder
     new_tokens: int = 0  # to generate
     trust_remote_code: bool = False
+    starts_with_last: bool = False  # given a target, the decoder starts with its last token, in place of `start_id`
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,12 @@ class InputSpec:
     """All that a dataset knows of the model."""
 
     shape: tuple[int, ...] = ()  # of one input of a classifier
-    preprocessing: dict[str, Any] = field(default_factory=dict)  # of images, as timm's `create_transform` takes it
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # timm's keywords, or an image processor's config
     batch: Tensors | None = None  # of a model that is no classifier, in place of the above
     text: TextSpec | None = None  # likewise
     task: str | None = None  # a name in runner/tasks; by default it follows from the fields above
     tokens: TokenSpec | None = None  # needs `task`
+    image_processor: Any = None  # of transformers. Without it, one is built from `preprocessing`
 
     @property
     def task_name(self) -> str:
@@ -69,6 +71,8 @@ class Model(ABC):
     pretrained_source: str | None = None  # where pretrained weights come from, if there are any
     initial_source: str = "random"  # and where the weights come from otherwise
     recomputes = False  # it repeats parts of the forward pass in the backward pass
+    # How to make it smaller. If this is set, `build` is first called on the meta device, to see whether it fits.
+    size_advice: str | None = None
 
     @abstractmethod
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:

@@ -66,6 +66,14 @@ def classes_of_head(size: int, ids: Sequence[str] | None = None) -> Classes:
     return imagenet if imagenet and list(imagenet.ids) == names else Classes.named(names)
 
 
+def are_imagenets(names: Sequence[str]) -> bool:
+    """Whether these are ImageNet's classes in its order. Libraries spell a few of them differently."""
+    imagenet = _imagenet(len(names))
+    if not imagenet:
+        return False
+    return sum(name.startswith(label) for name, label in zip(names, imagenet.labels)) > 0.9 * len(names)
+
+
 def labels_for_head(dataset: Dataset, classes: Classes) -> list[int] | None:
     """The dataset's labels as the head numbers them, or None if its classes are not the head's."""
     if dataset.labels is None:

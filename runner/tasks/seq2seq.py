@@ -39,7 +39,11 @@ class Seq2Seq(TokenPrediction):
 
     def example(self, encoded: Encoded, generator: np.random.RandomState) -> Tensors:
         start = self.tokenizer.pad_id if self.spec.start_id is None else self.spec.start_id
-        target = encoded.target[1:] if list(encoded.target[:1]) == [start] else encoded.target
+        target = encoded.target
+        if self.spec.starts_with_last and target:
+            start = target[-1]
+        elif target and target[0] == start:  # the tokenizer has added it
+            target = target[1:]
         decoder = {"decoder_input_ids": self.padded([start, *target[:-1]]), "labels": self.padded(target, NO_LABEL)}
         return {**self.encoder_inputs(encoded, generator), **decoder}
 
