@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Dict, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Dict, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from runner.host.copying import copy_module
 from runner.host.memory import host_copy, page_out, spill
 from runner.protocol.optimizer import Optimizer, Schedule
 
@@ -92,9 +92,7 @@ class Step:
 
     def copy(self) -> Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
-        # torch's older weight_norm leaves a computed tensor in an attribute, which deepcopy refuses.
-        attributes = (x for each in self.module.modules() for x in vars(each).values() if isinstance(x, Tensor))
-        module = copy.deepcopy(self.module, {id(x): x.detach().clone() for x in attributes if x.grad_fn})
+        module = copy_module(self.module)
         module.train(self.training)
         for encoder in module.modules():
             # Eager inference would drop the padding and return zeros there, which no program of static shapes does.

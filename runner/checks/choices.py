@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runner.recomputation import call_under
+
 
 class Choice(NamedTuple):
     scores: Tensor
@@ -31,12 +33,7 @@ class Choice(NamedTuple):
 
 def intercept_choices(module: nn.Module, replace: Callable[[Choice], Tensor]) -> None:
     """From now on each `topk` within the module goes on with the indices that `replace` returns."""
-    module.forward = functools.partial(_call_intercepted, module.forward, replace)
-
-
-def _call_intercepted(forward: Callable[..., Any], replace: Callable[[Choice], Tensor], **batch: Tensor) -> Any:
-    with _Intercepted(replace):
-        return forward(**batch)
+    module.forward = functools.partial(call_under, functools.partial(_Intercepted, replace), module.forward)
 
 
 class _Intercepted(TorchFunctionMode):

@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from runner.recomputation import call_under, under
 from runner.step import Step
 
 
 def without_randomness(step: Step) -> Step:
     """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
     deterministic = step.copy()
-    deterministic.module.forward = functools.partial(_call_with_means, deterministic.module.forward)
+    deterministic.module.forward = functools.partial(call_under, _MeanOfDraws, deterministic.module.forward)
     _zero_dropouts(deterministic.module)
     return deterministic
 
@@ -33,13 +34,8 @@ def generator_states() -> tuple[bytes, ...]:
     return (torch.get_rng_state().numpy().tobytes(), pickle.dumps((np.random.get_state(), random.getstate())))
 
 
-def _call_with_means(forward: Callable[..., Any], **batch: Tensor) -> Any:
-    with _MeanOfDraws():
-        return forward(**batch)
-
-
 def _zero_dropouts(module: nn.Module) -> dict[nn.Dropout, float]:
-    """A pass that is recomputed runs outside `forward`, and so outside `_Means`. Returns their probabilities."""
+    """For a recomputation other than torch's own, which `_MeanOfDraws` cannot follow. Returns the probabilities."""
     probabilities = {each: each.p for each in module.modules() if type(each) is nn.Dropout}
     for dropout in probabilities:
         dropout.p = 0.0
@@ -51,7 +47,7 @@ def switched_off(module: nn.Module) -> Iterator[None]:
     """Like `without_randomness`, but for the module itself and only within the block."""
     probabilities = _zero_dropouts(module)
     try:
-        with _MeanOfDraws():
+        with under(_MeanOfDraws):
             yield
     finally:
         for dropout, probability in probabilities.items():

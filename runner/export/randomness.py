@@ -3,9 +3,10 @@
 ONNX's own random operators restart with each load, which would repeat masks in a resumed run.
 """
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,21 @@ PRIME = 2039  # the largest for which all integers in `_feistel` stay below 2^24
 DIGITS, ROUNDS = 3, 7
 
 
+class Draw(NamedTuple):
+    """One call of a random operator. Calls from the same state of the generator give the same numbers."""
+
+    generator_state: int
+    call: int
+
+
 class Randomness:
     """While `enabled` is false each draw is its distribution's mean, which makes dropout the identity."""
 
     def __init__(self, seed: Value, step: Value, enabled: Value) -> None:
         self.seed, self.step, self.enabled = seed, step, enabled
-        self._sites = itertools.count(1)
+        self.draw: Draw | None = None  # that is being written. Without one, the numbers are always new
+        self._taken: Counter[Draw | None] = Counter()
+        self._sites: dict[tuple[int | None, int], int] = {}
 
     def uniform(self, shape: Shape) -> Value:
         return self.enabled.where(self._draw(shape), 0.5)
@@ -38,8 +48,14 @@ class Randomness:
         """Uniform on the open interval from 0 to 1."""
         graph = self.seed.graph
         element = graph.op("Range", *(np.array(bound, np.int64) for bound in (0, math.prod(shape), 1)))
-        uniform = (self._hashed if "unsigned_hash" in graph.rewrites else self._permuted)(element, next(self._sites))
+        uniform = (self._hashed if "unsigned_hash" in graph.rewrites else self._permuted)(element, self._site())
         return uniform.reshape(*shape)
+
+    def _site(self) -> int:
+        """One call may take several tensors of numbers, and each has a site of its own."""
+        self._taken[self.draw] += 1
+        key = (self.draw.generator_state if self.draw else None, self._taken[self.draw])
+        return self._sites.setdefault(key, len(self._sites) + 1)
 
     def _permuted(self, element: Value, site: int) -> Value:
         """With small signed integers. Compilers may lack uint32, or compute with integers in float32."""

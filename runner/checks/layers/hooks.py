@@ -48,6 +48,10 @@ class BoundaryHooks:
         """Returns the indices with which the model goes on."""
         raise NotImplementedError
 
+    def choose_again(self, choice: Choice) -> Tensor:
+        """As `choose`, while a checkpoint recomputes."""
+        return choice.indices
+
     def begin(self, batch: Tensors) -> None:
         """Called at the start of a forward pass."""
 
@@ -55,6 +59,8 @@ class BoundaryHooks:
         return outputs
 
     def _choose(self, choice: Choice) -> Tensor:
+        if not self.running:
+            return self.choose_again(choice)
         path, call = self.running[-1]
         position = self._choices.get((path, call), 0)
         self._choices[path, call] = position + 1

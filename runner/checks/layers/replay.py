@@ -6,7 +6,8 @@ add up from layer to layer, and a ReLU cannot flip.
 
 from __future__ import annotations
 
-from typing import Any, Callable, ContextManager
+from collections import defaultdict
+from typing import Any, Callable, ContextManager, Hashable
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from runner.checks.measuring import measure
 from runner.checks.reference import on_the_host
 from runner.step import Step, assign, snapshot
 
+SAMPLED = 1024  # elements
+
 
 class Replay(BoundaryHooks):
     def __init__(self, step: Step, device: Tapped) -> None:
@@ -27,12 +30,14 @@ class Replay(BoundaryHooks):
         super().__init__(step.module, with_choices=bool(chosen))
         self.worth_of_choices: dict[Place | str, Tensor] = {}  # the host's scores of what the device chose
         self._step, self._device = step, device
+        self._replacements = _Replacements()
         self._buffers = snapshot(dict(step.model.named_buffers()))
         self._found = Tapped({}, {})
 
     def run(self, arithmetic: ContextManager[Any]) -> Tapped:
         step, found = self._step, self._found
         assign(step.weights(), self._buffers)
+        self._replacements = _Replacements()
         with torch.set_grad_enabled(step.training), on_the_host(step.module, arithmetic):
             outputs = step.module(**snapshot(step.sample))
             if step.training:
@@ -44,9 +49,12 @@ class Replay(BoundaryHooks):
         return found
 
     def cross(self, place: Place, x: Tensor) -> Tensor:
+        site = place._replace(call=0)
         if not self.running:
-            return self._recomputed(place, x)
+            earlier = self._replacements.find(site, x)
+            return x if earlier is None else _Replaced.apply(x, earlier, lambda gradient: gradient)
         value, gradient = self._device.values.get(place), self._device.gradients.get(place)
+        self._replacements.note(site, x, value)
         if value is not None:
             self._found.values[place] = x.detach().clone()
 
@@ -59,6 +67,15 @@ class Replay(BoundaryHooks):
         return _Replaced.apply(x, x.detach() if value is None else value, replace_gradient)
 
     def choose(self, place: Place, choice: Choice) -> Tensor:
+        indices = self._devices_choice(place, choice)
+        self._replacements.note(CHOICE, choice.scores, None if indices is choice.indices else indices)
+        return indices
+
+    def choose_again(self, choice: Choice) -> Tensor:
+        indices = self._replacements.find(CHOICE, choice.scores)
+        return choice.indices if indices is None else indices
+
+    def _devices_choice(self, place: Place, choice: Choice) -> Tensor:
         if place not in self._device.values:
             return choice.indices
         indices = self._device.values[place].round().long()
@@ -69,16 +86,28 @@ class Replay(BoundaryHooks):
             )
             return choice.indices if self.worth_of_choices[place].isnan().any() else indices
 
-    def _recomputed(self, place: Place, x: Tensor) -> Tensor:
-        """A checkpoint calls modules again in the backward pass. The value tells which of a module's calls this is."""
-        values = [
-            value
-            for key, value in self._device.values.items()
-            if isinstance(key, Place) and key._replace(call=place.call) == place and value.shape == x.shape
-        ]
-        if not values:
-            return x
-        return _Replaced.apply(x, min(values, key=lambda value: measure(value, x).distance), lambda gradient: gradient)
+
+class _Replacements:
+    """A checkpoint calls modules again in the backward pass, which must get the forward pass's replacements.
+
+    The hooks cannot tell which of a module's calls is being repeated. A sample of the tensor's elements can.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, list[tuple[Tensor, Tensor | None]]] = defaultdict(list)
+
+    def note(self, site: Hashable, x: Tensor, replacement: Tensor | None) -> None:
+        self._made[site, x.shape].append((self._sample(x), replacement))
+
+    def find(self, site: Hashable, x: Tensor) -> Tensor | None:
+        sample, made = self._sample(x), self._made[site, x.shape]
+        with _disable_current_modes():
+            return min(made, key=lambda each: measure(each[0], sample).distance)[1] if made else None
+
+    @staticmethod
+    def _sample(x: Tensor) -> Tensor:
+        with _disable_current_modes():
+            return x.detach().reshape(-1)[:: x.numel() // SAMPLED + 1].clone()
 
 
 class _Replaced(torch.autograd.Function):

@@ -12,9 +12,10 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from runner.export.constants import ADVICE, frozen_tensor
 from runner.export.fx2onnx.rules import Site, find_rule
 from runner.export.fx2onnx.rules.complex_numbers import Complex, lower_complex
-from runner.export.fx2onnx.trace import label_of, trace
+from runner.export.fx2onnx.trace import draw_of, label_of, trace
 from runner.export.graph import Rewrite, Unsupported, Value
 from runner.export.program import DATA_DEPENDENT, Computed, Program, as_array, cannot_export, numpy_dtype
 from runner.origins import Origin
@@ -41,7 +42,7 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
     refused: dict[str, tuple[Origin, str]] = {}
     for node in traced.graph.nodes:
         if node.op == "get_attr":
-            tensor = getattr(traced, node.target).detach()
+            tensor = _constant(traced, node, program.step)
             values[node] = _taken(program.graph.constant(as_array(tensor)), tensor)
         elif node.target is operator.getitem:
             values[node] = values[node.args[0]][node.args[1]]
@@ -49,6 +50,7 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
             called, origin = label_of(node)
             if any(isinstance(x, torch.SymInt | torch.SymFloat) for x in _sizes_and_numbers(node.meta.get("val"))):
                 raise cannot_export("fx2onnx", called, origin, DATA_DEPENDENT)
+            program.randomness.draw = draw_of(node)
             try:
                 with program.graph.at(origin):
                     values[node] = _lower_call(node, program, values)
@@ -63,6 +65,14 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
         )
     results = [values[result] for result in traced.graph.find_nodes(op="output")[0].args[0]]
     return [x.stacked() if isinstance(x, Complex) else x for x in results]
+
+
+def _constant(traced: fx.GraphModule, node: fx.Node, step: Step) -> torch.Tensor:
+    tensor = getattr(traced, str(node.target))
+    if name := frozen_tensor(step, tensor):
+        called, origin = label_of(next(iter(node.users)))
+        raise cannot_export("fx2onnx", called, origin, f"{name} would become a constant. {ADVICE}")
+    return tensor.detach()
 
 
 def _sizes_and_numbers(traced: Any) -> list[Any]:

@@ -25,9 +25,14 @@ def _gradient_shapes(operands: Sequence[Tensor], *_: Tensor) -> list[Tensor]:
     return [operand.new_empty(operand.shape) for operand in operands]
 
 
+def _backward(context: Any, *gradients: Tensor) -> list[Tensor]:
+    *operands, y = context.saved_tensors  # which a checkpoint gives only once
+    return LSTM_BACKWARD(operands, y, *gradients)
+
+
 torch.library.register_autograd(
     "runner::lstm",
-    lambda context, *gradients: LSTM_BACKWARD(context.saved_tensors[:-1], context.saved_tensors[-1], *gradients),
+    _backward,
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[0], output[0]),
     lib=_library,
 )

@@ -4,6 +4,7 @@ torch's private tracing interfaces are used only in this file.
 """
 
 import functools
+import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.errors import ExportError, describe
@@ -31,7 +33,9 @@ from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
 from runner.export.graph import Unsupported
 from runner.export.program import DATA_DEPENDENT, cannot_export
+from runner.export.randomness import Draw
 from runner.origins import Origin, OriginTracker, is_user_code
+from runner.recomputation import under
 from runner.step import Step
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -68,12 +72,18 @@ def trace(step: Step) -> Trace:
         }
         state = {home: given[name] for home, name in homes.items()}
         batch = {key: tensor.clone() for key, tensor in zip(step.sample, tensors[len(weights) :], strict=True)}
-        gradients = {}
-        with labeller, WholeLstmLayers(), labeller.origins.following(), torch.set_grad_enabled(step.training):
-            results = torch.func.functional_call(step.module, state, kwargs=batch, tie_weights=False)
+        # The module keeps the tracer's tensors through both passes, since a checkpoint calls it again in the second.
+        with (
+            _reparametrize_module(step.module, state),
+            labeller,
+            under(WholeLstmLayers),
+            labeller.origins.following(),
+            torch.set_grad_enabled(step.training),
+        ):
+            results = step.module(**batch)
             if step.training:
-                found = torch.autograd.grad(results["loss"], [given[name] for name in trainable], allow_unused=True)
-                gradients = {name: g for name, g in zip(trainable, found, strict=True) if g is not None}
+                results["loss"].backward()  # a reentrant checkpoint refuses `autograd.grad`
+        gradients = {name: gradient for name in trainable if (gradient := given[name].grad) is not None}
         for name, x in {**results, **gradients}.items():
             if x.is_complex() or x.dtype == torch.bfloat16:
                 raise ExportError(f"fx2onnx cannot export {name}: no output or parameter may be of type {x.dtype}.")
@@ -92,6 +102,7 @@ def trace(step: Step) -> Trace:
     try:
         with (
             _compiling_state_context(),  # libraries then avoid branches on a tensor's values, as for torch.export
+            torch.random.fork_rng(devices=[]),
             _cumulative_averages(step.module),
             _defined_before_autograd(),
             enable_python_dispatcher(),
@@ -130,14 +141,14 @@ def _cumulative_averages(model: torch.nn.Module) -> Iterator[None]:
                 and module.track_running_stats
             ):
                 stack.enter_context(module.register_forward_pre_hook(start))
-                stack.enter_context(module.register_forward_hook(finish))
+                stack.enter_context(module.register_forward_hook(finish, always_call=True))
         yield
 
 
 def _homes(step: Step) -> dict[str, str]:
     """The name of the weight in each attribute that holds one, by the attribute's path.
 
-    A module that is registered twice counts once: `functional_call` would leave the tracer's tensors in it.
+    A module that is registered twice counts once: torch would otherwise leave the tracer's tensors in it.
     """
     names = {id(tensor): name for name, tensor in step.weights().items()}
     return {
@@ -151,6 +162,10 @@ def _homes(step: Step) -> dict[str, str]:
 def label_of(node: torch.fx.Node) -> tuple[str, Origin]:
     """The operator that the model called, before any decomposition, and where it did."""
     return node.meta.get("custom", {}).get("label", (str(node.target), Origin()))
+
+
+def draw_of(node: torch.fx.Node) -> Draw | None:
+    return node.meta.get("custom", {}).get("draw")
 
 
 @functools.cache
@@ -173,19 +188,30 @@ def _defined_before_autograd() -> Iterator[None]:
 
 
 class _Labeller(TorchDispatchMode):
-    """Labels each operator with its origin."""
+    """Labels each operator with its origin, and each random one with its draw."""
 
     def __init__(self, origins: OriginTracker) -> None:
         super().__init__()
         self.origins = origins
         self._unfinished: tuple[str, Origin] | None = None
+        self._calls = itertools.count()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._unfinished = (str(func), self.origins.origin_in_dispatch())
-        with torch.fx.traceback.annotate({"label": self._unfinished}):
+        draw = self._next_draw() if torch.Tag.nondeterministic_seeded in func.tags else None
+        with torch.fx.traceback.annotate({"label": self._unfinished, "draw": draw}):
             result = func(*args, **(kwargs or {}))
         self._unfinished = None
         return result
+
+    def _next_draw(self) -> Draw:
+        """Fake tensors leave the generator alone, so its seed stands for its state and is moved on here.
+
+        A checkpoint rewinds the generator to repeat its masks, which thus gives the same draws again.
+        """
+        state = torch.initial_seed()
+        torch.default_generator.manual_seed(hash((state, 1)))
+        return Draw(state, call=next(self._calls))
 
     def blame(self, error: Exception) -> Exception:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_code(frame.filename)]

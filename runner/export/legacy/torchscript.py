@@ -4,7 +4,7 @@ import inspect
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +15,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from runner.errors import ExportError, describe
+from runner.export.constants import ADVICE, frozen_tensor, with_other_values
 from runner.export.graph import OPSET
 from runner.export.legacy.rewrites import REWRITES, untraced
 from runner.export.program import BATCH, DATA_DEPENDENT, NEXT, OUTPUT, cannot_export
+from runner.host.seeding import seeded
 from runner.origins import Origin, OriginTracker
 from runner.step import Step
 
 MARK = re.compile(r"call@(\d+)")
 SHAPE_QUERIES = {Tensor.size, Tensor.numel, torch.numel, Tensor.__len__, Tensor.shape.__get__}  # type: ignore[attr-defined]
 DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
-TO_PYTHON = {"__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
+TO_PYTHON = {"__bool__", "__deepcopy__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,18 @@ def export_forward(step: Step) -> Forward:
         raise ExportError(
             f"torch {torch.__version__} no longer has the TorchScript exporter. Use mode.exporter=fx2onnx"
         )
-    traced = _Traced(step.copy())  # tracing runs the model, which moves its buffers
-    file = io.BytesIO()
+    traced, file = _Traced(step.copy()), io.BytesIO()  # tracing runs the model, which moves its buffers
+    other = _Traced(with_other_values(step), stops=True)
+    with seeded(step.seed):
+        _export(traced, file)
+    with seeded(step.seed), suppress(_Stopped):
+        _export(other, io.BytesIO())
+    _require_same_constants(step, traced, other)
+    return Forward(onnx.load_from_string(file.getvalue()).graph, traced.weights, traced.outputs, traced.marker.calls)
+
+
+def _export(traced: "_Traced", file: io.BytesIO) -> None:
+    step = traced.step
     try:
         torch.onnx.export(
             traced,
@@ -69,17 +81,32 @@ def export_forward(step: Step) -> Forward:
             do_constant_folding=False,
             keep_initializers_as_inputs=True,
         )
-    except ExportError:
+    except (ExportError, _Stopped):
         raise
     except Exception as error:
         call = traced.marker.blame(error)
         raise cannot_export("legacy", call.function, call.origin, describe(error).partition(". ")[0]) from error
-    return Forward(onnx.load_from_string(file.getvalue()).graph, traced.weights, traced.outputs, traced.marker.calls)
+
+
+def _require_same_constants(step: Step, traced: "_Traced", other: "_Traced") -> None:
+    """The tracer keeps as a constant whatever it cannot follow, such as a tensor that went through NumPy."""
+    for (scope, constant), (_, again) in zip(traced.constants, other.constants, strict=False):
+        name = frozen_tensor(step, constant)
+        if name or constant.shape != again.shape or not constant.isclose(again, 0, 0, equal_nan=True).all():
+            call = _marked_call(scope, traced.marker.calls) or Call("the code", Origin())
+            cause = f"{name or 'a weight or an input'} would become a constant. {ADVICE}"
+            raise cannot_export("legacy", call.function, call.origin, cause)
+
+
+class _Stopped(Exception):
+    """The trace is complete, and its graph is not needed."""
 
 
 class _Traced(nn.Module):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, *, stops: bool = False) -> None:
         super().__init__()
+        self.stops = stops
+        self.constants: list[tuple[str, Tensor]] = []  # each with its scope
         self.step, self.module, self.training = step, step.module, step.training
         for module in step.module.modules():
             module._non_persistent_buffers_set.clear()  # or they would be compiled in as constants
@@ -92,6 +119,12 @@ class _Traced(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad(), self.marker, self.marker.origins.following():
             results = self.module(**dict(zip(self.step.sample, tensors, strict=True)))
+        nodes = torch._C._get_tracing_state().graph().findAllNodes("prim::Constant")
+        tensors = (node for node in nodes if node.hasAttribute("value") and node.kindOf("value") == "t")
+        with untraced():
+            self.constants = [(node.scopeName(), node.t("value")) for node in tensors]
+        if self.stops:
+            raise _Stopped
         buffers = dict(self.step.model.named_buffers())
         self.outputs = [*(OUTPUT + key for key in results), *(NEXT + name for name in buffers)]
         return *results.values(), *buffers.values()
