@@ -22,7 +22,7 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Steps, Training, Update
 from runner.protocol.result import Provenance
 from runner.step import GRADIENT_NORM, lacks_optimizer_state, with_unread_weights
-from runner.storage.checkpoint import Checkpoint, read_checkpoint
+from runner.storage.checkpoint import IN_BLOCKS, Checkpoint, read_checkpoint
 from runner.workload.base import Workload
 
 SEND_EVERY_S = 0.1  # so a crash loses at most this much of the log
@@ -185,4 +185,5 @@ def _run_settings(trial: Trial) -> dict[str, Any]:
         "mode.repeat_batch": work.repeat_batch,
         "data.augment": bool(trial.job.data.options.get("augment")),
         "the data": work.feed.dataset.description,
+        IN_BLOCKS: work.feed.in_blocks,
     }

@@ -21,6 +21,7 @@ from runner.storage.weights import describe_mismatch, fingerprint, require_check
 FORMAT = 1
 METADATA_KEY = "runner_checkpoint"
 FOLDER, FILE = "checkpoint", "state.safetensors"
+IN_BLOCKS = "shuffled in blocks"  # a setting. A checkpoint without it shuffled all examples of a corpus together
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Checkpoint:
             raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
 
 
-def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
+def read_checkpoint(path: Path, key: str = "mode.resume", *, with_tensors: bool = True) -> Checkpoint:
     """`path` is the file, its folder, or the job's output folder."""
     file = next((each for each in (path / FOLDER / FILE, path / FILE, path) if each.is_file()), None)
     if file is None:
@@ -55,6 +56,8 @@ def read_checkpoint(path: Path, key: str = "mode.resume") -> Checkpoint:
         ours = json.loads(metadata[METADATA_KEY])
         if ours["format"] > FORMAT:
             raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
+        if not with_tensors:
+            return Checkpoint(State({}, step=ours["step"]), [], ours["course"])
         tensors = safetensors.torch.load_file(str(file))
         require_checksum(file, tensors, ours.get("sha256"))
         state, losses = state_from(tensors, ours["step"]), tensors["losses"].tolist()

@@ -72,15 +72,23 @@ def matching(pattern: str) -> Iterator[Path]:
             yield from matching(str(Path(glob.escape(str(folder)), *parts[place + 1 :] or ["*"])))
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
     """In any form of Unicode, with or without a byte order mark. Any line ending becomes a newline."""
     try:
         with path.open("rb") as file:
-            return path.read_text(encoding=json.detect_encoding(file.read(4)))
+            encoding = json.detect_encoding(file.read(4))
+        with path.open(encoding=encoding) as text:
+            yield text
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise InvalidInput(f"{path} is neither UTF-8 nor UTF-16 text: {error}") from error
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as text:
+        return text.read()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from runner.host.imports import instantiate
 from runner.host.memory import total_bytes
 from runner.model import Model
 from runner.protocol.job import Job
+from runner.storage.checkpoint import IN_BLOCKS, read_checkpoint
 from runner.tasks.base import Classes
 from runner.tasks.classification import labels_for_head
 
@@ -23,13 +25,21 @@ DEFAULT_STEPS = 12
 MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
 
 
-def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None) -> Feed:
+def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None, first_step: int = 0) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
     if (needed := 4 * size * math.prod(model.inputs.shape)) > total_bytes():
         shape = list(model.inputs.shape)
         raise InvalidInput(f"a batch of {size} inputs of shape {shape} takes {needed / 1e9:.3g} GB, beyond the memory")
-    request = DataRequest(model.inputs, training, size, different_batches, job.seed, job.skip_damaged)
+    in_blocks = True
+    if training and job.mode.resume:
+        resumed = read_checkpoint(Path(job.mode.resume).expanduser(), with_tensors=False)
+        first_step, in_blocks = max(first_step, resumed.state.step), resumed.settings.get(IN_BLOCKS, False)
+    batches = _most_batches(job, training)
+    examples = batches and (first_step + batches) * size
+    request = DataRequest(
+        model.inputs, training, size, different_batches, job.seed, job.skip_damaged, examples, in_blocks
+    )
     dataset = instantiate(job.data, Dataset, request)
     if training and dataset.repeat_batch and size * different_batches > MOST_EXAMPLES:
         raise InvalidInput(f"mode.steps times the batch's size is above {MOST_EXAMPLES:,}, the limit for made-up data")
@@ -45,7 +55,19 @@ def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = N
         raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
     if training and len(dataset) < size:
         log.warning(f"With {len(dataset)} examples and batches of {size}, each batch holds some of them twice.")
-    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers)
+    return Feed(dataset, size, training=training, seed=job.seed, workers=job.data_workers, in_blocks=in_blocks)
+
+
+def _most_batches(job: Job, training: bool) -> int | None:
+    """How many batches the job can read. None stands for whole passes."""
+    mode = job.mode
+    if mode.epochs:
+        return None
+    if training:  # a device that takes several steps at once rounds them up, and the checks take two such runs
+        return max(mode.steps or DEFAULT_STEPS, mode.compare_steps or 0) + 2 * mode.device_iterations
+    if mode.name == "compile":
+        return 1
+    return mode.steps if mode.name == "infer" and not mode.repeat_batch else None
 
 
 def with_labels(job: Job, feed: Feed, classes: Classes) -> Feed:
@@ -53,7 +75,8 @@ def with_labels(job: Job, feed: Feed, classes: Classes) -> Feed:
     if feed.training and labels is None:
         if not repeats_batch(job, feed.dataset) and not feed.dataset.repeat_batch:
             raise InvalidInput(
-                f"training needs a folder for each class in {feed.dataset.description}, or data.labels; "
+                f"training needs a folder for each class in {feed.dataset.description}, data.labels for images, "
+                "or a column headed 'label' for texts; "
                 "mode.repeat_batch=true trains on one batch with arbitrary labels instead"
             )
         # Arbitrary, and as different as the head allows, so that samples cannot stand in for each other.

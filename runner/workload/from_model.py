@@ -61,7 +61,7 @@ class FromModel:
         task, checkpoint = task_of(model.inputs), read_named_weights(job, model) or self.default_weights()
 
         report.stage("data", "Reading the data")
-        feed = feeds.open_feed(job, model, training)
+        feed = feeds.open_feed(job, model, training, first_step=self.start().step)
         self._report_batch_size(feed)
 
         report.stage("setup", "Loading the weights")
