@@ -1,14 +1,18 @@
 """The command line. It wraps Hydra, which by itself discards a job's result and exits with 1 on any mistake."""
 
 import functools
+import io
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stderr
+from unittest import mock
 
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -103,4 +107,16 @@ def _run_one(arguments: Arguments) -> int:
 def _run_hydra(arguments: Arguments, run_job: Callable[[DictConfig], None]) -> None:
     sys.argv[1:] = arguments.for_hydra()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors in place of exiting
-    hydra.main(config_path="pkg://runner.conf", config_name="config", version_base="1.3")(run_job)()
+    with _overrides_unprinted():
+        hydra.main(config_path="pkg://runner.conf", config_name="config", version_base="1.3")(run_job)()
+
+
+def _overrides_unprinted() -> AbstractContextManager[object]:
+    """Before Hydra raises a job's error it prints the job's overrides, which may hold a secret."""
+    original = vars(JobReturn)["return_value"]
+
+    def quietly(returned: JobReturn) -> object:
+        with redirect_stderr(io.StringIO()):
+            return original.fget(returned)
+
+    return mock.patch.object(JobReturn, "return_value", original.getter(quietly))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from runner import __version__
+from runner.config import command_line
 from runner.errors import InvalidInput
 from tests.support import ROOT, command, plan, read_result
 from tests.sweep.support import results
@@ -47,6 +48,30 @@ def test_paths_need_no_quotes(monkeypatch, tmp_path, name):
     folder = Path(name).expanduser().absolute()
     folder.mkdir()
     assert plan("data=images", f"data.path={name}").job.data.options["path"] == str(folder)
+
+
+@pytest.mark.parametrize("text", ["3.10", "1e3", "1_000", "+5", "Once upon ", '"a" or "b"'])
+def test_text_stays_as_typed(text):
+    made = plan("data=text", f"data.text={text}", f"device.env.A={text}", f"tags.a={text}")
+    assert [made.job.data.options["text"], made.launch.env["A"], made.resolved["tags"]["a"]] == [text] * 3
+
+
+def test_a_sweep_quotes_only_the_text_that_would_change_and_so_keeps_its_folders():
+    typed = ["data.text=3.10,3.1", "device.env.A=1,true", "model.name=1.10", "optimizer.lr=1e-3", "+model.args.dir=1e3"]
+    spelled = ["data.text='3.10',3.1", "++device.env.A=1,true", "model.name='1.10'", *typed[3:]]
+    assert command_line.parse(["-m", *typed]).overrides[:5] == spelled
+
+
+@pytest.mark.parametrize("text", ["Fix ${VAR}", "${oc.env:HOME}", r"a \${b} ${"])
+def test_a_tag_is_never_an_interpolation(text):
+    assert plan(f"tags.message={text}").resolved["tags"] == {"message": text}
+
+
+def test_other_text_is_told_how_to_escape():
+    for text, advice in (("Fix ${VAR}", r"write \${...}"), ("true", "in quotes")):
+        with pytest.raises(InvalidInput, match=re.escape(advice)):
+            plan("data=text", f"data.text={text}")
+    assert plan("data=text", r"data.text=Fix \${VAR}").job.data.options["text"] == "Fix ${VAR}"
 
 
 def test_open_ended_keys_need_no_plus():
@@ -106,6 +131,7 @@ def test_bad_values_are_named(overrides, message):
         ("report absent", 2, "is not a folder"),
         ("iu", 2, "neither a command"),
         ("seed=-1", 2, "seed=-1"),
+        ("data=text data.text=${", 2, "To keep it as text"),
         ("ui", 2, "there are no runs"),
     ],
 )

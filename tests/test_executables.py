@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -179,10 +180,11 @@ def test_a_wrong_file_is_refused_with_the_cause(edit, message, monkeypatch):
 
 def test_a_file_chooses_no_code_and_reads_no_variable():
     def edit(manifest, _):
-        manifest["device"]["keys"] |= {"python": "other", "_target_": "os.abort", "options": {"a": "${oc.env:HOME}"}}
+        manifest["device"]["keys"] |= {"python": "other", "_target_": "os.abort", "options": options}
 
+    options = {"a": "${oc.env:HOME}", "b": [r"\${oc.env:HOME}"]}
     made = plan(f"executable={repacked(edit)}")
-    assert (made.launch.python, made.job.model, made.job.settings.options) == (None, None, {"a": "${oc.env:HOME}"})
+    assert (made.launch.python, made.job.model, made.job.settings.options) == (None, None, options)
     assert made.job.device.target.startswith("runner.")
 
 
@@ -199,6 +201,35 @@ def test_a_file_never_names_the_class_or_the_factory_of_a_model(choice, typed):
     else:
         with pytest.raises(InvalidInput):
             plan(*job)
+
+
+def test_the_user_names_the_function_and_its_keywords():
+    def edit(manifest, _):
+        keys = {"_target_": "runner.models.custom.Custom", "factory": "mine.net", "args": {"depth": 2}}
+        manifest["model"] |= {"choice": "custom", "keys": keys}
+
+    job = (f"executable={repacked(edit)}", "model=custom")
+    refusals = {
+        (): "If you trust edited.exec, add model.factory=mine.net model.args.depth=2",
+        ("model.factory=mine.net",): "compiled for model.args={'depth': 2}, but this job names model.args={}",
+        ("model.factory=other.net", "model.args.depth=2"): "compiled for model.factory=mine.net",
+    }
+    for typed, message in refusals.items():
+        with pytest.raises(InvalidInput, match=re.escape(message)):
+            plan(*job, *typed)
+    options = plan(*job, "model.factory=mine.net", "model.args.depth=2", "model.args.token=abc").job.model.options
+    assert (options["factory"], options["args"]) == ("mine.net", {"depth": 2, "token": "abc"})
+
+
+def test_a_secret_that_the_file_lacks_is_typed_beside_its_other_arguments():
+    def edit(manifest, _):
+        keys = {"_target_": "runner.models.timm_zoo.Timm", "name": "net", "args": {"depth": 2}}
+        manifest["model"] |= {"choice": "timm", "keys": keys}
+
+    job = (f"executable={repacked(edit)}", "model=timm")
+    assert plan(*job, "model.args.token=abc").job.model.options["args"] == {"depth": 2, "token": "abc"}
+    with pytest.raises(InvalidInput, match=r"compiled for model\.args"):
+        plan(*job, "model.args.width=3")
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from runner.storage.files import read_text
 
 GROUPS = (*JOB_GROUPS, "experiment")
 LAUNCHERS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}  # with their plug-ins
+ESCAPE_ADVICE = r"${...} is an interpolation. To keep it as text, write \${...}"
 OPEN_ENDED = ("device.env", "device.options")
 MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
 NOT_A_NAME = re.compile(r"(^|,)([-+.\d][-+.\de_]*|true|false)(,|$)", re.IGNORECASE)  # Hydra crashes on it for a group
@@ -83,6 +84,11 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def without_interpolation(text: str) -> str:
+    """Escaped for OmegaConf, which would resolve `${...}`, and reads the backslashes before it in pairs."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 @contextmanager
 def first_job(arguments: Arguments) -> Iterator[DictConfig]:
     """The config of a sweep's first job, `hydra` included. Within the block, Hydra knows the user's folders."""
@@ -123,7 +129,8 @@ def explain(error: Exception, arguments: Arguments) -> str:
         return f"{error.override!r} is neither a command nor of the form key=value. Try --help."
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
         return f"there is no key {unknown[1]!r}. {_advice(unknown[1], arguments)}"
-    return " ".join(str(error).partition("Config search path")[0].split())
+    message = " ".join(str(error).partition("Config search path")[0].split())
+    return f"{message}. {ESCAPE_ADVICE}" if "${" in message else message
 
 
 def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
@@ -132,25 +139,46 @@ def _spell(override: str, sweep: bool, config_dir: str | None) -> str:
     if not equals or (key == "model.name" and MANY_NAMES.search(value)):
         return override
     if key.lstrip("+").startswith("tags."):  # text, even if it looks like a number, as the commit 0123e45 does
-        is_quoted = value[:1] in ("'", '"') and value[1:].endswith(value[0])
-        return f"++{key.lstrip('+')}={value if is_quoted else quoted(value)}"
+        is_quoted = re.fullmatch(r"""(['"])(\\.|(?!\1)[^\\])*\1""", value, re.DOTALL)
+        return f"++{key.lstrip('+')}={value if is_quoted else quoted(without_interpolation(value))}"
     if key.lstrip("+") in GROUPS and NOT_A_NAME.search(value):
         return f"{key}={','.join(map(quoted, value.split(',')))}"
     names = key.lstrip("+").split(".")
-    is_text = key.lstrip("+").startswith("device.env.") or names[-1] in TEXT_NAMES
     in_declared_dict = names[1:] and key[0].isalpha() and names[1] in declared_names(["dict"], config_dir)
     if key.startswith(OPEN_ENDED) or in_declared_dict:
         key = f"++{key}"
+    parts = value.split(",") if sweep else [value]
     try:
         [parsed] = OverridesParser.create().parse_overrides([override])
-        # Outside a sweep, commas and brackets in a path or a text are part of it.
-        is_plain = sweep or not (parsed.is_sweep_override() or isinstance(parsed.value(), list | dict))
-        if is_plain or not (is_text or names[-1] in declared_names(["path", "str"], config_dir)):
-            return f"{key}={value}"
     except HydraException:
-        pass
-    parts = value.split(",") if sweep else [value]
-    return f"{key}={','.join(map(quoted, parts))}"
+        return f"{key}={','.join(map(quoted, parts))}"
+    # Outside a sweep, commas, brackets and a space at the end are part of a path or a text.
+    is_taken_apart = parsed.is_sweep_override() or isinstance(parsed.value(), list | dict) or value.endswith(" ")
+    if is_taken_apart and not sweep and _holds_text(names, config_dir):
+        return f"{key}={quoted(value)}"
+    is_argument = names[2:] and names[1] not in ("env", "run", "sweep")  # such as model.args.path, which has no type
+    if re.search(r"""['"(\[{\\]""", value) or is_argument or not any(map(_is_respelled, parts)):
+        return f"{key}={value}"
+    if key == "model.name" or _holds_text(names, config_dir):
+        parts = [quoted(part) if _is_respelled(part) else part for part in parts]
+    return f"{key}={','.join(parts)}"
+
+
+def _holds_text(names: list[str], config_dir: str | None) -> bool:
+    if names[-1] in TEXT_NAMES or names[:-1] == ["device", "env"]:
+        return True
+    return names[-1] in declared_names(["path", "str"], config_dir)
+
+
+def _is_respelled(text: str) -> bool:
+    """Whether Hydra reads it as a number that prints otherwise, as 3.10 does.
+
+    Quoting any other number would change the names of a sweep's folders.
+    """
+    if not re.fullmatch(r"[-+.\w]+", text, re.ASCII):
+        return False
+    value = OverridesParser.create().parse_override(f"key={text}").value()
+    return type(value) in (int, float) and str(value) != text
 
 
 def _advice(key: str, arguments: Arguments) -> str:

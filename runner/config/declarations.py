@@ -32,11 +32,18 @@ def _existing(path: str) -> str:
     return path
 
 
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it takes text, so put true or false in quotes, as in \"'true'\"")
+    return value
+
+
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
 ExistingPath = Annotated[AbsolutePath, AfterValidator(_existing)]
 
 PYTHON_TYPES: dict[str, Any] = {
-    **{kind.__name__: kind for kind in (bool, int, float, str)},
+    **{kind.__name__: kind for kind in (bool, int, float)},
+    "str": Annotated[str, BeforeValidator(_no_boolean)],
     "path": ExistingPath,
     "list": Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)],
     "dict": dict[str, Any],

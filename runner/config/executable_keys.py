@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import json
+import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.conf import HydraConf
@@ -12,18 +13,25 @@ from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from pydantic import TypeAdapter
 
-from runner.config.command_line import quoted
+from runner.config.command_line import quoted, without_interpolation
 from runner.config.declarations import DECLARATIONS, LIBRARIES
 from runner.config.schema import SharedModelKeys
 from runner.errors import InvalidInput
 from runner.executables import archive
 from runner.executables.manifest import Manifest, keys_that_load_code, reading_manifest
+from runner.protocol.result import flattened
+from runner.storage.secrets import SECRETS
 
 ALWAYS_FREE = ("seed", "optimizer.lr", "optimizer.warmup", "model.pretrained")
 
 
+def typed_overrides(run: HydraConf) -> list[str]:
+    """As they were typed. Reading them from Hydra's config one by one would resolve their interpolations."""
+    return cast(list[str], OmegaConf.to_container(run.overrides.task))
+
+
 def typed_keys(run: HydraConf) -> set[str]:
-    return {override.partition("=")[0].lstrip("+~") for override in run.overrides.task}
+    return {override.partition("=")[0].lstrip("+~") for override in typed_overrides(run)}
 
 
 def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
@@ -41,6 +49,7 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
             raise _conflict(path, group, groups[group], chosen)
     config, run = _compose(run, {group: name for group, name in groups.items() if group not in typed}, path)
 
+    own_choice: set[str] = set()  # keys that the file never sets. The job's values must agree with it
     if "model" not in typed:
         own = {key: value for key, value in config.model.items_ex(resolve=False) if f"model.{key}" in typed}
         shared = {key: config.model[key] for key in (*SharedModelKeys.model_fields, LIBRARIES) if key in config.model}
@@ -48,22 +57,42 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
         config.model = {"_target_": "", **shared, **name, **own}
         run.runtime.choices["model"] = manifest.model.choice or "custom"
     else:
-        # Only the user chooses which code is imported. If they chose another option, it must give the same model.
-        chosen = run.runtime.choices["model"]
-        code = {"model._target_", *["model.factory"] * (chosen != "custom")}
-        is_another = chosen != manifest.model.choice
-        typed |= {key for key in settings if key in code or (is_another and key.startswith("model."))}
+        _require_named_factory(config.model, manifest.model.keys, path)
+        own_choice = {"model._target_", "model.factory"}
+        if "factory" in config.model:
+            own_choice.add("model.args")
+        if run.runtime.choices["model"] != manifest.model.choice:  # another option must give the same model
+            own_choice = {key for key in settings if key.startswith("model.")}
     unsafe = tuple(f"{group}.{name}" for group in ("device", "model") for name in keys_that_load_code(config[group]))
     for key, stored in settings.items():
         if key.startswith(unsafe):
             continue
-        if not any(name == key or name.startswith(f"{key}.") for name in typed):
-            OmegaConf.update(config, key, _as_text(stored), merge=False, force_add=True)
-        elif key not in free and (value := _plain(OmegaConf.select(config, key))) != stored:
-            if key == "model._target_":
+        if key not in own_choice and not any(name == key or name.startswith(f"{key}.") for name in typed):
+            OmegaConf.update(config, key, _literal(stored), merge=False, force_add=True)
+        elif key not in free:
+            value = _plain(OmegaConf.select(config, key))
+            if key not in own_choice and isinstance(stored, dict) and isinstance(value, dict):
+                value = stored | value  # such as a token, which the file lacks, beside the file's other arguments
+                OmegaConf.update(config, key, _literal(value), merge=False)
+            if key == "model._target_" and value != stored:
                 raise _conflict(path, "model", manifest.model.choice, run.runtime.choices["model"])
-            raise _conflict(path, key, stored, value)
+            _require_agreement(path, key, stored, value)
     return config, run
+
+
+def _require_agreement(path: Path, key: str, stored: Any, value: Any) -> None:
+    """Secrets do not count, because a file is written without them."""
+    if isinstance(stored, dict) and isinstance(value or {}, dict):
+        stored, value = SECRETS.public(stored, key), SECRETS.public(value or {}, key)
+    if value != stored:
+        raise _conflict(path, key, stored, value)
+
+
+def _require_named_factory(model: DictConfig, stored: dict[str, Any], path: Path) -> None:
+    if OmegaConf.is_missing(model, "factory") and "factory" in stored:
+        call = SECRETS.public({name: stored[name] for name in ("factory", "args") if name in stored}, "model")
+        keys = shlex.join(f"{key}={value}" for key, value in flattened(call, "model."))
+        raise InvalidInput(f"a file never chooses the function that is called. If you trust {path}, add {keys}")
 
 
 def _groups(manifest: Manifest) -> dict[str, str]:
@@ -93,7 +122,9 @@ def _compose(run: HydraConf, groups: dict[str, str], path: Path) -> tuple[DictCo
     chosen = [f"{group}={quoted(str(name))}" for group, name in groups.items()]
     folders = [override for override in run.overrides.hydra if override.startswith("hydra.searchpath")]
     try:
-        config = hydra.compose(run.job.config_name, [*chosen, *run.overrides.task, *folders], return_hydra_config=True)
+        config = hydra.compose(
+            run.job.config_name, [*chosen, *typed_overrides(run), *folders], return_hydra_config=True
+        )
     except MissingConfigException as error:
         raise InvalidInput(f"{path} needs {error.missing_cfg_file}, which is not here; add its --config-dir") from None
     run = copy.deepcopy(run)
@@ -113,6 +144,9 @@ def _plain(value: Any) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def _as_text(value: Any) -> Any:
-    """OmegaConf would take `${...}` for an interpolation."""
-    return json.loads(json.dumps(value).replace("${", "\\\\${"))
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _literal(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_literal(each) for each in value]
+    return without_interpolation(value) if isinstance(value, str) else value

@@ -19,12 +19,14 @@ from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import schema
+from runner.config.command_line import ESCAPE_ADVICE
 from runner.config.declarations import PRELOAD, without_declarations
 from runner.config.executable_keys import typed_keys
 from runner.errors import InvalidInput, describe, suggest
 from runner.protocol import job as protocol
 from runner.protocol.job import Job, Plugin
 from runner.protocol.result import decisive_settings
+from runner.storage.secrets import Secrets
 
 OmegaConf.register_new_resolver(
     "runner.default_exporter",
@@ -174,6 +176,7 @@ def _job_folder(root: DictConfig) -> str:
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
     if config.get("executable"):  # the file determines the model, mode and device
         name = Path(str(config["executable"])).stem
+    name = Secrets().scrub(name)  # only a URI's password, since the name must not depend on the environment
     return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"
 
 
@@ -192,7 +195,7 @@ def _resolve(config: DictConfig) -> Any:
     except MissingMandatoryValue as error:
         raise InvalidInput(f"{error.full_key} needs a value: add {error.full_key}=... to the command") from error
     except OmegaConfBaseException as error:
-        raise InvalidInput(f"{error.full_key}: {describe(error)}") from error
+        raise InvalidInput(f"{error.full_key}: {describe(error)}. {ESCAPE_ADVICE}") from error
 
 
 @functools.cache

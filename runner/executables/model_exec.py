@@ -6,7 +6,6 @@ import dataclasses
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -38,10 +37,13 @@ def device_facts(plugin: Plugin, device: Device) -> DeviceFacts:
 
 
 def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, randomness: Randomness) -> Manifest:
+    SECRETS.learn_from_process()
+    SECRETS.learn({"device": device.keys, "model": model.keys})
+    sources = SECRETS.masked({"name": model.name, "weights_source": model.weights_source, "tokens": model.tokens})
     return Manifest(
         target="train" if step.training else "infer",
-        device=dataclasses.replace(device, keys=_without_secrets(device.keys)),
-        model=model,
+        device=dataclasses.replace(device, keys=SECRETS.public(device.keys, "device")),
+        model=dataclasses.replace(model, keys=SECRETS.public(model.keys, "model"), **sources),
         inputs=skeleton.specs_of(step.sample),
         weights=skeleton.weight_specs(step),
         has_weights=False,
@@ -49,12 +51,6 @@ def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, randomness: 
         **{name: getattr(step, name) for name in STEP_FIELDS},
         **randomness._asdict(),
     )
-
-
-def _without_secrets(keys: dict[str, Any]) -> dict[str, Any]:
-    """Secrets are left out instead of masked, since the keys are applied again at load."""
-    nested = {name: _without_secrets(value) if isinstance(value, dict) else value for name, value in keys.items()}
-    return {name: value for name, value in nested.items() if SECRETS.masked(value, f"device.{name}") == value}
 
 
 def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, weights: bool) -> None:

@@ -8,10 +8,9 @@ from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from runner.config.command_line import Arguments, quoted
-from runner.config.declarations import without_declarations
 from runner.config.plan import default_launch, plain_config
 from runner.config.schema import validate_policy
 from runner.errors import InvalidInput
@@ -36,7 +35,8 @@ class SweepSpec:
 
 def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Arguments]:
     """`first` is the first job's config. Also returns the arguments for Hydra, with the names spelled out."""
-    SECRETS.learn({"device": without_declarations(OmegaConf.to_container(first.device))})
+    config = plain_config(first, first.hydra.runtime.choices)
+    SECRETS.learn(config)
     overrides = [_with_model_names(override, first) for override in arguments.overrides]
     in_config = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
@@ -51,7 +51,7 @@ def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Argum
         if key.startswith(UNSWEEPABLE):
             raise InvalidInput(f"{key} takes one value for the whole sweep")
     folder = Path(first.hydra.sweep.dir).expanduser().absolute()
-    policy = validate_policy(plain_config(first, first.hydra.runtime.choices))
+    policy = validate_policy(config)
     known = Path(policy.known_failures).expanduser() if policy.known_failures else None
     pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
     spec = SweepSpec(folder, jobs, swept, first.hydra.launcher, known, policy.tracking)
