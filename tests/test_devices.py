@@ -71,7 +71,9 @@ def negating(graph, _):
 
 def test_options_with_dots_in_their_names_reach_the_compiler(monkeypatch):
     given = []
-    monkeypatch.setattr(torch, "compile", lambda function, options, **_: given.append(options) or function)
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda *_, config_patches, **__: given.append(config_patches)
+    )
     run_job("model=linear", "device=inductor", "device.options.triton.cudagraphs=true")
     assert given == [{"triton.cudagraphs": True}]
     refused = run_job("model=linear", "device.options.session.disable_cpu_ep_fallback=1")

@@ -5,9 +5,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
 
+from runner.devices.pytorch import places
 from runner.locate.operators import minimized
 from tests.support import ROOT, command, matches, passes, read_result, run_job
 
@@ -72,6 +76,41 @@ def test_only_eager_float32_on_the_cpu_is_the_reference(monkeypatch):
 def test_a_wrong_key_is_named(keys, verdict, message):
     result = run_job("device=torch", *keys.split(), *WAVES)
     assert (result.verdict, message in result.message) == (verdict, True), result.message
+
+
+@pytest.mark.parametrize(("types", "precisions"), [(None, ["fp32"]), ([torch.float16], ["fp32", "fp16"])])
+def test_a_private_use_backend_has_only_the_autocast_that_it_declares(monkeypatch, types, precisions):
+    module = SimpleNamespace(get_amp_supported_dtype=lambda: types) if types else SimpleNamespace()
+    monkeypatch.setattr(torch, "privateuseone", module, raising=False)
+    place = torch.device("privateuseone", 0)
+    assert places.precisions(place) == precisions
+    with places.autocast(place, None):
+        assert not torch.is_autocast_enabled("privateuseone")
+
+
+def static_gradients(graph, inputs):
+    """As CUDA graphs do, each backward pass returns its gradients in the same memory."""
+
+    def backward(graph, inputs):
+        memory = {}
+
+        def run(*arguments):
+            gradients = enumerate(graph(*arguments))
+            return [
+                g if g is None else overwritten(memory.setdefault(n, g.contiguous().numpy()), g) for n, g in gradients
+            ]
+
+        return run
+
+    def overwritten(array, gradient):
+        return torch.from_numpy(array).copy_(gradient)
+
+    return aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=backward)(graph, inputs)
+
+
+def test_gradients_accumulate_though_the_compiler_reuses_their_memory():
+    compiler = ("device=torch", f"device.compiler={__name__}.static_gradients")
+    matches(*compiler, *WAVES, "mode=train", "batch_size=2", "mode.global_batch_size=4", "mode.layers=false")
 
 
 def test_imports_register_a_compiler():

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from runner.devices.deterministic import switched_off
 from runner.devices.eager import Eager
-from runner.devices.pytorch.executable import AUTOCAST, EagerExecutable
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, raising
 from runner.protocol.job import DeviceSettings, Mode
@@ -57,7 +57,7 @@ class Replica(EagerExecutable):
     """Computes its share of each batch's micro-batches. All then make the same update."""
 
     def __init__(self, step: Step, device: Eager) -> None:
-        super().__init__(step, device.place, AUTOCAST.get(device.arithmetic))
+        super().__init__(step, device.place, device.arithmetic)
         self._rank = dist.get_rank()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from runner.devices.pytorch import Torch, dynamo
-from runner.devices.pytorch.executable import AUTOCAST
+from runner.devices.pytorch import Torch, backends
+from runner.devices.pytorch.places import AUTOCAST
 
 HEAD = """
 import sys
@@ -70,9 +70,10 @@ def write_script(folder: Path, set_up: str, main: str, limits: tuple[float, floa
 def torch_set_up(device: Torch, options: dict[str, Any]) -> str:
     """Defines PLACE, AUTOCAST and `compiled`, and the names that FX's code may use."""
     lines = [
-        "import contextlib, math, operator",
+        "import contextlib, math, operator, os",
         "from math import inf, nan",
         "",
+        'os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"  # or a mended compiler would not be asked',
         "import torch",
         "from torch import device",
     ]
@@ -81,11 +82,12 @@ def torch_set_up(device: Torch, options: dict[str, Any]) -> str:
         lines += ["", 'sys.path.append(".")', *(f"import {name}" for name in modules)]
     if device.place.type == "lazy":
         lines += ["import torch._lazy.ts_backend", "", "torch._lazy.ts_backend.init()"]
+    lines += ["", 'torch.set_float32_matmul_precision("highest")']
     if device.place.type == "cuda":
         tf32 = device.arithmetic == "tf32"
-        lines += ["", f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {tf32}"]
+        lines += [f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {tf32}"]
     backend = f"{module}.{attribute}" if module else repr(attribute)
-    options = dynamo.backend_options(attribute, options)
+    options = backends.backend_options(attribute, options)
     call = f"torch.compile(function, backend={backend}, dynamic=False, options={options or None})"
     lines += ["", f"PLACE, AUTOCAST = {device.place.type!r}, {AUTOCAST.get(device.arithmetic)}", "", ""]
     return "\n".join([*lines, "def compiled(function):", f"    return {call if device.compiler else 'function'}", ""])

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from runner.checks.judging import Rules
 from runner.checks.rounding import FORMATS
 from runner.devices.base import Device, Span
-from runner.devices.pytorch import Torch, dynamo
+from runner.devices.pytorch import Torch, backends
 from runner.errors import Phase
 from runner.locate import parts, standalone
 from runner.locate.examiner import Examiner, Finding
@@ -38,8 +38,8 @@ class TorchCalls:
         if phase != "update":
             step = part.step.copy()
             module = step.module.get_submodule(part.path)
-            module.forward = dynamo.compiled(module.forward, lambda graph, _: _Recorder(graph, self._note).run)
-            with dynamo.compiling():
+            module.forward = backends.compiled(module.forward, lambda graph, _: _Recorder(graph, self._note).run)
+            with backends.compiling():
                 parts.run_passes(step)
         self.spans = [Span(_name(node), Origin(source=_source(node))) for node in self._calls]
 

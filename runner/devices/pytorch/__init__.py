@@ -8,8 +8,8 @@ from typing import Sequence, cast
 import torch
 
 from runner.devices.base import Arithmetic, Device
-from runner.devices.pytorch import dynamo, places
-from runner.devices.pytorch.executable import AUTOCAST, EagerExecutable
+from runner.devices.pytorch import backends, dynamo, places
+from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable
 from runner.host.imports import block_openvino_telemetry, import_module
@@ -32,7 +32,7 @@ class Torch(Device):
         self.compiler, self.imports = compiler, list(imports or ())
         self._imported = [import_module(name, missing_package=DeviceUnavailable) for name in self.imports]
         self.place = places.find(type, settings.index)
-        self._backend = dynamo.find_backend(compiler) if compiler else None
+        self._backend = backends.find_backend(compiler) if compiler else None
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
         is_eager = compiler is None and self.__class__.compile is Torch.compile
         self.is_reference = is_eager and (self.place, self.arithmetic) == (HOST, "fp32")
@@ -42,13 +42,12 @@ class Torch(Device):
     def open(self) -> None:
         if self.settings.threads:
             torch.set_num_threads(self.settings.threads)
-        places.select(self.place, tf32=self.arithmetic == "tf32")
+        places.select(self.place)
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
-        autocast = AUTOCAST.get(self.arithmetic)
         if self.compiler is None:
-            return EagerExecutable(step, self.place, autocast)
-        executable = dynamo.CompiledExecutable(step, self.place, autocast)
+            return EagerExecutable(step, self.place, self.arithmetic)
+        executable = dynamo.CompiledExecutable(step, self.place, self.arithmetic)
         executable.compile(self.compiler, self._backend, self.settings.options)
         return executable
 

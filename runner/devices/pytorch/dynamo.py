@@ -3,76 +3,73 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from runner.data import BatchSource
-from runner.devices.base import Span
+from runner.devices.base import Outcome, Span
+from runner.devices.pytorch import backends
 from runner.devices.pytorch.executable import EagerExecutable
-from runner.errors import CompileError, DeviceUnavailable, InvalidInput, JobError, describe, suggest
-from runner.host.imports import resolve
+from runner.errors import CompileError, JobError, describe
 from runner.origins import Origin, OriginTracker, is_user_code
+from runner.protocol.optimizer import Schedule
 from runner.step import Step, snapshot
 
 log = logging.getLogger(__name__)
 
-
-def find_backend(name: str) -> Any:
-    if "." in name or ":" in name:
-        if not callable(backend := resolve(name, DeviceUnavailable)):
-            raise InvalidInput(f"device.compiler={name} is not a function")
-        return backend
-    if name not in (known := importlib.import_module("torch._dynamo").list_backends(exclude_tags=())):
-        advice = "Name your own by its dotted path, or register it in a module of device.imports"
-        raise InvalidInput(f"device.compiler: torch.compile has no backend {name!r}. {suggest(name, known)} {advice}.")
-    return name
-
-
-def compiled(function: Callable[..., Any], backend: Any, options: dict[str, Any] | None = None) -> Callable[..., Any]:
-    """Call the result first within `compiling`."""
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return function(*arguments, **keywords)
-
-    # Dynamo keeps its graphs by code object. It would reuse another step's, and run the ninth step eagerly.
-    call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=backend, dynamic=False, options=options or None)
-
-
-def backend_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    return dict(_dotted(options, torch._inductor.list_options())) if name == "inductor" else options
-
-
-def compiling() -> ContextManager[Any]:
-    """The frames after a graph break are the model's own code, which all its steps share. Each must compile anew."""
-    config = torch._dynamo.config
-    limits = ("recompile_limit", "accumulated_recompile_limit", "cache_size_limit")
-    settings = {**dict.fromkeys(limits, 1 << 16), "skip_nnmodule_hook_guards": False, "suppress_errors": False}
-    return config.patch({key: value for key, value in settings.items() if hasattr(config, key)})
+MOST_RECOMPILES = 8  # torch's own limit, beyond which it runs the code eagerly
 
 
 class CompiledExecutable(EagerExecutable):
     def compile(self, name: str, backend: Any, options: dict[str, Any]) -> None:
-        self.forward = compiled(self.step.module, backend, backend_options(name, options))
-        counters = torch._dynamo.utils.counters
-        counters.clear()
+        self.forward = backends.compiled(self.step.module, backend, backends.backend_options(name, options))
+        self._recompiles = 0
+        graphs, breaks = _graph_count(), _graph_breaks()
         try:
-            with self.restoring_state(), compiling():  # torch.compile does its work in the first call
+            with self.restoring_state(), backends.compiling():  # torch.compile does its work in the first call
                 self.call(self.step.sample, rate=0.0, randomness=True)
         except (JobError, MemoryError):
             raise
         except Exception as error:
             raise CompileError(f"{name} cannot compile {self._failed_operator(error)}: {_cause(error)}") from error
-        if not counters["stats"]["unique_graphs"]:
+        if _graph_count() == graphs:
             raise JobError("torch.compile compiled no part of the step, so eager PyTorch would run in its place")
-        self.fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in counters["graph_break"]]
+        self.fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - breaks]
+
+    def run(
+        self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
+    ) -> Iterator[Outcome]:
+        """Any step may compile again, if something that the compiler has assumed no longer holds."""
+        outcomes = super().run(source, steps, schedule=schedule, randomness=randomness)
+        while True:
+            graphs = _graph_count()
+            with backends.compiling():
+                outcome = next(outcomes, None)
+            if outcome is None:
+                return
+            if _graph_count() > graphs:
+                self._recompiles += 1
+            if self._recompiles >= MOST_RECOMPILES:
+                raise JobError(
+                    f"torch.compile has compiled the step again {MOST_RECOMPILES} times, and would now run it eagerly. "
+                    "The model may keep state in Python. TORCH_LOGS=recompiles shows what changes"
+                )
+            yield outcome
+
+    def _backward(self, loss: torch.Tensor, gradient: torch.Tensor) -> None:
+        """A first gradient may lie in the compiler's own memory, which CUDA graphs reuse for the next micro-batch."""
+        accumulates = self.step.micro_batches > 1
+        firsts = [p for p in self.step.module.parameters() if p.grad is None] if accumulates else []
+        super()._backward(loss, gradient)
+        for parameter in firsts:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
         """A fused kernel has no single source line, so the table has the operators before they are fused."""
@@ -98,6 +95,15 @@ class CompiledExecutable(EagerExecutable):
         return f"{operator[1]} in {origin}" if origin else operator[1]
 
 
+def _graph_count() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def _graph_breaks() -> Counter[str]:
+    """All in this process so far, by their reasons."""
+    return Counter(torch._dynamo.utils.counters["graph_break"])
+
+
 def _cause(error: Exception) -> str:
     while inner := getattr(error, "inner_exception", None):
         error = inner
@@ -118,12 +124,3 @@ def _first_call(step: Step, place: torch.device, operator: str, source: str | No
         step.module(**batch)
     found = [call for call in calls if call[1].source == source] or [call for call in calls if call[0]]
     return max(found, key=lambda call: call[0])[1] if found else None
-
-
-def _dotted(options: dict[str, Any], known: list[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Hydra nests `triton.cudagraphs`, but some options take a dict."""
-    for name, value in options.items():
-        if isinstance(value, dict) and prefix + name not in known:
-            yield from _dotted(value, known, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Callable, Collection, ContextManager
+from typing import Any, Callable, Collection
 
 import torch
 
 from runner.data import BatchSource
-from runner.devices.base import HostDriven, Span
+from runner.devices.base import Arithmetic, HostDriven, Span
 from runner.devices.profiling import OperatorTimer
-from runner.devices.pytorch import places
-from runner.devices.pytorch.places import HOST
+from runner.devices.pytorch import float32, places
+from runner.devices.pytorch.places import AUTOCAST, HOST
 from runner.host.memory import spill
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
-AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FIRST_LOSS_SCALE = 2.0**16
 
 
 class EagerExecutable(HostDriven):
-    def __init__(self, step: Step, place: torch.device = HOST, autocast: torch.dtype | None = None) -> None:
+    def __init__(self, step: Step, place: torch.device = HOST, arithmetic: Arithmetic = "fp32") -> None:
         super().__init__(step)
         self.forward: Callable[..., Tensors] = places.move(step.module, place)
-        self._place, self._autocast = place, autocast
-        self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
+        self._place, self._autocast, self._tf32 = place, AUTOCAST.get(arithmetic), arithmetic == "tf32"
+        self._loss_scale = FIRST_LOSS_SCALE if arithmetic == "fp16" else 1.0
         self._slots: Tensors = {}
         self._step_counts: list[torch.Tensor] = []
         if step.optimizer:
@@ -40,8 +39,10 @@ class EagerExecutable(HostDriven):
                 self._optimizer.state[parameter].update(kept, step=self._step_counts[-1])
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        if not self.step.training:
-            return self._on_host(self._forward_pass(batch))
+        with float32.declared(self._place.type, tf32=self._tf32):
+            return self._on_host(self._train(batch, rate) if self.step.training else self._forward_pass(batch))
+
+    def _train(self, batch: Tensors, rate: float) -> Tensors:
         outputs = self._gradients(batch) if self._loss_scale == 1 else self._gradients_without_overflow(batch)
         places.flush(self._place)  # an update that reads a value would otherwise run the passes more than once
         outputs = {**outputs, **self.step.clip_gradients()}
@@ -49,16 +50,13 @@ class EagerExecutable(HostDriven):
             group["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return self._on_host(outputs)
+        return outputs
 
     def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
         # As on onnxruntime, dropout depends on the seed and on the numbers of the step and the micro-batch alone.
         places.seed(self._place, hash((self.step.seed, self.step_number, number)) % 2**32)
         inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
-        autocast = (
-            torch.autocast(self._place.type, self._autocast) if self._autocast else _without_autocast(self._place)
-        )
-        with torch.set_grad_enabled(self.step.training), autocast:
+        with torch.set_grad_enabled(self.step.training), places.autocast(self._place, self._autocast):
             return self.forward(**inputs)
 
     def _gradients(self, batch: Tensors) -> Tensors:
@@ -132,11 +130,6 @@ class EagerExecutable(HostDriven):
         self.step_number = state.step
         for count in self._step_counts:
             count.fill_(state.step)
-
-
-def _without_autocast(place: torch.device) -> ContextManager[Any]:
-    """The caller of the Python API may have it on."""
-    return torch.autocast(place.type, enabled=False) if "bf16" in places.precisions(place) else nullcontext()
 
 
 def runs_python(loss: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from typing import Any
+from typing import Any, Collection, ContextManager
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 from runner.errors import DeviceUnavailable, InvalidInput, raising
 
 HOST = torch.device("cpu")
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def find(kind: str, index: int | None) -> torch.device:
@@ -34,14 +35,19 @@ def find(kind: str, index: int | None) -> torch.device:
 
 
 def precisions(place: torch.device) -> list[str]:
-    has_autocast = getattr(torch.amp, "is_autocast_available", lambda kind: kind in ("cpu", "cuda"))(place.type)
-    return ["fp32", *["bf16", "fp16"] * has_autocast, *["tf32"] * (place.type == "cuda")]
+    halves = [name for name, dtype in AUTOCAST.items() if dtype in _autocast_types(place)]
+    return ["fp32", *halves, "tf32"] if place.type == "cuda" else ["fp32", *halves]
 
 
-def select(place: torch.device, *, tf32: bool) -> None:
+def autocast(place: torch.device, dtype: torch.dtype | None) -> ContextManager[Any]:
+    """Without `dtype` it is turned off, since the caller of the Python API may have it on."""
+    if dtype:
+        return torch.autocast(place.type, dtype)
+    return torch.autocast(place.type, enabled=False) if _autocast_types(place) else contextlib.nullcontext()
+
+
+def select(place: torch.device) -> None:
     _call(place, "set_device", place.index)
-    if place.type == "cuda":  # by default cuDNN would round float32 convolutions to TF32
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
 def seed(place: torch.device, number: int) -> None:
@@ -79,6 +85,15 @@ def versions(place: torch.device) -> dict[str, str]:
     """The version of the device's toolkit, if torch was built with one."""
     kinds = ("cuda", "hip") if place.type == "cuda" else (place.type,)
     return {kind: str(version) for kind in kinds if (version := getattr(torch.version, kind, None))}
+
+
+def _autocast_types(place: torch.device) -> Collection[torch.dtype]:
+    """torch claims autocast for every PrivateUse1 backend, but only the backend's own module knows."""
+    if not hasattr(torch.amp, "is_autocast_available"):  # before torch 2.4
+        return AUTOCAST.values() if place.type in ("cpu", "cuda") else ()
+    if place.type == torch._C._get_privateuse1_backend_name():
+        return _call(place, "get_amp_supported_dtype") or ()
+    return AUTOCAST.values() if torch.amp.is_autocast_available(place.type) else ()
 
 
 def _call(place: torch.device, function: str, *arguments: Any) -> Any:

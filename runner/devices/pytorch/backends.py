@@ -1,0 +1,98 @@
+"""Calling torch.compile so that it really compiles: nothing from an earlier step, check or process takes its place."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import uuid
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable, Iterator
+
+import torch
+
+from runner.errors import DeviceUnavailable, InvalidInput, suggest
+from runner.host.imports import resolve
+
+# The keys of these caches leave out the compiler's own code, such as a lowering that the user has registered.
+# The caches of kernels and of autotuning stay on, since their key is the generated source.
+GRAPH_CACHES = ("fx_graph_cache", "fx_graph_remote_cache")
+SETTINGS: dict[str, dict[str, Any]] = {
+    "torch._inductor.config": dict.fromkeys(GRAPH_CACHES, False),
+    "torch._functorch.config": {"enable_autograd_cache": False, "enable_remote_autograd_cache": False},
+    "torch._dynamo.config": {
+        "caching_precompile": False,
+        "automatic_dynamic_local_pgo": False,
+        "automatic_dynamic_remote_pgo": False,
+        # The frames after a graph break are the model's own code, which all its steps share and each compiles anew.
+        **dict.fromkeys(("recompile_limit", "accumulated_recompile_limit", "cache_size_limit"), 1 << 16),
+        "skip_nnmodule_hook_guards": False,
+        "suppress_errors": False,
+    },
+}
+
+
+def find_backend(name: str) -> Any:
+    if "." in name or ":" in name:
+        if not callable(backend := resolve(name, DeviceUnavailable)):
+            raise InvalidInput(f"device.compiler={name} is not a function")
+        return backend
+    if name not in (known := importlib.import_module("torch._dynamo").list_backends(exclude_tags=())):
+        advice = "Name your own by its dotted path, or register it in a module of device.imports"
+        raise InvalidInput(f"device.compiler: torch.compile has no backend {name!r}. {suggest(name, known)} {advice}.")
+    return name
+
+
+def compiled(function: Callable[..., Any], backend: Any, options: dict[str, Any] | None = None) -> Callable[..., Any]:
+    """Call the result only within `compiling`."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    # Dynamo remembers by code object that a frame could not be compiled.
+    call.__code__ = call.__code__.replace()
+    return torch.compile(call, backend=_Unshared(backend, options), dynamic=False)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, settings in SETTINGS.items():
+            config = importlib.import_module(name)
+            if known := {key: value for key, value in settings.items() if hasattr(config, key)}:
+                stack.enter_context(config.patch(known))
+        # TORCHINDUCTOR_FX_GRAPH_CACHE=1 overrules the setting. A new tag then makes every key a new one.
+        if getattr(torch._inductor.config, "fx_graph_cache", False):
+            stack.enter_context(importlib.import_module("torch.compiler.config").patch(cache_key_tag=uuid.uuid4().hex))
+        yield
+
+
+def backend_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    if name != "inductor":
+        return options
+    return {key: value for key, value in _dotted(options, torch._inductor.list_options()) if key not in GRAPH_CACHES}
+
+
+class _Unshared:
+    """A backend that equals no other. Dynamo gives a frame the graphs that an equal backend has made for it."""
+
+    def __init__(self, backend: Any, options: dict[str, Any] | None) -> None:
+        self._compile: Callable[..., Any]
+        if backend == "inductor":
+            self._compile = function = torch._TorchCompileInductorWrapper(None, options, False)
+        else:
+            function = importlib.import_module("torch._dynamo.backends.registry").lookup_backend(backend)
+            self._compile = functools.partial(function, options=options) if options else function
+        self.__name__ = getattr(backend, "__name__", str(backend))
+        self.reset = getattr(function, "reset", lambda: None)  # for torch.compiler.reset
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        return self._compile(graph, inputs)
+
+
+def _dotted(options: dict[str, Any], known: list[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Hydra nests `triton.cudagraphs`, but some options take a dict."""
+    for name, value in options.items():
+        if isinstance(value, dict) and prefix + name not in known:
+            yield from _dotted(value, known, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
