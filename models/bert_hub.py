@@ -19,6 +19,8 @@ REDUNDANT = ("cls.predictions.decoder.", "bert.embeddings.position_ids")  # tied
 
 
 class Bert(Model):
+    size_advice = "Lower model.layers or model.hidden"
+
     def __init__(
         self,
         layers: int,

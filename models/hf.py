@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 import tempfile
 from pathlib import Path
@@ -76,9 +77,10 @@ class Transformers(Model):
             raise InvalidInput(f"model.num_classes is for classifiers, and the task of {name} is {task}")
         if task == "image_classification":
             resized = "image_size" in (*args, *args.get("vision_config", ()))
-            self.inputs = image_inputs(config, self._processor_source, self._trusted, resized=resized)
+            inputs = image_inputs(config, self._processor_source, self._trusted, resized=resized)
         else:
-            self.inputs = InputSpec(task=task, tokens=self._tokens(name, sequence_length or SEQUENCE_LENGTH))
+            inputs = InputSpec(task=task, tokens=self._tokens(name, sequence_length or SEQUENCE_LENGTH))
+        self.inputs = dataclasses.replace(inputs, problem_type=config.problem_type if self.num_classes else None)
 
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
         config = without_cache(self._config_for(num_classes))

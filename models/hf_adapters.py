@@ -15,6 +15,8 @@ from .hf_config import has_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}
+# These keys need peft's own forward pass around the network's, or import a module that the config names.
+OTHER_METHODS = ("alora_invocation_tokens", "megatron_config")
 HEAD = "classifier"  # peft finds the head of a text classifier by itself, but not that of an image classifier
 
 
@@ -26,9 +28,8 @@ class Lora:
             self._peft = peft = importlib.import_module("peft")
         with raising(InvalidInput, f"cannot read the {ADAPTER_CONFIG} of {source}"):
             config = peft.PeftConfig.from_pretrained(source) if source else peft.LoraConfig()
-        # The other methods need peft's own forward pass around the network's.
-        if config.peft_type != "LORA" or config.alora_invocation_tokens:
-            raise InvalidInput(f"the adapter in {source} is no plain LoRA. Merge it with peft's merge_and_unload first")
+        if config.peft_type != "LORA" or any(keys.get(key) or getattr(config, key) for key in OTHER_METHODS):
+            raise InvalidInput("the adapter is no plain LoRA. Merge it with peft's merge_and_unload first")
         known = [field.name for field in dataclasses.fields(config)]
         for key in keys:
             if key not in known:

@@ -38,7 +38,8 @@ class Loader:
         _allow_hub_kernels(trusted)
 
     def random(self, config: Any) -> Any:
-        with raising(InvalidInput, f"transformers cannot build {config.model_type} from its config"):
+        cause = f"transformers cannot build {config.model_type} from its config"
+        with raising(InvalidInput, cause, advice=self._kernel_advice(config)):
             return self._with_static_experts(self._auto.from_config(config, **self._keywords))
 
     def pretrained(self, config: Any, source: str, *, resized_head: bool) -> Any:
@@ -46,7 +47,7 @@ class Loader:
         if stored in ("bfloat16", "float16") and "dtype" not in self._asked:
             log.warning(f"The weights are stored in {stored}, and are cast to float32. model.args.dtype keeps them.")
         keywords = self._keywords if self._is_version_4 else {**self._keywords, "key_mapping": WRAPPER_PREFIXES}
-        advice = "Use random weights with model.pretrained=false"
+        advice = self._kernel_advice(config) or "Use random weights with model.pretrained=false"
         with raising(InvalidInput, f"cannot load the weights of {source}", advice=advice), _base_of(source) as base:
             network, found = self._auto.from_pretrained(
                 base, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **keywords
@@ -59,9 +60,17 @@ class Loader:
             faults["not in the model"] = found["unexpected_keys"]
             described = "; ".join(f"{fault}: {listing(names, 3)}" for fault, names in faults.items() if names)
             raise InvalidInput(f"the weights of {source} do not fit the model. Tensors {described}. {advice}")
-        if missing:
-            log.warning(f"{source} lacks these weights of the new head, which start at random: {listing(missing, 3)}")
+        if fresh := missing | reshaped:
+            log.warning(f"{source} lacks these weights of the new head, which start at random: {listing(fresh, 3)}")
         return self._with_static_experts(network)
+
+    def _kernel_advice(self, config: Any) -> str:
+        attention = str(self._asked.get("attn_implementation", config._attn_implementation))
+        if "/" not in attention and "flash" not in attention:
+            return ""
+        return (
+            "A kernel from the hub needs model.trust_remote_code=true; model.args.attn_implementation=sdpa needs none"
+        )
 
     def _with_static_experts(self, network: Any) -> Any:
         if "experts_implementation" not in self._asked and hasattr(network, "set_experts_implementation"):
@@ -100,7 +109,4 @@ def _allow_hub_kernels(allowed: bool) -> None:
 
 
 def _refuse_kernel(name: str, **_: object) -> None:
-    raise ValueError(
-        f"the model asks for the kernel {name} from the hub, which needs model.trust_remote_code=true. "
-        "model.args.attn_implementation=sdpa needs no kernel"
-    )
+    raise ValueError(f"the kernel {name} is not fetched without model.trust_remote_code=true")

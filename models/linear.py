@@ -11,6 +11,8 @@ from runner.model import InputSpec, Model
 
 
 class Linear(Model):
+    size_advice = "Lower model.input_shape or model.num_classes"
+
     def __init__(self, input_shape: Sequence[int], num_classes: int) -> None:
         self.inputs = InputSpec(tuple(input_shape))
         self.num_classes = num_classes

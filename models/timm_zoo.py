@@ -15,6 +15,8 @@ from runner.model import InputSpec, Model
 
 
 class Timm(Model):
+    size_advice = "Choose a smaller one with model.name"
+
     def __init__(self, name: str, num_classes: int | None = None, args: dict[str, Any] | None = None) -> None:
         config = _config_from_source(name) if ":" in name else _registered_config(name)
         preprocessing, self._args = resolve_data_config(pretrained_cfg=config), dict(args or {})
@@ -23,7 +25,7 @@ class Timm(Model):
             preprocessing = _resized(preprocessing, self._args.pop("img_size", None), self._args.get("in_chans"))
             # timm passes the size on to the models that need it. The others would refuse `img_size`.
             self._args["pretrained_cfg_overlay"] = {"input_size": preprocessing["input_size"]}
-        self.name = name
+        self.name, self._stored_classes = name, config.get("num_classes")
         self.inputs = InputSpec(tuple(preprocessing["input_size"]), preprocessing)
         self.num_classes = config.get("num_classes") if num_classes is None else num_classes
         weights = name if ":" in name else config.get("hf_hub_id") or config.get("url") or config.get("file")
@@ -34,6 +36,10 @@ class Timm(Model):
         return [*timm.list_models(), *timm.list_pretrained()]
 
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
+        # Given another head, timm lets any weight be missing. Those of its own registry are known to be whole.
+        if pretrained and ":" in self.name and num_classes != self._stored_classes:
+            with torch.random.fork_rng(devices=[]):
+                self.build(self._stored_classes, pretrained)
         try:
             return timm.create_model(self.name, pretrained=pretrained, num_classes=num_classes, **self._args)
         except Exception as error:

@@ -51,6 +51,7 @@ class InputSpec:
     task: str | None = None  # a name in runner/tasks; by default it follows from the fields above
     tokens: TokenSpec | None = None  # needs `task`
     image_processor: Any = None  # of transformers. Without it, one is built from `preprocessing`
+    problem_type: str | None = None  # of a classifier: `regression` or `multi_label_classification`, as in transformers
 
     @property
     def task_name(self) -> str:

@@ -118,6 +118,27 @@ def test_timms_other_ways_to_name_a_model(monkeypatch):
     assert (old.pretrained_source, old.inputs) == (new.pretrained_source, new.inputs)
 
 
+def test_a_new_head_hides_no_missing_weight():
+    timm.models.save_for_hf(timm.create_model("test_vit", num_classes=7), "saved", safe_serialization=True)
+    job = ("model=timm", "model.name=local-dir:saved", "model.num_classes=3", *QUICK)
+    passes(*job)
+    tensors = safetensors.torch.load_file("saved/model.safetensors")
+    safetensors.torch.save_file(
+        {k: x.clone() for k, x in tensors.items() if k != "pos_embed"}, "saved/model.safetensors"
+    )
+    result = run_job(*job)
+    assert result.exit_code == 2
+    assert "pos_embed" in result.message
+
+
+@pytest.mark.parametrize("model", [TINY_RESNET, ("model=bert_tiny",), ("model=linear",)])
+def test_a_model_beyond_the_memory_is_refused(model, monkeypatch):
+    monkeypatch.setattr("runner.workload.initial_weights.total_bytes", lambda: 100)
+    result = run_job(*model, "device=cpu")
+    assert result.exit_code == 2
+    assert "the model's weights take" in result.message
+
+
 def test_a_model_without_a_head_gets_no_top5(monkeypatch):
     config = dataclasses.replace(timm.get_pretrained_cfg("test_vit"), num_classes=0)
     monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, "test_vit", config)

@@ -32,6 +32,7 @@ def prefixed(prefix, state):
         lambda state: {"state_dict": prefixed("model.", state), "hyper_parameters": {"folder": Path("data")}},
         lambda state: {"model": prefixed("module._orig_mod.", state), "optimizer": {"state": {0: {"step": 1}}}},
         lambda state: prefixed("_orig_mod.", state),
+        lambda state: {name.replace("block.", "block._orig_mod."): x for name, x in state.items()},
         lambda state: {"module": prefixed("net.backbone.", state), "callback": Payload()},
     ],
 )
@@ -40,6 +41,14 @@ def test_what_surrounds_the_weights_is_passed_over_and_never_run(wrap):
     result = passes(*JOB)
     assert (result.provenance["weights"]["sha256"], result.warnings) == (fingerprint(state), [])
     assert not Path("executed").exists()
+
+
+def test_a_model_with_a_compiled_part_takes_plain_weights():
+    save_weights(file := Path("weights.safetensors"), plain := networks.convnet())
+    model = networks.convnet()
+    model.block = torch.compile(model.block, backend="eager")
+    read_weights(file).load_into(model)
+    assert torch.equal(model.block._orig_mod[0].weight, plain.block[0].weight)
 
 
 def test_averaged_weights_are_pointed_out_and_can_be_chosen():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Any, Iterator, Sequence
 
+import torch
 from torch import Tensor
-from torch.nn import functional
 
 from runner.checks import learning
 from runner.checks.inference_parity import TOP
@@ -16,6 +16,7 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.storage.files import csv_writer, spreadsheet_cell
 from runner.tasks.base import Classes, ScoredRow
+from runner.tasks.classification import loss_of, scores_of
 
 KEPT_IN_RESULT = 1000
 _GUESS = ("index", "label", "probability")
@@ -23,8 +24,8 @@ COLUMNS = ["input", "target", "rank", *_GUESS, *(f"reference_{column}" for colum
 
 
 class Predictions:
-    def __init__(self, classes: Classes, writer: Any) -> None:
-        self._classes, self._writer = classes, writer
+    def __init__(self, classes: Classes, problem_type: str | None, writer: Any) -> None:
+        self._classes, self._problem_type, self._writer = classes, problem_type, writer
         self.kept: list[dict[str, Any]] = []
         self._count = 0
         self._sums = {"top1_accuracy": 0.0, "top5_accuracy": 0.0, "loss": 0.0}
@@ -42,14 +43,16 @@ class Predictions:
                 self._count += 1
                 self._sums["top1_accuracy"] += top5[0]["index"] == target
                 self._sums["top5_accuracy"] += any(entry["index"] == target for entry in top5)
-                self._sums["loss"] -= float(functional.log_softmax(logits[row].float(), 0)[target])
+                self._sums["loss"] += float(
+                    loss_of(logits[row][None].float(), torch.tensor([target]), self._problem_type)
+                )
 
     def metrics(self) -> dict[str, float]:
         return {name: total / self._count for name, total in self._sums.items()} if self._count else {}
 
     def _top(self, logits: Tensor) -> list[dict[str, Any]]:
         indices = logits.topk(min(TOP, len(logits))).indices
-        probabilities = logits.float().softmax(0)[indices]
+        probabilities = scores_of(logits.float(), self._problem_type)[indices]
         return [
             {"index": index, "label": printable(self._classes.labels[index]), "probability": probability}
             for index, probability in zip(indices.tolist(), probabilities.tolist())
@@ -60,7 +63,7 @@ class Predictions:
 def recording(trial: Trial, classes: Classes) -> Iterator[Predictions]:
     """Stream predictions into predictions.csv, and put the first of them into the result."""
     with csv_writer(trial.folder / "predictions.csv", COLUMNS) as writer:
-        yield (predictions := Predictions(classes, writer))
+        yield (predictions := Predictions(classes, trial.work.task.inputs.problem_type, writer))
     trial.report.send(Update(predictions=predictions.kept))
 
 

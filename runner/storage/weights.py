@@ -24,6 +24,7 @@ from runner.storage.files import atomically
 
 FORMAT = 1
 METADATA_KEY = "runner"
+COMPILED = "_orig_mod."  # which torch.compile puts into the names of any module that it wraps
 
 
 @dataclass(frozen=True)
@@ -115,18 +116,18 @@ def _read_safetensors(path: Path) -> WeightsFile:
 
 def _under_names_of(own: Tensors, tensors: Tensors) -> Tensors:
     """Without a prefix that every name has, such as `model.`, as far as that makes them fit."""
-    first = next(iter(tensors), "")
+    own_names, first = {name.replace(COMPILED, ""): name for name in own}, next(iter(tensors), "")
     prefixes = [first[: place + 1] for place, letter in enumerate(first) if letter == "."]
     lengths = [0, *(len(prefix) for prefix in prefixes if all(name.startswith(prefix) for name in tensors))]
-    cut = max(lengths, key=lambda length: sum(name[length:] in own for name in tensors))
-    return {name[cut:]: tensor for name, tensor in tensors.items()}
+    cut = max(lengths, key=lambda length: sum(name[length:] in own_names for name in tensors))
+    return {own_names.get(name[cut:], name[cut:]): tensor for name, tensor in tensors.items()}
 
 
 def _unprefixed(tensors: Tensors) -> Tensors:
     """Without the prefixes that DataParallel and torch.compile add."""
-    for prefix in ("module.", "_orig_mod."):
-        if tensors and all(name.startswith(prefix) for name in tensors):
-            return _unprefixed({name[len(prefix) :]: tensor for name, tensor in tensors.items()})
+    tensors = {name.replace(COMPILED, ""): x for name, x in tensors.items()}
+    if tensors and all(name.startswith("module.") for name in tensors):
+        return _unprefixed({name.partition(".")[2]: x for name, x in tensors.items()})
     return tensors
 
 

@@ -7,6 +7,7 @@ import importlib.util
 import logging
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,20 +19,23 @@ from runner.tasks.base import Classes, Task
 log = logging.getLogger(__name__)
 
 SMALLEST_IMAGENET = 1000
+REGRESSION, MULTI_LABEL = "regression", "multi_label_classification"
 
 
 class Classifier(nn.Module):
     """Gives a classifier the form of a Step's module, with the loss inside `forward`."""
 
-    def __init__(self, network: nn.Module) -> None:
+    problem_type: str | None = None
+
+    def __init__(self, network: nn.Module, problem_type: str | None = None) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.problem_type = network, problem_type
 
     def forward(self, input: Tensor, label: Tensor | None = None) -> Tensors:  # noqa: A002
-        return classified(self.network(input), label)
+        return classified(self.network(input), label, self.problem_type)
 
 
-def classified(returned: Any, label: Tensor | None) -> Tensors:
+def classified(returned: Any, label: Tensor | None, problem_type: str | None) -> Tensors:
     """A step's outputs, from what a classifier has returned."""
     logits = returned["logits"] if isinstance(returned, dict) and "logits" in returned else returned
     if isinstance(logits, (tuple, list)):  # auxiliary heads follow the main one
@@ -41,22 +45,42 @@ def classified(returned: Any, label: Tensor | None) -> Tensors:
         raise InvalidInput(f"a classifier returns logits of shape [batch, classes], but this one returns {found}")
     if label is None:
         return {"logits": logits}
-    return {"loss": functional.cross_entropy(logits, label), "logits": logits}
+    return {"loss": loss_of(logits, label, problem_type), "logits": logits}
+
+
+def scores_of(logits: Tensor, problem_type: str | None) -> Tensor:
+    """As the pipelines of transformers show them. Those of a regression are no probabilities."""
+    if problem_type == REGRESSION:
+        return logits
+    return logits.sigmoid() if _are_independent(logits, problem_type) else logits.softmax(-1)
+
+
+def loss_of(logits: Tensor, label: Tensor, problem_type: str | None) -> Tensor:
+    """Without a softmax, the target is one for the label's output and zero for the others."""
+    if problem_type != REGRESSION and not _are_independent(logits, problem_type):
+        return functional.cross_entropy(logits, label)
+    target = (label[:, None] == torch.arange(logits.shape[1], device=label.device)).to(logits.dtype)
+    loss = functional.mse_loss if problem_type == REGRESSION else functional.binary_cross_entropy_with_logits
+    return loss(logits, target)
+
+
+def _are_independent(logits: Tensor, problem_type: str | None) -> bool:
+    return problem_type == MULTI_LABEL or logits.shape[-1] == 1
 
 
 class Classification(Task):
     root, adds_loss = "network", True
 
     def wrap(self, network: nn.Module) -> nn.Module:
-        return Classifier(network)
+        return Classifier(network, self.inputs.problem_type)
 
     def head_classes(self, outputs: Tensors, ids: Sequence[str] | None) -> Classes:
         return classes_of_head(outputs["logits"].shape[1], ids)
 
 
-def classes_of_head(size: int, ids: Sequence[str] | None = None) -> Classes:
+def classes_of_head(size: int, ids: Sequence[str] | None = None, *, of_images: bool = True) -> Classes:
     """Decided only by the size of the head: a model's name says little about what its weights were last trained on."""
-    imagenet = _imagenet(size)
+    imagenet = _imagenet(size) if of_images else None
     if not ids:
         return imagenet or Classes.named(_numbers(size))
     if len(ids) > size:

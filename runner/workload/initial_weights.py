@@ -7,11 +7,13 @@ import json
 import tempfile
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from runner.errors import InvalidInput
 from runner.executables import archive
 from runner.executables.model_exec import ExecutableFile
+from runner.host.memory import total_bytes
 from runner.host.seeding import seed_everything
 from runner.model import Model
 from runner.protocol.job import Job
@@ -45,6 +47,7 @@ def build_network(
     job: Job, model: Model, num_classes: int | None, checkpoint: WeightsFile | None, *, new_head: bool
 ) -> tuple[nn.Module, str]:
     """The network, and where its weights come from."""
+    _require_memory(model, num_classes, training=job.mode.trains)
     seed_everything(job.seed)
     if checkpoint:
         network = model.build(num_classes, pretrained=False)
@@ -65,6 +68,24 @@ def build_network(
     if cached:
         save_weights(cached, network, source=source)
     return network, source
+
+
+def _require_memory(model: Model, num_classes: int | None, *, training: bool) -> None:
+    """Refuses only what cannot fit: every job holds the weights twice, and in training their gradients too."""
+    if not model.size_advice:
+        return
+    try:
+        with torch.device("meta"):
+            parameters = list(model.build(num_classes, pretrained=False).parameters())
+    except Exception:  # some models compute with values as they are built. Any other error comes again
+        return
+    weights = sum(x.numel() * x.element_size() for x in parameters)
+    gradients = sum(x.numel() * x.element_size() for x in parameters if training and x.requires_grad)
+    if (needed := 2 * (weights + gradients)) > (total := total_bytes()):
+        raise InvalidInput(
+            f"the model's weights take {weights / 1e9:.3g} GB, so the job needs at least {needed / 1e9:.3g} GB, "
+            f"but this machine has {total / 1e9:.3g} GB of memory. {model.size_advice}"
+        )
 
 
 def _cache_file(job: Job, num_classes: int | None) -> Path | None:

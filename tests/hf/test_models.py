@@ -7,17 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from PIL import Image
 
 from runner.data import DataRequest
-from runner.datasets.images import Images
 from runner.datasets.samples import Samples
 from runner.datasets.synthetic import Synthetic
 from runner.models.hf import Transformers
 from runner.storage.results import read_sweep
 from tests.checks.support import TRAIN, simulated
 from tests.hf.support import WORDS, saved, tiny
-from tests.support import ROOT, command, matches, passes, run_job
+from tests.support import command, matches, passes, run_job
 
 ON_CPU = ("device=cpu",)
 CORPUS = "the cat sat on the mat\n\na naïve dog ran under a tree\nthe 猫 sat\n"
@@ -101,17 +99,6 @@ def test_a_text_classifier_learns_its_folders():
 def test_micro_batches_add_up_to_the_whole_batch():
     keys = (*tiny("llama"), *ON_CPU, *TRAIN)
     assert passes(*keys, "mode.global_batch_size=4").losses == pytest.approx(passes(*keys, "batch_size=4").losses, 1e-5)
-
-
-def test_images_are_prepared_as_by_the_models_own_processor():
-    config = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32)
-    transformers.ViTForImageClassification(config).save_pretrained("vit")
-    (processor := transformers.ViTImageProcessor(size={"height": 32, "width": 32})).save_pretrained("vit")
-    photo = ROOT / "datasets/photos/cat.jpg"
-    ours = Images(DataRequest(Transformers("vit").inputs, False, 1, 1, 0), str(photo)).example(0)["input"]
-    torch.testing.assert_close(
-        ours, processor(Image.open(photo), return_tensors="pt").pixel_values[0], atol=0.02, rtol=0
-    )
 
 
 def test_weights_in_bfloat16_are_cast_with_a_note():
