@@ -9,12 +9,13 @@ import pytest
 from runner import cli
 from runner.errors import InvalidInput
 from runner.protocol.events import Reporter, Steps
+from runner.reports.sweep import commands
 from runner.tracking.commands import sync
 from runner.tracking.job_run import Tracker
 from runner.tracking.store import tracking_uri
 from runner.worker.main import run_to_verdict
 from tests.support import colour_folders, command, custom, passes, plan, read_result
-from tests.sweep.support import made_up, store_sweep
+from tests.sweep.support import broken, made_up, store_sweep
 
 
 def test_many_keys_long_values_and_odd_names_are_all_recorded(mlflow, tmp_path):
@@ -46,6 +47,25 @@ def test_an_executable_that_was_saved_after_training_is_recorded(mlflow, tmp_pat
     run_to_verdict(job, Reporter(tracker.follow))
     assert tracker.finish() is None
     assert sorted(point.step for point in mlflow.get_metric_history(result.mlflow_run_id, "loss")) == [0, 1, 2]
+
+
+def test_an_artifact_store_that_cannot_be_written_costs_only_the_files(mlflow, tmp_path, monkeypatch, capsys):
+    Path("artifacts").write_text("a file, where a folder should be")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "unwritable")
+    experiment = mlflow.create_experiment("unwritable", str(tmp_path / "artifacts"))
+    commands.report([store_sweep("out", [made_up("a", losses=[]), broken("b")])])
+    Path("out/multirun.yaml").touch()
+    assert sync(["out"]) == 0
+    assert capsys.readouterr().err.count("only its files are missing") == 3
+    *jobs, parent = sorted(mlflow.search_runs([experiment]), key=lambda run: run.info.run_name)
+    assert [run.info.status for run in (*jobs, parent)] == ["FINISHED", "FAILED", "FAILED"]
+    assert [(run.data.tags["verdict"], run.data.metrics["compile_s"]) for run in jobs] == [("passed", 3), ("error", 3)]
+
+    Path("artifacts").unlink()
+    assert sync(["out"]) == 0
+    assert len(mlflow.search_runs([experiment])) == 3
+    assert {"config.yaml", "result.json"} <= {file.path for file in mlflow.list_artifacts(jobs[0].info.run_id)}
+    assert read_result("out/job 0#")["warnings"] == []
 
 
 def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_path):

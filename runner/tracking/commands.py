@@ -15,7 +15,7 @@ from runner.reports.sweep.overview import Overview
 from runner.storage.results import RESULT, Entry, highest_exit_code, read_sweep
 from runner.storage.secrets import library_logs_to
 from runner.tracking import sweep_run
-from runner.tracking.job_run import is_recorded, record_late
+from runner.tracking.job_run import is_recorded, lacks_only_files, record_late
 from runner.tracking.store import database_file, open_experiment, tracking_uri
 from runner.tracking.sweep_run import ParentRun
 
@@ -50,14 +50,19 @@ def _record(folder: Path, entries: list[Entry], progress: Progress) -> int:
     parent = ParentRun(folder, {}) if is_sweep and lacking else None
     for done, entry in enumerate(lacking):
         progress.show(f"Recording {folder.name}", done, len(lacking))
-        if failure := record_late(entry.result, entry.folder, parent):
-            raise JobError(failure)
+        _warn_or_raise(record_late(entry.result, entry.folder, parent), entry.folder, progress)
     if parent:
         overview = Overview(folder, everything := read_sweep(folder)[0])
         exit_code, reports = highest_exit_code(everything), [*folder.glob("report.*")]
-        if failure := parent.close(exit_code, overview.counts, overview.headline, reports):
-            raise JobError(failure)
+        _warn_or_raise(parent.close(exit_code, overview.counts, overview.headline, reports), folder, progress)
     return len(lacking)
+
+
+def _warn_or_raise(failure: str | None, folder: Path, progress: Progress) -> None:
+    if failure and lacks_only_files(failure):
+        progress.warn(f"MLflow has the run of {terminal.shown(folder)}; {failure}. A later sync tries again")
+    elif failure:
+        raise JobError(failure)
 
 
 LOOPBACK = "127.0.0.1"

@@ -35,6 +35,7 @@ EVERY_STEP_UP_TO = 1000
 LONGEST_KEY, LONGEST_VALUE = 250, 5000
 LONGEST_TABLE = 5000  # rows: the browser loads a table whole
 UNRECORDED = "MLflow did not record all of this job"
+NO_FILES = "only its files are missing"
 PARENT_TAG = "mlflow.parentRunId"
 
 Point = tuple[str, float, int, int]  # name, value, time in ms, step
@@ -53,6 +54,7 @@ class Tracker:
         self._points: list[Point] = []
         self._flushed = time.monotonic()
         self._failure: str | None = None
+        self._files_failure: str | None = None
         self._is_open = False
         self._earlier_losses = list(result.losses)
         if enabled:
@@ -76,10 +78,10 @@ class Tracker:
         """Record the result and close the run. Returns what went wrong, if anything did."""
         self._flush()
         self._submit(self._log_result)
-        self._submit(self._log_files)
+        self._submit(lambda: self._store(self._log_files))
         self._thread.submit(self._attempt, self._close)
         self._thread.shutdown()
-        return self._failure
+        return self._failure or self._files_failure
 
     def _submit(self, work: Callable[[], object]) -> None:
         """After a failure nothing more is sent: each call to a dead server would wait out its retries."""
@@ -96,6 +98,9 @@ class Tracker:
             log.exception("MLflow failed")
             self._failure = self._failure or SECRETS.scrub(describe(error))
 
+    def _store(self, upload: Callable[[], object]) -> None:
+        self._files_failure = self._files_failure or store_files(upload)
+
     def _flush(self) -> None:
         points, self._points, self._flushed = self._points, [], time.monotonic()
         self._submit(lambda: self._log(points))
@@ -109,7 +114,7 @@ class Tracker:
         self._result.mlflow_run_id, config, self._is_open = self._run, self._result.asked_config, True
         # A param cannot change, and the batch's size is not known yet.
         self._log(params={key: value for key, value in settings_of(config).items() if key != "batch_size"}, tags=tags)
-        self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml")
+        self._store(lambda: self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml"))
         if self._earlier_losses:
             logged = {point.step for point in self._client.get_metric_history(self._run, "loss")}
             self._log([("loss", x, _now(), step) for step, x in enumerate(self._earlier_losses) if step not in logged])
@@ -124,8 +129,6 @@ class Tracker:
         tags["cache_hit"] = str(result.cache_hit).lower()
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
-        tables = _tables(result, self._folder)
-        tags["mlflow.loggedArtifacts"] = json.dumps([{"path": name, "type": "table"} for name in tables])
         for name, check in result.checks.items():
             tags[f"check.{name}"] = wording.status(check)
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
@@ -163,16 +166,32 @@ class Tracker:
         for name in ("profile", "repro"):
             if (self._folder / name).is_dir():
                 self._client.log_artifacts(self._run, str(self._folder / name), name)
+        tables = _tables(self._result, self._folder)
         with tempfile.TemporaryDirectory() as folder:
-            for name, rows in _tables(self._result, self._folder).items():
+            for name, rows in tables.items():
                 content = {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
                 Path(folder, name).write_text(json.dumps(content))
             pictures.draw(self._result, Path(folder))
             pictures.draw_layers(self._result, read_tensors(self._folder), Path(folder))
             self._client.log_artifacts(self._run, folder)
+        self._log(tags={"mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"} for name in tables])})
 
     def _log(self, points: Sequence[Point] = (), **fields: Mapping[str, Any]) -> None:
         log_batch(self._client, self._run, points, **fields)
+
+
+def store_files(upload: Callable[[], object]) -> str | None:
+    """Returns what went wrong. Artifacts have a store of their own, whose failure must not cost metrics and tags."""
+    try:
+        upload()
+    except Exception as error:
+        log.exception("MLflow's artifact store failed")
+        return f"{NO_FILES} ({SECRETS.scrub(describe(error))})"
+    return None
+
+
+def lacks_only_files(failure: str) -> bool:
+    return failure.startswith(NO_FILES)
 
 
 def record_late(result: Result, folder: Path, parent_run: Callable[[], str | None] | None) -> str | None:

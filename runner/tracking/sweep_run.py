@@ -9,7 +9,7 @@ from runner.errors import InvalidInput, describe
 from runner.protocol.result import EXIT_CODES
 from runner.storage.files import write_text
 from runner.storage.results import Entry
-from runner.tracking.job_run import PARENT_TAG, UNRECORDED, log_batch, record_late
+from runner.tracking.job_run import PARENT_TAG, UNRECORDED, lacks_only_files, log_batch, record_late, store_files
 from runner.tracking.store import open_experiment
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,9 @@ class ParentRun:
             result = entry.result
             unrecorded = result.mlflow_run_id is None or any(each.startswith(UNRECORDED) for each in result.warnings)
             if entry.has_result and (unrecorded or result.mlflow_run_id in left_open):
-                self._failure = self._failure or record_late(result, entry.folder, self)
+                self._failure = record_late(result, entry.folder, self) or self._failure
+                if self._failure and not lacks_only_files(self._failure):
+                    break
         for run in self._open_children():
             client.set_terminated(run, "KILLED")
 
@@ -56,8 +58,8 @@ class ParentRun:
             client, _ = open_experiment()
             tags = {"exit_code": exit_code, "mlflow.note.content": note}
             log_batch(client, run, metrics={f"jobs.{outcome}": count for outcome, count in counts.items()}, tags=tags)
-            for file in files:
-                client.log_artifact(run, str(file))
+            failure = store_files(lambda: [client.log_artifact(run, str(file)) for file in files])
+            self._failure = self._failure or failure
             client.set_terminated(run, {0: "FINISHED", EXIT_CODES["interrupted"]: "KILLED"}.get(exit_code, "FAILED"))
         return self._failure
 
