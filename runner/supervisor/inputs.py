@@ -13,12 +13,7 @@ from runner.storage.files import matching, walk, write_text
 
 FILE = "inputs.json"
 FORMAT = 1
-PATH_KEYS = (
-    "data.path",
-    "mode.resume",
-    "model.checkpoint",
-    "model.name",
-)  # they may name a folder; any other key, only a file
+PATH_KEYS = ("data.path", "mode.resume", "model.checkpoint", "model.name")  # they may name a folder
 TIMM_FOLDER = "local-dir:"
 
 
@@ -45,30 +40,50 @@ def unchanged(folder: Path, config: dict[str, Any], path_keys: Sequence[str] = (
 
 def _named_by(config: dict[str, Any], path_keys: Sequence[str]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
-        if isinstance(value, str) and not key.startswith(("device.env.", "device.python")):
-            named = value.removeprefix(TIMM_FOLDER)
-            path = os.path.abspath(os.path.expanduser(named))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
-            if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
-                yield from map(str, matching(path))
-            elif key in (*PATH_KEYS, *path_keys) or named != value or os.path.isfile(path):  # noqa: PTH113
-                yield path
+        if not key.startswith(("device.env.", "device.python")):
+            for text in value if isinstance(value, list) else [value]:
+                yield from _paths(key, text, key in (*PATH_KEYS, *path_keys)) if isinstance(text, str) else ()
+
+
+def _paths(key: str, text: str, is_path: bool) -> Iterator[str]:
+    named = text.removeprefix(TIMM_FOLDER)
+    path = os.path.abspath(os.path.expanduser(named))  # noqa: PTH100, PTH111  (pathlib raises on odd text)
+    if key == "data.path" and not os.path.exists(path):  # noqa: PTH110
+        yield from map(str, matching(path))
+    elif is_path or named != text or os.path.isfile(path):  # noqa: PTH113
+        yield path
+    elif key.startswith("model.args.") and not key.endswith("cache_dir") and os.path.isdir(path):  # noqa: PTH112
+        # A factory may load from a folder. Text such as "" or "/" names one only by accident.
+        yield from [] if Path.cwd().is_relative_to(path) else [path]
 
 
 def _digest(path: str) -> str | None:
     try:
-        status = Path(path).stat()
-        return _read_digest(Path(path), status.st_mtime_ns, status.st_size)
+        return _read_digest(Path(path), _version(Path(path)))
     except OSError:
         return None
 
 
+def _version(path: Path) -> tuple[int, int, int]:
+    """The time of the last change of status tells what an archive or `mv` has put there with an old date."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @functools.cache
-def _read_digest(path: Path, *_version: int) -> str:
-    """A folder counts by the names and sizes of its files: reading a data set would take longer than the job."""
+def _read_digest(path: Path, _cached_for: tuple[int, int, int]) -> str:
+    """A folder counts by its files' names, sizes and times: reading a data set would take longer than the job."""
     if path.is_dir():
-        files = sorted(folder / name for folder, _, names in walk(path) for name in names)
-        return hashlib.sha256(repr([(str(f), f.stat().st_size) for f in files if f.exists()]).encode()).hexdigest()
+        versions = [(str(file), _version(file)) for file in _visible_files(path) if file.exists()]
+        return hashlib.sha256(repr(versions).encode()).hexdigest()
     if not path.is_file():  # reading a pipe or a device might never end
         return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _visible_files(root: Path) -> Iterator[Path]:
+    """Git and other tools keep rewriting their hidden ones."""
+    for folder, subfolders, names in walk(root):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        yield from (folder / name for name in names if not name.startswith("."))

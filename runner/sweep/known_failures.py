@@ -12,6 +12,7 @@ from runner.protocol.result import EXIT_CODES, Result, settings_of
 from runner.storage.files import read_text
 
 FAILURES = set(EXIT_CODES) - {"passed", "interrupted", "skipped"}
+USUAL_FAILURES = FAILURES - {"unavailable", "mismatch"}  # those two are about the machine, and say nothing about a job
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class KnownFailure:
     selects: dict[str, list[str]]
     reason: str
     skip: bool
-    verdicts: list[str]  # the failures that it covers; all, if empty
+    verdicts: list[str]  # the failures that it covers
 
     def selects_job(self, result: Result) -> bool:
         values = {key: [_as_text(value)] for key, value in settings_of(result.asked_config).items()}
@@ -33,8 +34,7 @@ class KnownFailure:
         )
 
     def applies_to(self, result: Result) -> bool:
-        fails_as_known = not self.verdicts or result.verdict in ("passed", *self.verdicts)
-        return result.verdict != "interrupted" and fails_as_known and self.selects_job(result)
+        return result.verdict in ("passed", *self.verdicts) and self.selects_job(result)
 
 
 def read_known(path: Path) -> list[KnownFailure]:
@@ -59,7 +59,7 @@ def _entry(fields: Any, place: str) -> KnownFailure:
     if not fields:
         raise InvalidInput(f"{place} would match every job; add a key such as model.name or device")
     selects = {key: _listed(value) for key, value in settings_of(fields).items()}
-    return KnownFailure(place, selects, reason, skip, verdicts)
+    return KnownFailure(place, selects, reason, skip, verdicts or sorted(USUAL_FAILURES))
 
 
 def _listed(value: Any) -> list[str]:

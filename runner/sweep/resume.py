@@ -50,7 +50,8 @@ def decide(job: ComposedJob, context: JobContext) -> tuple[Decision, Result]:
     )
     if stands and can_continue:
         return "continue", job.result
-    return ("reuse", earlier) if stands else ("run", job.result)
+    # A tag may name what no version shows, such as the compiler's commit. A job that continues is checked anew anyway.
+    return ("reuse", earlier) if stands and earlier.tags == job.result.tags else ("run", job.result)
 
 
 def retire_superseded(in_folder: Sequence[Entry], current: Sequence[Entry]) -> None:

@@ -83,7 +83,7 @@ def test_diff_writes_markdown_and_json(capsys):
 
 
 @pytest.mark.slow
-def test_tags_are_text_and_no_part_of_a_jobs_identity(mlflow):
+def test_tags_are_text_and_other_ones_run_a_job_again_in_its_folder(mlflow):
     sweep = ("-m", "device=cpu", "model=linear", "mode=train", "optimizer.lr=0.01,0.1", "hydra.sweep.dir=out")
     assert command(*sweep, "tags.commit=0123e45", "tags.note=a, [b]").returncode == 0
     first = results("optimizer.lr")[0.1]
@@ -91,9 +91,9 @@ def test_tags_are_text_and_no_part_of_a_jobs_identity(mlflow):
     assert datetime.fromisoformat(first["started_at"]) < datetime.fromisoformat(first["finished_at"])
     run = mlflow.get_run(first["mlflow_run_id"])
     assert (run.info.run_name, run.data.tags["commit"]) == ("linear train on cpu (optimizer.lr=0.1)", "0123e45")
-    command(*sweep, "tags.commit=next", "tracking=false")
+    command(*sweep, "tags.commit=0123e45", "tags.note=a, [b]", "tracking=false")
     assert results("optimizer.lr")[0.1] == first
-    command(*sweep, "tags.commit=next", "tracking=false", "rerun=true")
+    command(*sweep, "tags.commit=next", "tracking=false")
     assert (results("optimizer.lr")[0.1]["tags"], len(list(Path("out").glob("*/result.json")))) == (
         {"commit": "next"},
         2,

@@ -1,5 +1,6 @@
 """The files and patterns that users bring to a sweep."""
 
+import os
 import re
 from pathlib import Path
 
@@ -89,6 +90,12 @@ def test_an_entry_follows_a_pass_but_excuses_no_interruption():
     assert (found.applies_to(made_up()), found.applies_to(broken(verdict="interrupted"))) == (True, False)
 
 
+@pytest.mark.parametrize("verdict", ["unavailable", "mismatch"])
+def test_a_machine_that_cannot_run_the_job_is_excused_only_by_name(verdict):
+    usual, named = known(f"- {{model: net, reason: why}}\n- {{model: net, verdict: {verdict}, reason: why}}")
+    assert [entry.applies_to(broken(verdict=verdict)) for entry in (usual, named)] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -119,3 +126,23 @@ def test_a_change_to_a_named_file_the_data_or_the_code_is_noticed(tmp_path, chan
     Path(changed).write_text("newer")
     inputs._read_digest.cache_clear()  # a resumed sweep is a new process
     assert not inputs.unchanged(tmp_path, config)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    ["model=hf model.name=saved", "data=images data.path=saved", "model.args.base=saved", "model.args.all=[saved]"],
+)
+def test_a_file_in_a_folder_that_is_written_again_at_the_same_size_is_noticed(tmp_path, keys):
+    def unchanged():
+        inputs._read_digest.cache_clear()
+        return inputs.unchanged(tmp_path, config)
+
+    Path("saved/.git").mkdir(parents=True)
+    (file := Path("saved/model.safetensors")).write_text("old")
+    os.utime(file, (0, 0))
+    config = plan(*keys.split(), "model.args.pool=''", "model.args.separator=/").resolved
+    inputs.Inputs(config).save(tmp_path)
+    Path("saved/.git/index").touch()
+    assert unchanged()
+    file.write_text("new")
+    assert not unchanged()

@@ -78,6 +78,17 @@ def test_by_the_config(decide):
     assert decide(found(), found(), valid=False, timeout="30m") == "hold"
 
 
+def test_other_tags_run_a_finished_job_again_but_let_training_continue(decide):
+    tagged = {"tags": {"compiler": "earlier"}}
+    assert decide(found() | tagged, found()) == "run"
+    assert decide(found("interrupted") | tagged | {"provenance": {"resumable": True}}, found()) == "continue"
+
+
+def test_a_pass_under_the_rules_of_another_release_does_not_stand(decide):
+    uncompared = found() | {"evidence": "ran", "versions": {"runner": "0.1.0"}}
+    assert decide(uncompared, found() | {"versions": {"runner": "0.2.0"}}) == "run"
+
+
 def test_a_job_that_lacked_the_vendors_environment_gives_way_to_its_twin():
     def store(name, outcome, python, seed=0):
         config = {"device": {"python": python}, "seed": seed}
