@@ -104,7 +104,7 @@ def _run_one(arguments: Arguments) -> int:
     return max(exit_codes, default=0)
 
 
-def _run_hydra(arguments: Arguments, run_job: Callable[[DictConfig], None]) -> None:
+def _run_hydra(arguments: Arguments, run_job: Callable[[DictConfig], float | None]) -> None:
     sys.argv[1:] = arguments.for_hydra()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors in place of exiting
     with _overrides_unprinted():

@@ -16,7 +16,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import IntervalSweep, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
@@ -101,12 +101,19 @@ def first_job(arguments: Arguments) -> Iterator[DictConfig]:
             loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
         firsts = []
         for override in arguments.overrides:
-            key = override.partition("=")[0]
-            if key != "model.name":  # it may be a wildcard, and decides nothing else
-                [parsed] = OverridesParser.create(loader).parse_overrides([override])
-                values = parsed.sweep_string_iterator() if parsed.is_discrete_sweep() else None
-                firsts += [override] if values is None else [f"{key}={value}" for value in values][:1]
+            if not override.startswith("model.name="):  # it may be a wildcard, and decides nothing else
+                firsts += _with_first_value(OverridesParser.create(loader).parse_overrides([override])[0])
         yield hydra.compose(arguments.config_name, firsts, return_hydra_config=True)
+
+
+def _with_first_value(override: Override) -> list[str]:
+    """Empty if it sweeps over nothing."""
+    key, value = override.get_key_element(), override.value()
+    if isinstance(value, IntervalSweep):
+        return [f"{key}={value.start}"]
+    if override.is_sweep_override():
+        return [f"{key}={each}" for each in override.sweep_string_iterator()][:1]
+    return [str(override.input_line)]
 
 
 def config_asks_for_sweep(argv: list[str]) -> bool:
@@ -124,6 +131,8 @@ def explain(error: Exception, arguments: Arguments) -> str:
         group, _, typed = error.missing_cfg_file.rpartition("/")
         if group == "hydra/launcher" and typed in LAUNCHERS:
             return f"hydra/launcher={typed} is not installed: pip install hydra-{LAUNCHERS[typed]}-launcher"
+        if (group, typed) == ("hydra/sweeper", "optuna"):
+            return "hydra/sweeper=optuna is not installed: pip install hydra-optuna-sweeper"
         return f"there is no {group} {typed!r}. {suggest(typed, error.options)}"
     if isinstance(error, OverrideParseException) and "=" not in error.override:
         return f"{error.override!r} is neither a command nor of the form key=value. Try --help."

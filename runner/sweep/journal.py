@@ -15,6 +15,7 @@ from runner.reports import terminal, wording
 from runner.reports.progress import SweepProgress
 from runner.storage.files import write_text
 from runner.storage.results import read_entry
+from runner.sweep import objective
 
 State = Literal["started", "ran", "reused", "not_run"]
 FAIL_FAST = "fail_fast"
@@ -68,9 +69,10 @@ class Journal:
 
 
 class JournalReader:
-    def __init__(self, journal: Journal, progress: SweepProgress, varied: Sequence[str]) -> None:
+    def __init__(self, journal: Journal, progress: SweepProgress, varied: Sequence[str], metric: str | None) -> None:
+        """`metric` is the sweep's objective."""
         self._journal, self._progress = journal, progress
-        self._unnamed = varied
+        self._unnamed, self._metric = varied, metric
         self.ended: dict[int, Note] = {}
 
     def catch_up(self) -> None:
@@ -80,6 +82,8 @@ class JournalReader:
             result, ran = entry.result, note.state == "ran"
             for warning in result.warnings if ran else ():
                 self._progress.warn(warning)
+            if self._metric and (lacking := objective.warning(result, self._metric)):
+                self._progress.warn(lacking)
             remarks = [
                 wording.variant(entry.settings, self._unnamed),
                 "from before" if note.state == "reused" else "",

@@ -12,12 +12,12 @@ from omegaconf import DictConfig
 from runner.protocol.result import Provenance, Result, settings_of
 from runner.reports import wording
 from runner.reports.progress import Progress
-from runner.storage.results import NOT_RUN, PENDING, RESULT, write_result
+from runner.storage.results import NOT_RUN, PENDING, RESULT, read_entry, write_result
 from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
 from runner.supervisor.locks import hold_lock
 from runner.supervisor.signals import Interruption
 from runner.supervisor.supervise import ComposedJob, JobContext, supervise
-from runner.sweep import resume
+from runner.sweep import objective, resume
 from runner.sweep.journal import FAIL_FAST, Journal, Note, State
 from runner.sweep.known_failures import KnownFailure
 from runner.sweep.sharing import Sharing
@@ -35,17 +35,20 @@ class Sweep:
     sharing: Sharing
     known: list[KnownFailure]
     varied: list[str]  # the swept keys that a job's title does not show
+    objective: str | None
 
     def explain(self, result: Result) -> str | None:
         return next((known.reason for known in self.known if known.applies_to(result)), None)
 
 
-def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
+def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> float | None:
+    """Returns the job's objective."""
     if sweep.sharing.kind in ("joblib", "submitit_local"):
         _exit_with_sweep(sweep.journal)
     job, number = ComposedJob.of(config), HydraConfig.get().job.num
     scrub_hydras_files(job.folder.parent)  # now, in case the sweep is killed
     # The folder's lock waits for a duplicate of this job, or for one that is left from a killed sweep.
+    found = None
     with (
         Interruption(sweep.journal.signal) as interruption,
         hold_lock([job.folder / JOB_LOCK], interruption),
@@ -54,9 +57,11 @@ def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> None:
         if not (interruption.signal or sweep.journal.stopped_by()):
             context = JobContext(interruption, progress, sweep.sharing.threads, sweep.parent_run, sweep.explain)
             sweep.journal.write(number, Note(job.folder, _run_or_reuse(sweep, job, number, context)))
+            found = objective.value(read_entry(job.folder).result, sweep.objective) if sweep.objective else None
         # On a cluster, one job may be cancelled alone.
         if interruption.signal and sweep.sharing.kind in ("in_process", "joblib"):
             sweep.journal.stop(interruption.signal)
+    return found
 
 
 def _run_or_reuse(sweep: Sweep, job: ComposedJob, number: int, context: JobContext) -> State:

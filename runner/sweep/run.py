@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 IN_THE_TITLE = ("device", "mode", "model", "model.name", "model.factory")
 
-RunHydra = Callable[[Callable[[DictConfig], None]], None]
+RunHydra = Callable[[Callable[[DictConfig], float | None]], None]
 
 
 class _Stop(BaseException):
@@ -77,16 +77,16 @@ def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
         parent_run = ParentRun(spec.folder, spec.swept, enabled=spec.tracking)
         sharing = Sharing.under(spec.launcher, spec.jobs)
         varied = [key for key in spec.swept if key not in IN_THE_TITLE]
-        sweep = Sweep(Journal.create(spec.folder), parent_run, sharing, known, varied)
+        sweep = Sweep(Journal.create(spec.folder), parent_run, sharing, known, varied, spec.objective)
         with SweepProgress(spec.jobs) as progress:
-            reader = JournalReader(sweep.journal, progress, varied)
+            reader = JournalReader(sweep.journal, progress, varied, spec.objective)
             try:
                 launcher_error = _launch(sweep, run_hydra, reader, progress)
             finally:
                 scrub_hydras_files(spec.folder)
             _record_lost_jobs(sweep.journal, reader, launcher_error)
             entries = [read_entry(folder) for folder in dict.fromkeys(note.folder for note in reader.ended.values())]
-            unstarted = spec.jobs - len(reader.ended)
+            unstarted = max(spec.jobs - len(reader.ended), 0) if spec.is_grid or sweep.journal.stopped_by() else 0
             for unused in (k for k in known if not unstarted and not any(k.selects_job(e.result) for e in entries)):
                 progress.warn(f"{unused.place} matches no job of this sweep")
             exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(launcher_error or unstarted))
@@ -104,14 +104,15 @@ def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
 def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: Progress) -> str | None:
     """Returns what went wrong with the launcher itself, if anything did."""
 
-    def run_here(config: DictConfig) -> None:
-        run_sweep_job(sweep, config, progress)
+    def run_here(config: DictConfig) -> float | None:
+        objective = run_sweep_job(sweep, config, progress)
         reader.catch_up()
         if sweep.journal.stopped_by():
             raise _Stop
+        return objective
 
-    def run_elsewhere(config: DictConfig) -> None:
-        run_sweep_job(sweep, config, Progress(quiet=True))
+    def run_elsewhere(config: DictConfig) -> float | None:
+        return run_sweep_job(sweep, config, Progress(quiet=True))
 
     try:
         with _RelayedInterruption(sweep.journal), _validating_each_choice_once():

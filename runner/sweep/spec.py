@@ -18,7 +18,8 @@ from runner.storage.secrets import SECRETS
 from runner.sweep import model_names
 
 # Each job reads these from its own config, but only one value can hold for the sweep.
-UNSWEEPABLE = ("known_failures", "tracking", "tags.", "hydra.")
+UNSWEEPABLE = ("known_failures", "tracking", "objective", "tags.", "hydra.")
+OPTIMIZERS = ("OptunaSweeper", "NevergradSweeper", "AxSweeper")
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class SweepSpec:
 
     folder: Path
     jobs: int
+    is_grid: bool  # otherwise the sweeper chooses the jobs, and their number is an estimate
     swept: dict[str, str]  # each key that varies, with its values
     launcher: Any  # the config's `hydra.launcher`
     known_failures: Path | None
-    tracking: bool = True
+    tracking: bool
+    objective: str | None
 
 
 def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Arguments]:
@@ -40,13 +43,14 @@ def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Argum
     overrides = [_with_model_names(override, first) for override in arguments.overrides]
     in_config = [f"{key}={value}" for key, value in (first.hydra.sweeper.get("params") or {}).items()]
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
-    values = {
-        override.key_or_group: list(override.sweep_string_iterator()) if override.is_discrete_sweep() else [""]
-        for override in parser.parse_overrides([*in_config, *overrides])
-    }
+    parsed = {override.key_or_group: override for override in parser.parse_overrides([*in_config, *overrides])}
+    values = {key: list(each.sweep_string_iterator()) for key, each in parsed.items() if each.is_discrete_sweep()}
     if not (jobs := math.prod(map(len, values.values()))):
         raise InvalidInput(f"this sweep has no jobs: {min(values, key=lambda key: len(values[key]))} matches nothing")
-    swept = SECRETS.masked({key: ",".join(each) for key, each in values.items() if each[1:]})
+    intervals = {
+        key: str(each.input_line).partition("=")[2] for key, each in parsed.items() if each.is_interval_sweep()
+    }
+    swept = SECRETS.masked({key: ",".join(each) for key, each in values.items() if each[1:]} | intervals)
     for key in swept:
         if key.startswith(UNSWEEPABLE):
             raise InvalidInput(f"{key} takes one value for the whole sweep")
@@ -54,7 +58,11 @@ def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Argum
     policy = validate_policy(config)
     known = Path(policy.known_failures).expanduser() if policy.known_failures else None
     pinned = [*overrides, f"hydra.sweep.dir={quoted(str(folder))}"]  # the default reads the clock
-    spec = SweepSpec(folder, jobs, swept, first.hydra.launcher, known, policy.tracking)
+    sweeper = first.hydra.sweeper._target_.rpartition(".")[2]
+    if sweeper in OPTIMIZERS and not policy.objective:
+        raise InvalidInput("this sweeper needs a metric to optimize; add one, such as objective=loss")
+    jobs, is_grid = first.hydra.sweeper.get("n_trials") or jobs, sweeper == "BasicSweeper"
+    spec = SweepSpec(folder, jobs, is_grid, swept, first.hydra.launcher, known, policy.tracking, policy.objective)
     return spec, dataclasses.replace(arguments, overrides=pinned)
 
 
