@@ -12,6 +12,7 @@ from runner.storage.files import walk
 log = logging.getLogger(__name__)
 
 HELD_OUT = ("val", "validation", "valid", "test")
+SPLITS = ("train", *HELD_OUT)
 
 
 def split_folder(root: Path, training: bool, suffixes: Collection[str]) -> Path:

@@ -2,46 +2,39 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import logging
 import re
-import unicodedata
-from collections import Counter
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Collection, Sequence
 
-from runner.errors import InvalidInput, listing, raising
+from runner.errors import InvalidInput, listing
 from runner.storage.files import read_text
 
-from .folders import HELD_OUT, find_files
+from .file_names import FileNames
+from .folders import HELD_OUT, SPLITS
+from .tables import DELIMITERS, LABEL_HEADINGS, Row, as_label, classes_of, filled, find_column, fitted, plain, read_rows
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = "\t,;"
-# Headings of the column of labels. The first that a table has is taken.
-LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y")
-SPLIT_HEADINGS = ("split", "set", "subset")
+FILE_HEADINGS = {"file", "filename", "filepath", "path", "image", "imageid", "imagename", "imagepath"}
+SPLIT_HEADINGS = (("split",), ("set", "subset"))
+HEADINGS = FILE_HEADINGS.union(*LABEL_HEADINGS, *SPLIT_HEADINGS)
+FIRST_LINES = 100  # which show the delimiter
 
 
 class LabelFile:
     def __init__(self, path: Path, root: Path, suffixes: Collection[str]) -> None:
-        self._path, self._root = path, root
-        self._files = [root] if root.is_file() else find_files(root, suffixes)
-        self._by_name = _by_name(self._files)
+        self._path, self._root, self._names = path, root, FileNames(root, suffixes)
         self._labels: dict[Path, str] = {}
         self._splits: dict[Path, str] = {}
-        rows = _read_rows(path, suffixes)
-        if all(len(row) == 1 for row in rows):
-            self._take_in_order([label for (label,) in rows])
+        if not filled(lines := read_text(path).split("\n")):
+            raise InvalidInput(f"{path} is empty")
+        if delimiter := self._delimiter(filled(lines)[:FIRST_LINES]):
+            self._take_table(*self._table(lines, delimiter))
         else:
-            self._take_table(rows, suffixes)
-        found = set(self._labels.values())
-        spellings = Counter(_plain(each) for each in found)
-        if alike := [repr(each) for each in found if spellings[_plain(each)] > 1]:
-            log.warning(f"These labels in {path} are almost the same, but count as different classes: {listing(alike)}")
-        self.are_numbers = all(each.isascii() and each.isdigit() for each in found)
-        self.classes = sorted(found, key=int) if self.are_numbers else sorted(found)
+            self._take_in_order(lines)
+        self.classes, self.are_numbers = classes_of(self._labels.values(), path)
 
     def labels_of(self, files: Sequence[Path], training: bool) -> dict[Path, str]:
         """For those of the files that have a label, and are in the split."""
@@ -56,123 +49,130 @@ class LabelFile:
         return f" ({split})" if (split := self._split(training)) else ""
 
     def _split(self, training: bool) -> str | None:
-        present = set(self._splits.values())
-        return next(
-            (name for name in (("train",) if training else (*HELD_OUT, "train")) if name in present),
-            "train" if present else None,
-        )
+        if not (present := set(self._splits.values())):
+            return None
+        return "train" if training else next((name for name in HELD_OUT if name in present), "train")
 
-    def _take_in_order(self, labels: list[str]) -> None:
-        labels = labels[1:] if _plain(labels[0]) in LABEL_HEADINGS else labels
-        if len(labels) != len(self._files) or (self._matches(labels[0]) and not labels[0].isdigit()):
-            raise InvalidInput(
-                f"{self._path} has one column of {len(labels)} lines. It needs a file and a label on each line, "
-                f"or one label for each of the {len(self._files)} images in sorted order"
-            )
-        self._labels = dict(zip(self._files, map(_label, labels)))
+    def _rows(self, lines: list[str], delimiter: str) -> list[Row]:
+        trimmed = (line.expandtabs(1).strip() if delimiter == " " else line.rstrip(" ") for line in lines)
+        rows = read_rows(self._path, (f"{line}\n" for line in trimmed), delimiter)
+        return [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
 
-    def _take_table(self, rows: list[list[str]], suffixes: Collection[str]) -> None:
-        def names_an_image(cell: str) -> bool:
-            return bool(self._matches(cell)) or Path(cell).suffix.lower() in suffixes
+    def _delimiter(self, lines: list[str]) -> str | None:
+        """The one that sets the most names of images apart from other cells."""
+        named: dict[str, set[str]] = {delimiter: set() for delimiter in f"{DELIMITERS} "}
+        for delimiter, names in named.items():
+            for line in lines:
+                with suppress(InvalidInput):  # the quotes may fit another delimiter
+                    for _, (first, *rest) in self._rows([line], delimiter):
+                        # "type 1" is a label, even beside 1.jpg.
+                        cells = [first, *(cell for cell in rest if delimiter != " " or not cell.isdigit())]
+                        names.update(filter(self._names.matches, cells) if filled(rest) else ())
+        return max(named, key=lambda each: len(named[each])) if any(named.values()) else None
 
-        start = next((number for number, row in enumerate(rows) if any(map(names_an_image, row))), len(rows))
-        if not any(self._matches(cell) for row in rows[start:] for cell in row):
-            example = self._files[0].name if self._files else "an image"
-            raise InvalidInput(f"no column of {self._path} names images in {self._root}, such as {example}")
-        # Above the images are headings and perhaps a title, or rows whose file is missing and has no extension.
-        width = len(rows[start])
-        above = [
-            [_plain(cell) for cell in row] for row in rows[:start] if len(row) == width and sum(map(bool, row)) > 1
-        ]
-        header = next((row for row in above if set(row) & set(LABEL_HEADINGS)), above[0] if above else [])
-        if above[1:] and header is not above[-1]:
-            start -= len(above) - 1 - above.index(header)
-        rows = rows[start:]
-        for row in (row for row in rows if len(row) != width):
-            raise InvalidInput(f"{self._path}: the row {row} has {len(row)} columns, and the first has {width}")
-        # A column of row numbers or of labels can match files by chance, but then it names fewer of them.
-        named = [
-            (len({cell for cell in cells if self._matches(cell)}), number) for number, cells in enumerate(zip(*rows))
-        ]
-        counts_rows = header[:1] == [""] and named[0][0] <= max(named[1:])[0]
-        of_files = max(named[counts_rows:], key=lambda each: each[0])[1]
-        of_splits = next((header.index(name) for name in SPLIT_HEADINGS if name in header), None)
-        of_labels = self._label_column(header, rows, taken=(of_files, of_splits))
-        if missing := [row[of_files] for row in rows if not self._matches(row[of_files])]:
+    def _table(self, lines: list[str], delimiter: str) -> tuple[list[str], list[list[str]]]:
+        """The headings, if there are any, and the cells below them."""
+        rows = self._rows(lines, delimiter)
+        start = next((at for at, row in enumerate(rows) if any(map(self._names.is_name, row.cells))), 0)
+        # Above the first image are a title, the headings, and rows whose file is missing.
+        above = [at for at in range(start) if len(filled(rows[at].cells)) > 1 or rows[at].cells[0] == ""]
+        known = [at for at in above if HEADINGS & set(map(plain, rows[at].cells))]
+        headed = known[-1:] or [at for at in above if len(rows[at].cells) == len(rows[start].cells)]
+        headings, rows = (rows[headed[0]].cells, rows[headed[0] + 1 :]) if headed else ([], rows[start:])
+        if delimiter == " ":
+            rows = self._with_words_joined(rows, len(headings))
+        return headings, [fitted(self._path, row, len(headings or rows[0].cells)) for row in rows]
+
+    def _with_words_joined(self, rows: list[Row], width: int) -> list[Row]:
+        """Between spaces, a file's name may have several words. So may a label, in a table of two columns."""
+        for _, cells in rows:
+            end = next((at for at, cell in enumerate(cells, 1) if self._names.has_extension(cell)), 1)
+            if len(cells) > max(width, end) and self._names.matches(name := " ".join(cells[:end])):
+                cells[:end] = [name]
+        if width == 2 or (not width and any(len(cells) == 2 for _, cells in rows)):
+            return [Row(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
+        return rows
+
+    def _take_table(self, headings: list[str], rows: list[list[str]]) -> None:
+        of_files, of_labels, of_splits = self._columns(headings, rows)
+        if missing := [row[of_files] for row in rows if not self._names.matches(row[of_files])]:
             raise InvalidInput(
                 f"{self._path} names {len(missing)} files that are not in {self._root}: {listing(missing, 3)}"
             )
         for row in (row for row in rows if row[of_labels]):
-            file, *others = self._matches(row[of_files])
+            file, *others = self._names.matches(name := row[of_files])
             if others:
-                raise InvalidInput(
-                    f"{self._path}: {row[of_files]} could be {file} or {others[0]}; give more of its path"
-                )
-            if self._labels.setdefault(file, label := _label(row[of_labels])) != label:
-                raise InvalidInput(f"{self._path} gives {row[of_files]} two labels: {self._labels[file]} and {label}")
-            if of_splits is not None:
-                self._splits[file] = row[of_splits].lower()
-        if unknown := set(self._splits.values()) - {"train", *HELD_OUT}:
-            raise InvalidInput(f"{self._path} has the split {min(unknown)!r}; there are train, {', '.join(HELD_OUT)}")
+                raise InvalidInput(f"{self._path}: {name} could be {file} or {others[0]}; give more of its path")
+            if self._labels.setdefault(file, label := as_label(row[of_labels])) != label:
+                raise InvalidInput(f"{self._path} gives {name} two labels: {self._labels[file]} and {label}")
+            if of_splits is not None and self._splits.setdefault(file, split := row[of_splits].lower()) != split:
+                raise InvalidInput(f"{self._path} puts {name} in two splits: {self._splits[file]} and {split}")
+        if unknown := set(self._splits.values()) - set(SPLITS):
+            raise InvalidInput(f"{self._path} has the split {min(unknown)!r}; there are {', '.join(SPLITS)}")
         if not self._labels:
             raise InvalidInput(f"{self._path} has no labels")
 
-    def _label_column(self, header: list[str], rows: list[list[str]], taken: Collection[int | None]) -> int:
-        others = [number for number in range(len(rows[0])) if number not in taken]
-        if headed := [header.index(name) for name in LABEL_HEADINGS if name in header and header.index(name) in others]:
-            return headed[0]
-        if others[1:]:  # without a column that numbers the rows, as pandas writes one
-            counting = [[str(start + number) for number in range(len(rows))] for start in (0, 1)]
-            others = [number for number in others if [row[number] for row in rows] not in counting]
-        if len(others) != 1:
+    def _columns(self, headings: list[str], rows: list[list[str]]) -> tuple[int, int, int | None]:
+        """Those of the files, the labels and the splits."""
+        of_labels, of_splits = (find_column(self._path, headings, each) for each in (LABEL_HEADINGS, SPLIT_HEADINGS))
+        free = {at: cells for at, cells in enumerate(zip(*rows)) if any(cells) and at not in (of_labels, of_splits)}
+
+        def evidence(at: int) -> tuple[bool, ...]:
+            """That it holds the files, the strongest first. A number or a label can equal a name by chance."""
+            cells, heading = free[at], plain(headings[at]) if headings else None
+            found = [cell for cell in cells if self._names.matches(cell)]
+            return (
+                heading in FILE_HEADINGS and any(map(self._names.is_name, cells)),
+                not all(cell.isdigit() for cell in found),
+                any(map(self._names.has_extension, cells)),
+                bool(found),
+                heading != "",  # pandas leaves its numbers of rows without one
+                of_labels is None and len(set(cells)) == len(cells),
+            )
+
+        scores = {at: evidence(at) for at in free}
+        best = [at for at in free if scores[at] == max(scores.values())]
+        if len({tuple(PureWindowsPath(cell).stem for cell in free[at]) for at in best}) != 1:
+            raise InvalidInput(f"{self._path}: give the column of files the heading 'file', to tell it from the others")
+        of_files = max(best, key=lambda at: len(free[at][0]))  # of a name and its path
+        others = [at for at in free if at not in best]
+        if 0 in others and (headings or others[1:]) and _numbers_the_rows(free[0]):
+            others.remove(0)
+        if of_labels is None and len(others) != 1:
             raise InvalidInput(
                 f"{self._path}: give the column of labels the heading 'label', to tell it from the others"
             )
-        return others[0]
+        return of_files, others[0] if of_labels is None else of_labels, of_splits
 
-    def _matches(self, cell: str) -> list[Path]:
-        """By the longest end of the path that fits, since a table often comes from another machine."""
-        parts = cell.replace("\\", "/").split("/")
-        ends = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((self._by_name[end] for end in ends if end in self._by_name), [])
-
-
-def _by_name(files: Sequence[Path]) -> dict[str, list[Path]]:
-    """By each end of the path, with and without the extension."""
-    by_name: dict[str, list[Path]] = {}
-    for file in files:
-        for parts in {file.parts, file.with_suffix("").parts}:
-            for start in range(1, len(parts)):
-                by_name.setdefault(unicodedata.normalize("NFC", "/".join(parts[start:])), []).append(file)
-    return by_name
-
-
-def _read_rows(path: Path, suffixes: Collection[str]) -> list[list[str]]:
-    text = re.sub(r"\Asep=.\n", "", unicodedata.normalize("NFC", read_text(path)))  # a hint that Excel writes
-    if not (lines := [line.strip() for line in text.split("\n") if line.strip()]):
-        raise InvalidInput(f"{path} is empty")
-    # A name ends with its extension, so the mark after that separates it from the label, whatever else they contain.
-    extension = "|".join(map(re.escape, suffixes))
-    marks = Counter(
-        found[1]
-        for line in lines[:100]
-        if (found := re.search(rf'(?:{extension})"?(?: *(?=[{DELIMITERS}]))?([{DELIMITERS} ])', line, re.I))
-    )
-    delimiter = marks.most_common(1)[0][0] if marks else next((each for each in DELIMITERS if each in lines[0]), " ")
-    if delimiter == " ":
-        after_name = [re.fullmatch(rf"(.*?(?:{extension}))\s+(.*)", line, re.I) for line in lines]
-        rows = [list(found.groups()) if found else line.split(None, 1) for found, line in zip(after_name, lines)]
-    else:
-        with raising(InvalidInput, f"cannot read {path}", csv.Error):
-            read = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = [[cell.strip() for cell in row] for row in read if any(cell.strip() for cell in row)]
-    return rows or [[""]]
+    def _take_in_order(self, lines: list[str]) -> None:
+        files, bare = self._names.files, [re.sub(r'"[^"]*"', "_", line).strip() for line in filled(lines)]
+        if re.search(f"[{DELIMITERS}]", "".join(bare)) or all(" " in line for line in bare):
+            raise InvalidInput(
+                f"no column of {self._path} names images in {self._root}, such as {files[0]}. "
+                f"It has the line {filled(lines)[-1]!r:.80}; if that is one label, put quotes around it"
+            )
+        labels = [as_label(cells[0]) for _, cells in self._rows(lines, "\t")]
+        if find_column(self._path, labels[:1], LABEL_HEADINGS) == 0:
+            del labels[0]
+        names_files = all(self._names.is_name(label) and not label.isdigit() for label in labels)
+        if len(labels) != len(files) or names_files or any(map(self._names.has_extension, labels)):
+            raise InvalidInput(
+                f"{self._path} has one column of {len(labels)} lines. It needs a file and a label on each line, "
+                f"or one label for each of the {len(files)} images in sorted order"
+            )
+        for file, other in zip(files, sorted(files, key=_as_people_sort)):
+            if file != other:
+                raise InvalidInput(
+                    f"{self._path} has only labels, but programs differ in whether {file} or {other} is sorted first. "
+                    "Give each line its file too"
+                )
+        self._labels = dict(zip(files, labels))
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
+def _numbers_the_rows(cells: Sequence[str]) -> bool:
+    return any(list(cells) == [str(first + number) for number in range(len(cells))] for first in (0, 1))
 
 
-def _label(cell: str) -> str:
-    """A spreadsheet or pandas may have saved the class 3 as 3.0."""
-    return re.sub(r"^(\d+)\.0+$", r"\1", cell)
+def _as_people_sort(file: Path) -> list[str]:
+    """Numbers by their value, and letters whatever their case."""
+    return [re.sub(r"\d+", lambda number: number[0].zfill(255), part.casefold()) for part in file.parts]
