@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 from tokenizers import BertWordPieceTokenizer
@@ -12,8 +12,12 @@ from tokenizers import BertWordPieceTokenizer
 from runner.data import DataRequest, Dataset
 from runner.errors import InvalidInput, listing
 from runner.step import Tensors
-from runner.storage.files import download, read_text
+from runner.storage.files import download, open_text, read_text
 from runner.tasks.bert_pretraining import as_example, text_spec, with_mask_weights
+
+from .corpus import Corpus, Passage
+from .text_files import find_texts, is_table
+from .text_tables import TextTable
 
 SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 # BERT's recipe: this share of the tokens is predicted, of which most are hidden and half of the rest replaced.
@@ -22,7 +26,12 @@ PREDICTED, HIDDEN, REPLACED = 0.15, 0.8, 0.1
 
 class BertText(Dataset):
     def __init__(
-        self, request: DataRequest, path: str | None = None, text: str | None = None, vocab: str | None = None
+        self,
+        request: DataRequest,
+        path: str | None = None,
+        text: str | None = None,
+        vocab: str | None = None,
+        column: str | None = None,
     ) -> None:
         self._spec, self._seed, self._text = text_spec(request.inputs), request.seed, text
         if (path is None) == (text is None) or (text is not None and request.training):
@@ -33,20 +42,36 @@ class BertText(Dataset):
         if not self._ids.keys() >= set(SPECIAL) or len(self.vocabulary) > self._spec.vocabulary_size:
             raise InvalidInput(f"{file} must have {listing(SPECIAL)}, among at most {self._spec.vocabulary_size} lines")
         tokenizer = BertWordPieceTokenizer(self._ids)
-        self.description = path or repr(text)
+        self.description, self._name = path or repr(text), Path(path or "").name
         if text is not None:
             self.batch_size, self.repeat_batch = 1, True
             self._passages = [[tokenizer.encode(text).ids]]
         else:
-            room = self._spec.sequence_length - 3
-            documents = (tokenizer.encode_batch(each, add_special_tokens=False) for each in _documents(Path(str(path))))
-            self._passages = [p for lines in documents for p in _passages([line.ids for line in lines], room)]
+            self._read(request, Path(str(path)), column, tokenizer)
+
+    def _read(self, request: DataRequest, path: Path, column: str | None, tokenizer: BertWordPieceTokenizer) -> None:
+        def encode(document: Passage) -> list[list[list[int]]]:
+            if document.messages:
+                raise InvalidInput(f"{path} holds messages, which need a model with a chat template")
+            lines = tokenizer.encode_batch(document.text.splitlines(), add_special_tokens=False)
+            return _passages([line.ids for line in lines], self._spec.sequence_length - 3)
+
+        _, files = find_texts(path, request.training, column)
+        if not column and (plain := sorted(path.glob("[!.]*.txt"))):
+            files = plain
+        self._corpus = Corpus(request, lambda: _documents(files, column), encode, splits_texts=True)
+        self._passages = self._corpus.examples
+        if any(map(is_table, files)):
+            self.description += f" ({column or 'text'})"
 
     def __len__(self) -> int:
         return len(self._passages)
 
+    def shuffled(self, generator: np.random.RandomState) -> Iterator[int]:
+        return self._corpus.shuffled(generator)
+
     def name(self, index: int) -> str:
-        return self._text or f"{Path(self.description).name}:{index}"
+        return self._text or f"{self._name}:{index}"
 
     def example(self, index: int) -> Tensors:
         features = self._to_fill() if self._text is not None else self._to_learn_from(index)
@@ -68,8 +93,9 @@ class BertText(Dataset):
     def _to_learn_from(self, index: int) -> dict[str, list[int]]:
         generator = np.random.RandomState([self._seed, index])
         first, second = _halves(self._passages[index], generator)
-        if is_random := len(self) > 1 and generator.rand() < 0.5:
-            other = self._passages[(index + generator.randint(1, len(self))) % len(self)]
+        block = self._corpus.block_of(index)
+        if is_random := len(block) > 1 and generator.rand() < 0.5:
+            other = self._passages[block[(index - block.start + generator.randint(1, len(block))) % len(block)]]
             second = _halves(other, generator)[1][: self._spec.sequence_length - 3 - len(first)]
         tokens = [self._ids["[CLS]"], *first, self._ids["[SEP]"], *second, self._ids["[SEP]"]]
         words = [at for at in range(1, len(tokens) - 1) if at != len(first) + 1]
@@ -88,10 +114,16 @@ class BertText(Dataset):
         }
 
 
-def _documents(path: Path) -> list[list[str]]:
-    """A blank line ends a document."""
-    files = sorted(path.glob("[!.]*.txt")) if path.is_dir() else [path]
-    return [part.splitlines() for file in files for part in re.split(r"\n\s*\n", read_text(file)) if part.strip()]
+def _documents(files: Sequence[Path], column: str | None) -> Iterator[Passage]:
+    """A row of a table is a document. In plain text, a blank line ends one."""
+    for file in files:
+        if is_table(file):
+            yield from TextTable(file, column)
+            continue
+        with open_text(file) as lines:
+            yield from (
+                Passage("".join(run)) for is_blank, run in itertools.groupby(lines, str.isspace) if not is_blank
+            )
 
 
 def _passages(sentences: list[list[int]], room: int) -> list[list[list[int]]]:

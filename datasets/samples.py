@@ -8,13 +8,14 @@ from runner.data import DataRequest
 from runner.host.imports import resolve
 from runner.tasks import task_of
 
-from .text import Passage, Tokenized
+from .corpus import Passage
+from .text import Tokenized
 
 
 class Samples(Tokenized):
     """For a model that takes no text this gives SamplePhotos, which needs timm."""
 
-    repeat_batch = True
+    description, repeat_batch = "the sample sentences", True
 
     def __new__(cls, request: DataRequest | None = None) -> Any:
         if request and not request.inputs.tokens:
@@ -23,4 +24,4 @@ class Samples(Tokenized):
 
     def __init__(self, request: DataRequest) -> None:
         task: Any = task_of(request.inputs)
-        super().__init__(request, [Passage(text) for text in task.sample_texts], "the sample sentences")
+        super().__init__(request, lambda: map(Passage, task.sample_texts))

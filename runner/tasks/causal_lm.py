@@ -24,13 +24,13 @@ PROMPTS = (
 
 class CausalLM(TokenPrediction):
     sample_texts = PROMPTS
+    splits_texts = True
 
     def for_generation(self, new_tokens: int) -> InputSpec:
         tokens = dataclasses.replace(self.spec, new_tokens=new_tokens)
         return dataclasses.replace(self.inputs, task="generation", tokens=tokens)
 
     def encode(self, text: str) -> list[Encoded]:
-        """A long text gives several examples."""
         tokens, length = self.tokenizer.encode(text), self.spec.sequence_length
         return [Encoded(tokens[start : start + length]) for start in range(0, len(tokens), length)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -30,7 +30,9 @@ class Encoded(NamedTuple):
 class TextTask(Task):
     root, adds_loss = "network", True
     synthetic_description = "random tokens"
-    has_classes = False  # its texts come in a folder for each class
+    has_classes = False  # its texts have labels
+    takes_pairs = False  # of a source and a target, in `encode_pair`
+    splits_texts = False  # a long text gives several examples, and is not cut
     sample_texts: Sequence[str] = (
         "Paris is the capital of France.",
         "What a wonderful little film!",
@@ -55,6 +57,13 @@ class TextTask(Task):
         """The examples that one text gives."""
         tokens, was_cut = self.fitted(text)
         return [Encoded(tokens, was_cut=was_cut)] if tokens else []
+
+    def conversation(self, messages: list[dict[str, Any]]) -> str:
+        """As the model's chat template writes it. A prompt ends where the assistant's last answer begins."""
+        is_prompt = bool(self.spec.new_tokens)
+        if is_prompt and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        return self.tokenizer.conversation(messages, is_prompt=is_prompt)
 
     def example(self, encoded: Encoded, generator: np.random.RandomState) -> Tensors:
         tokens = encoded.tokens

@@ -10,6 +10,10 @@ from runner.host.imports import import_transformers
 from runner.model import TokenSpec
 
 
+class Conversation(str):
+    """The text that a chat template has written, which holds its special tokens already."""
+
+
 class ByteTokenizer:
     MASK = "[MASK]"
 
@@ -23,6 +27,9 @@ class ByteTokenizer:
         parts = re.split(f"({re.escape(self.MASK)})", text)
         codes = [code for part in parts for code in ([self.mask_id or 0] if part == self.MASK else part.encode())]
         return [code % self._size for code in codes[:limit]]
+
+    def conversation(self, messages: list[dict[str, Any]], *, is_prompt: bool) -> Conversation:
+        raise InvalidInput("messages need a chat template, and a model type or a shrunken model has no tokenizer")
 
     def decode(self, ids: Sequence[int]) -> str:
         pieces = (bytes([each]) if each < 256 else b"<%d>" % each for each in ids)
@@ -40,10 +47,19 @@ class OwnTokenizer:
 
     def encode(self, text: str, *, limit: int | None = None, as_target: bool = False) -> list[int]:
         """With the special tokens, which a text that is cut to `limit` keeps. [MASK] stands for any mask token."""
+        options = {"add_special_tokens": not isinstance(text, Conversation), "verbose": False}
         if self.mask_id is not None:
             text = text.replace(ByteTokenizer.MASK, self._own.mask_token)
         given = {"text_target" if as_target else "text": text}
-        return list(self._own(**given, truncation=bool(limit), max_length=limit, verbose=False)["input_ids"])
+        return list(self._own(**given, truncation=bool(limit), max_length=limit, **options)["input_ids"])
+
+    def conversation(self, messages: list[dict[str, Any]], *, is_prompt: bool) -> Conversation:
+        if not self._own.chat_template:
+            raise InvalidInput(f"messages need a chat template, and the tokenizer of {self._own.name_or_path} has none")
+        with raising(InvalidInput, f"the chat template refuses the messages {messages!r:.100}"):
+            return Conversation(
+                self._own.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
+            )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._own.decode(list(ids)))
