@@ -57,6 +57,7 @@ class ModelFacts:
     task: str | None = None  # InputSpec.task
     returns: Any = None  # how the module of `runner.compile` nests its outputs, unless it returns a plain dict
     tokens: dict[str, Any] | None = None
+    problem_type: str | None = None  # InputSpec.problem_type
 
     def __post_init__(self) -> None:
         _require_plain_names(self.keys)

@@ -66,8 +66,6 @@ def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, 
         if weights and manifest.model.input_shape is None:  # no dataset could make such a batch
             safetensors.torch.save_file(snapshot(step.sample), str(folder / SAMPLE))
         stored = dataclasses.asdict(dataclasses.replace(manifest, has_weights=weights, step=state.step))
-        if not manifest.model.task:  # so that release 0.1.0 can read the file too
-            del stored["model"]["task"]
         archive.pack(path, stored, folder)
 
 
