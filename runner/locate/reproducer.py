@@ -49,6 +49,7 @@ ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.])(/[^/:\n]+)+/")
 
 
 def write(folder: Path, part: Part, located: Located, examiner: Examiner, device: DeviceFacts, job: Job) -> None:
+    SECRETS.learn_from_process()  # under `runner.check`, nothing else has
     step = part.step
     overrides, left_out = _overrides(step, device, job)
     case = {"format": FORMAT, **dataclasses.asdict(located), "versions": device.versions}
@@ -133,18 +134,32 @@ def _trajectory(executable: Executable, step: Step) -> Tensors:
     return tensors
 
 
+class _Pickler(pickle._Pickler):
+    """A module may keep a token as an attribute. Only the pickler that is written in Python shows strings to us."""
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        super().save(SECRETS.scrub_code(obj) if type(obj) is str else obj, save_persistent_id)
+
+
+def _pickled(harness: dict[str, Any]) -> bytes:
+    without_secrets = types.SimpleNamespace(__name__=pickle.__name__, Pickler=_Pickler)
+    torch.save(harness, stream := io.BytesIO(), pickle_module=without_secrets)
+    return stream.getvalue()
+
+
 def _save_module(folder: Path, harness: dict[str, Any]) -> None:
     module = harness["module"]
-    try:
-        torch.save(harness, stream := io.BytesIO())
-    except (pickle.PicklingError, AttributeError, TypeError):  # a lambda or a local class, whose code this writes out
-        torch.save({**harness, "module": torch.fx.symbolic_trace(module)}, stream := io.BytesIO())
-    (folder / "module.pt").write_bytes(stream.getvalue())
-    for name, file in _users_files(module).items():
+    for name, file in _users_files(module).items():  # first, to learn the secrets that are written there
         target = folder.joinpath("source", *name.split("."))
         target = target / file.name if file.name == "__init__.py" else target.with_suffix(".py")
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target)
+        source = file.read_bytes().decode(errors="surrogateescape")  # which keeps any other encoding as it is
+        target.write_bytes(SECRETS.scrub_code(source).encode(errors="surrogateescape"))
+    try:
+        pickled = _pickled(harness)
+    except (pickle.PicklingError, AttributeError, TypeError):  # a lambda or a local class, whose code this writes out
+        pickled = _pickled({**harness, "module": torch.fx.symbolic_trace(module)})
+    (folder / "module.pt").write_bytes(pickled)
 
 
 def _users_files(module: nn.Module) -> dict[str, Path]:

@@ -78,10 +78,13 @@ class Secrets:
         """Python that still runs afterwards. A literal that is given a secret name is masked too."""
 
         def literal(match: re.Match[str]) -> str:
-            is_long = len(match["value"]) >= SHORTEST_SEARCHED
-            return match[0].replace(match["value"], MASK) if is_long and is_secret(match["name"]) else match[0]
+            if len(match["value"]) < SHORTEST_SEARCHED or not is_secret(match["name"]):
+                return match[0]
+            # A plain word is masked only here: elsewhere it may be a name in the code.
+            self._learn(match["value"], whole=not re.fullmatch(r"[A-Za-z_]+", match["value"]))
+            return match[0].replace(match["value"], MASK)
 
-        return _NAMED_LITERAL.sub(literal, self._without_values(source))
+        return self._without_values(_NAMED_LITERAL.sub(literal, source))
 
     def masked(self, tree: Any, key: str = "") -> Any:
         """A config, or any other JSON."""
