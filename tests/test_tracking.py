@@ -68,6 +68,14 @@ def test_an_artifact_store_that_cannot_be_written_costs_only_the_files(mlflow, t
     assert read_result("out/job 0#")["warnings"] == []
 
 
+def test_a_users_own_folder_is_not_uploaded(mlflow, tmp_path):
+    for name in ("profile", "repro"):
+        Path(name).mkdir()
+        Path(name, "notes.txt").touch()
+    assert Tracker(result := made_up(losses=[], config={"profile": True}), tmp_path).finish() is None
+    assert [file.path for file in mlflow.list_artifacts(result.mlflow_run_id) if file.is_dir] == ["profile"]
+
+
 def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_path):
     assert tracking_uri() == f"sqlite:///{tmp_path}/mlflow.db"
     with pytest.raises(InvalidInput, match=r"hydra\.job\.chdir"):

@@ -5,11 +5,13 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runner.errors import InvalidInput
 from runner.protocol.result import flattened
-from runner.storage.files import matching, walk, write_text
+from runner.storage.files import matching, read_text, walk, write_text
 
 FILE = "inputs.json"
 FORMAT = 1
@@ -19,7 +21,7 @@ TIMM_FOLDER = "local-dir:"
 
 class Inputs:
     def __init__(self, config: dict[str, Any], path_keys: Sequence[str] = ()) -> None:
-        self._digests = {path: _digest(path) for path in _named_by(config, path_keys)}
+        self._digests = {path: _digest(path) for path in named_by(config, path_keys)}
 
     def add(self, path: str) -> None:
         self._digests[path] = _digest(path)
@@ -35,10 +37,10 @@ def unchanged(folder: Path, config: dict[str, Any], path_keys: Sequence[str] = (
         digests = json.loads((folder / FILE).read_text(encoding="utf-8"))["sha256"]
     except (OSError, ValueError, KeyError):
         return False
-    return all(_digest(path) == digests.get(path) for path in {*digests, *_named_by(config, path_keys)})
+    return all(_digest(path) == digests.get(path) for path in {*digests, *named_by(config, path_keys)})
 
 
-def _named_by(config: dict[str, Any], path_keys: Sequence[str]) -> Iterator[str]:
+def named_by(config: dict[str, Any], path_keys: Sequence[str]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
         if not key.startswith(("device.env.", "device.python")):
             for text in value if isinstance(value, list) else [value]:
@@ -52,9 +54,18 @@ def _paths(key: str, text: str, is_path: bool) -> Iterator[str]:
         yield from map(str, matching(path))
     elif is_path or named != text or os.path.isfile(path):  # noqa: PTH113
         yield path
+        yield from _base_of_adapter(path)
     elif key.startswith("model.args.") and not key.endswith("cache_dir") and os.path.isdir(path):  # noqa: PTH112
         # A factory may load from a folder. Text such as "" or "/" names one only by accident.
         yield from [] if Path.cwd().is_relative_to(path) else [path]
+
+
+def _base_of_adapter(folder: str) -> Iterator[str]:
+    """A LoRA folder names the model that it adapts, which may be a folder too."""
+    with suppress(InvalidInput, ValueError, LookupError, TypeError):
+        yield str(
+            Path(json.loads(read_text(Path(folder, "adapter_config.json")))["base_model_name_or_path"]).absolute()
+        )
 
 
 def _digest(path: str) -> str | None:

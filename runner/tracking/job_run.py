@@ -163,8 +163,8 @@ class Tracker:
         ):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
-        for name in ("profile", "repro"):
-            if (self._folder / name).is_dir():
+        for name, key in {"profile": "profile", "repro": "locate"}.items():  # without its key, it is the user's folder
+            if self._result.config.get(key) and (self._folder / name).is_dir():
                 self._client.log_artifacts(self._run, str(self._folder / name), name)
         tables = _tables(self._result, self._folder)
         with tempfile.TemporaryDirectory() as folder:

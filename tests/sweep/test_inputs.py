@@ -130,7 +130,13 @@ def test_a_change_to_a_named_file_the_data_or_the_code_is_noticed(tmp_path, chan
 
 @pytest.mark.parametrize(
     "keys",
-    ["model=hf model.name=saved", "data=images data.path=saved", "model.args.base=saved", "model.args.all=[saved]"],
+    [
+        "model=hf model.name=saved",
+        "model=hf model.name=adapter",
+        "data=images data.path=saved",
+        "model.args.base=saved",
+        "model.args.all=[saved]",
+    ],
 )
 def test_a_file_in_a_folder_that_is_written_again_at_the_same_size_is_noticed(tmp_path, keys):
     def unchanged():
@@ -138,6 +144,8 @@ def test_a_file_in_a_folder_that_is_written_again_at_the_same_size_is_noticed(tm
         return inputs.unchanged(tmp_path, config)
 
     Path("saved/.git").mkdir(parents=True)
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text('{"base_model_name_or_path": "saved"}')
     (file := Path("saved/model.safetensors")).write_text("old")
     os.utime(file, (0, 0))
     config = plan(*keys.split(), "model.args.pool=''", "model.args.separator=/").resolved
