@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path, PureWindowsPath
 from typing import Collection, Sequence
 
@@ -59,16 +60,19 @@ class LabelFile:
         return [Row(line, [cell.strip() for cell in cells]) for line, cells in rows]
 
     def _delimiter(self, lines: list[str]) -> str | None:
-        """The one that sets the most names of images apart from other cells."""
-        named: dict[str, set[str]] = {delimiter: set() for delimiter in f"{DELIMITERS} "}
-        for delimiter, names in named.items():
-            for line in lines:
-                with suppress(InvalidInput):  # the quotes may fit another delimiter
-                    for _, (first, *rest) in self._rows([line], delimiter):
-                        # "type 1" is a label, even beside 1.jpg.
-                        cells = [first, *(cell for cell in rest if delimiter != " " or not cell.isdigit())]
-                        names.update(filter(self._names.matches, cells) if filled(rest) else ())
-        return max(named, key=lambda each: len(named[each])) if any(named.values()) else None
+        """The one that sets the name of an image apart in the most lines."""
+        has_file_heading = {"id", *FILE_HEADINGS} & set(map(plain, lines[0].split()))
+
+        def names_an_image(line: str, delimiter: str) -> bool:
+            with suppress(InvalidInput, ValueError):  # the quotes may fit another delimiter
+                [(_, (first, *rest))] = self._rows([line], delimiter)
+                if delimiter == " " and not has_file_heading:  # "type 1" is a label, even beside 1.jpg
+                    return bool(rest) and any(map(self._names.matches, [first, *filterfalse(str.isdigit, rest)]))
+                return bool(filled(rest)) and any(map(self._names.matches, [first, *rest]))
+            return False
+
+        counts = {each: sum(names_an_image(line, each) for line in lines) for each in f"{DELIMITERS} "}
+        return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
     def _table(self, lines: list[str], delimiter: str) -> tuple[list[str], list[list[str]]]:
         """The headings, if there are any, and the cells below them."""
@@ -80,18 +84,19 @@ class LabelFile:
         headed = known[-1:] or [at for at in above if len(rows[at].cells) == len(rows[start].cells)]
         headings, rows = (rows[headed[0]].cells, rows[headed[0] + 1 :]) if headed else ([], rows[start:])
         if delimiter == " ":
-            rows = self._with_words_joined(rows, len(headings))
+            self._join_words(rows, len(headings))
         return headings, [fitted(self._path, row, len(headings or rows[0].cells)) for row in rows]
 
-    def _with_words_joined(self, rows: list[Row], width: int) -> list[Row]:
+    def _join_words(self, rows: list[Row], width: int) -> None:
         """Between spaces, a file's name may have several words. So may a label, in a table of two columns."""
         for _, cells in rows:
             end = next((at for at, cell in enumerate(cells, 1) if self._names.has_extension(cell)), 1)
-            if len(cells) > max(width, end) and self._names.matches(name := " ".join(cells[:end])):
+            whole, last_word = self._names.matches(name := " ".join(cells[:end])), self._names.matches(cells[end - 1])
+            if len(cells) > max(width, end) and whole and (whole != last_word or re.search(r"[/\\]", cells[0])):
                 cells[:end] = [name]
         if width == 2 or (not width and any(len(cells) == 2 for _, cells in rows)):
-            return [Row(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
-        return rows
+            for _, cells in (row for row in rows if self._names.is_name(row.cells[0])):
+                cells[1:] = [" ".join(cells[1:])]
 
     def _take_table(self, headings: list[str], rows: list[list[str]]) -> None:
         of_files, of_labels, of_splits = self._columns(headings, rows)
@@ -149,7 +154,8 @@ class LabelFile:
         if re.search(f"[{DELIMITERS}]", "".join(bare)) or all(" " in line for line in bare):
             raise InvalidInput(
                 f"no column of {self._path} names images in {self._root}, such as {files[0]}. "
-                f"It has the line {filled(lines)[-1]!r:.80}; if that is one label, put quotes around it"
+                f"It has the line {filled(lines)[-1]!r:.80}. If that is one label, put quotes around it; "
+                "if it has columns, give them the headings 'file' and 'label'"
             )
         labels = [as_label(cells[0]) for _, cells in self._rows(lines, "\t")]
         if find_column(self._path, labels[:1], LABEL_HEADINGS) == 0:

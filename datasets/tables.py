@@ -14,7 +14,7 @@ from runner.errors import InvalidInput, listing
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = "\t,;"
+DELIMITERS = "\t;,"  # those that are rarest within a cell first
 # From the surest to the least sure.
 LABEL_HEADINGS = (("label", "labels"), ("class", "category", "target"), ("classname",), ("classid", "labelid"), ("y",))
 DECIMAL = re.compile(r"-?\d*\.\d+([eE][-+]\d+)?")

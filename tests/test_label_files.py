@@ -39,6 +39,8 @@ def read(text, files=FILES, *, encoding="utf-8", training=False, folder="photos"
         "name;place;label\na.jpg;old/a.jpg;cat\nb c.png;old/b c.png;dog, big\n10.jpg;old/sub/10.jpg;cat",
         "id;url;label\na;x/1.jpg;cat\nb c;x/2.jpg;dog, big\n10;x/3.jpg;cat",
         'cat\n"dog, big"\ncat\n',
+        "cat\t/old/a.jpg\ndog, big\t/old/b c.png\ncat\t/old/sub/10.jpg",
+        "C:\\My Pets\\a.jpg cat\nC:\\My Pets\\b c.png dog, big\n10.jpg cat",
     ],
 )
 def test_each_form_of_a_label_file_gives_the_same(text, encoding):
@@ -54,6 +56,7 @@ def test_each_form_of_a_label_file_gives_the_same(text, encoding):
         ",id,label\n0,2,1\n1,0,1\n2,1,0\n",
         "label,id\n1,2\n1,0\n0,1\n",
         "1,2.jpg\n1,0.jpg\n0,1.jpg\n",
+        "label id\n1 2\n1 0\n0 1\n",
         "2 1\n0 1\n1 0\n",
         "label\n1\n0.0\n1.000e+00\n",
     ],
@@ -114,6 +117,8 @@ def test_labels_alone_are_refused_where_programs_sort_differently(files):
         ('0.jpg,cat\n1.jpg,"dog\n2.jpg,cat', "line 2: a cell begins with a quote"),
         ("0.jpg,cat,big\n1.jpg,dog,small", "the heading 'label'"),
         ("id,file,split\n0,0.jpg,val\n1,1.jpg,val", "the heading 'label'"),
+        ("cat old/0.jpg train\ndog old/1.jpg val", "the heading 'label'"),
+        ("cat old/0.jpg\nsea lion old/1.jpg", "line 2 has 3 columns"),
         ("0.jpg cat train\n1.jpg dog val", "the heading 'label'"),
         ("file,class,category\n0.jpg,cat,pet", "'class' and 'category'"),
         ("id,photo,label\n0,2,cat\n1,0,dog\n2,1,dog", "the heading 'file'"),
