@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import runner
+from runner.api.devices import find_device
 from runner.devices.onnxruntime import sessions
 from runner.errors import JobError
 from tests.plugins.networks import Lambda
@@ -94,9 +95,43 @@ def test_state_stays_in_a_providers_own_memory(monkeypatch):
     assert not step.state_dict()["linear.bias"].equal(before)
 
 
-def test_tensorrt_is_judged_as_tf32():
-    result = passes("model=linear", "mode=compile", "device.providers=TensorrtExecutionProvider")
-    assert result.provenance["arithmetic"] == "tf32"
+def unopened(monkeypatch, provider, options, precision=None):
+    """None of these providers is here, so only what the device would ask of it can be seen."""
+    name = f"{provider}ExecutionProvider"
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name])
+    keys = {"providers": [name], "provider_options": {name: options}, "precision": precision}
+    return find_device("onnxruntime", keys)[1]
+
+
+@pytest.mark.parametrize(
+    ("provider", "options", "precision", "arithmetic", "passed_on"),
+    [
+        ("CUDA", {}, None, "fp32", {"use_tf32": "0"}),
+        ("CUDA", {}, "tf32", "tf32", {"use_tf32": "1"}),
+        ("CUDA", {"use_tf32": 1}, None, "tf32", {"use_tf32": "1"}),
+        ("Tensorrt", {}, None, "tf32", {}),
+        ("Tensorrt", {}, "bf16", "bf16", {"trt_bf16_enable": "true"}),
+        ("Tensorrt", {"trt_fp16_enable": True}, None, "fp16", {"trt_fp16_enable": "true"}),
+        ("QNN", {}, None, "fp16", {}),
+        ("QNN", {"backend_type": "cpu"}, "fp32", "fp32", {"backend_type": "cpu"}),
+    ],
+)
+def test_a_provider_is_judged_as_it_computes(monkeypatch, provider, options, precision, arithmetic, passed_on):
+    device, given = unopened(monkeypatch, provider, options, precision), []
+    assert device.arithmetic == arithmetic
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **_: given.append(a[2]) or 1 / 0)
+    exec(device.script({}), script := {})
+    for open_session in (device.open_graph, lambda path: script["run"](path, {})):
+        with pytest.raises(ZeroDivisionError):
+            open_session("model.onnx")
+    assert given == [[(f"{provider}ExecutionProvider", passed_on)]] * 2
+
+
+def test_a_reproducer_gets_no_providers_path_or_secret(monkeypatch):
+    script = unopened(monkeypatch, "QNN", {"backend_path": "/opt/qnn.so", "license": "hunter2", "vtcm_mb": 8}).script(
+        {}
+    )
+    assert "[('QNNExecutionProvider', {'vtcm_mb': '8'})]" in script
 
 
 @needs_another_provider

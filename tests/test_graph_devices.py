@@ -11,10 +11,12 @@ from pathlib import Path
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 import runner
+from runner.api.devices import find_device
 from runner.devices.onnxruntime import providers
-from runner.errors import normalized_message
+from runner.errors import DeviceUnavailable, normalized_message
 from runner.executables import archive
 from tests.plugins.tiny import classifier
 from tests.support import ROOT, TINY_RESNET, custom, matches, passes, run_job
@@ -50,11 +52,46 @@ def test_openvino_is_imported_without_its_telemetry():
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [("device=openvino device.target=NPU", "finds no device NPU"), ("device=iree device.target=hip", "driver hip")],
+    [
+        ("device=openvino device.target=NPU", "finds no device NPU"),
+        ("device=openvino device.target=NOSUCH mode=compile", "finds no device NOSUCH"),
+        ("device=openvino device.index=1", "finds no device CPU.1"),
+        ("device=onnxruntime device.providers=QNNExecutionProvider mode=compile", "lacks QNNExecutionProvider"),
+        ("device=iree device.target=hip", "driver hip"),
+    ],
 )
 def test_an_absent_target_is_unavailable(keys, message):
     result = run_job(*LINEAR, *keys.split())
     assert (result.exit_code, message in result.message) == (3, True), result.message
+
+
+def test_openvinos_only_cpu_has_the_index_0():
+    matches(*LINEAR, "device=openvino", "device.index=0", "mode.layers=false")
+
+
+def test_an_npu_is_asked_for_float16_and_refuses_float32(monkeypatch):
+    """OpenVINO's own plug-in says what an NPU can do. Only the name is made up, since there is none here."""
+    core = type(find_device("openvino", {})[1]._core)
+    real = core.get_property
+    monkeypatch.setattr(core, "get_property", lambda *a: "An NPU" if a[2] == "FULL_DEVICE_NAME" else real(*a))
+    device = find_device("openvino", {"target": "NPU"})[1]
+    assert device.arithmetic == "fp16"
+    assert "'NPU', {'INFERENCE_PRECISION_HINT': 'f16'}" in device.script({})
+    with pytest.raises(DeviceUnavailable, match="this NPU has no fp32"):
+        find_device("openvino", {"target": "NPU", "precision": "fp32"})
+
+
+def test_an_option_cannot_change_openvinos_precision_unseen():
+    result = run_job(*LINEAR, "device=openvino", "device.options.INFERENCE_PRECISION_HINT=bf16")
+    assert result.verdict == "invalid"
+    assert "Set device.precision" in result.message
+
+
+@pytest.mark.parametrize("device", ["openvino", "iree"])
+def test_a_device_without_float64_runs_such_a_model_in_float32_and_says_so(device, caplog):
+    model, sample = torch.nn.Linear(4, 2).double(), torch.randn(3, 4).double()
+    assert runner.check(model, sample, device=device, layers=False).evidence == "matched"
+    assert "cast from float64 to float32" in caplog.text
 
 
 @pytest.mark.parametrize(("device", "package"), [("openvino", "openvino"), ("iree", "iree-base-compiler")])

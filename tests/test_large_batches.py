@@ -85,7 +85,8 @@ def test_two_nodes_with_batch_norm_and_dropout_and_the_first_records(mlflow):
 def test_recomputing_keeps_less_and_changes_nothing(large):
     result = passes(*BERT, "device=cpu", "batch_size=8", "model.recompute=true")
     assert_same_updates(result.losses, result.folder, large)
-    matches(*RECORDS, "mode=train", "model.recompute=true", "device=cpu", "device.precision=fp16", "mode.steps=4")
+    for device in (("device=cpu", "device.precision=fp16"), ("device=onnxruntime",)):
+        matches(*RECORDS, "mode=train", "model.recompute=true", *device, "mode.steps=4")
 
     def tensors_kept(recompute):
         kept = []
@@ -99,7 +100,7 @@ def test_recomputing_keeps_less_and_changes_nothing(large):
 @pytest.mark.parametrize(
     ("device", "override"),
     [
-        ("onnxruntime", "model.recompute=true"),
+        ("faulty", "model.recompute=true"),
         ("onnxruntime", "mode.replicas=2"),
         ("cpu", "mode.device_iterations=4"),
         ("faulty", "mode.global_batch_size=8"),

@@ -31,7 +31,7 @@ Feature = Literal[
     "replicas",
     "device_iterations",
     "resume",  # the optimizer's state can be read and written
-    "recompute",  # torch.utils.checkpoint saves memory
+    "recompute",  # it takes torch.utils.checkpoint. Its compiler may merge the two passes, and save no memory
     "fp8",  # it computes the emulation in runner/workload/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
     "executables",  # Executable.save and Device.load

@@ -1,4 +1,4 @@
-"""Casting tensors of a type that a device lacks to float32, which holds each of their values exactly."""
+"""Casting tensors of a type that a device lacks to float32."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 
 from runner.devices.graph import GraphDevice, Session
 from runner.errors import DeviceUnavailable, raising
@@ -43,6 +44,7 @@ def run(path, inputs):
 
 
 class Iree(GraphDevice):
+    lacks_dtypes = (*GraphDevice.lacks_dtypes, torch.float64)  # which its compiler narrows, but not its runtime
     freezes_weights = False  # so one compiled module serves all weights, and can be cached
 
     def __init__(self, settings: DeviceSettings, target: str | None = None) -> None:

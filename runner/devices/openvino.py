@@ -12,13 +12,14 @@ import torch
 from runner.devices.base import Arithmetic
 from runner.devices.graph import GraphDevice, Session
 from runner.devices.graph.executable import empty, named
-from runner.errors import DeviceUnavailable
+from runner.errors import DeviceUnavailable, InvalidInput
 from runner.host.imports import block_openvino_telemetry, import_sdk
 from runner.protocol.job import DeviceSettings
 
 log = logging.getLogger(__name__)
 
-PRECISIONS = {"fp32": "f32", "bf16": "bf16"}
+PRECISIONS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
+HINT = "INFERENCE_PRECISION_HINT"
 SCRIPT = """
 import sys
 
@@ -33,28 +34,31 @@ def run(path, inputs):
 
 class OpenVino(GraphDevice):
     features = GraphDevice.features | {"threads"}
-    run_time_keys = ("target", "options")
+    lacks_dtypes = (*GraphDevice.lacks_dtypes, torch.float64)  # which it takes, but computes in float32
+    run_time_keys = ("precision", "target", "options")
     rewrites = ("convolution_gradients", "grouped_gradients", "pooling_positions")
 
     def __init__(self, settings: DeviceSettings, target: str | None = None) -> None:
         super().__init__(settings)
-        self.arithmetic = cast(Arithmetic, self.choose_precision(*PRECISIONS))
         block_openvino_telemetry()
         self._openvino = import_sdk("openvino", "pip install openvino")
         self._core = self._openvino.Core()
-        self._target = (target or "CPU") + ("" if settings.index is None else f".{settings.index}")
-        if settings.offline:  # the file is the same for every target
-            self._target = "CPU"
+        self._target = self._board(target or "CPU", settings.index)
         try:
             self._name = self._core.get_property(self._target, "FULL_DEVICE_NAME").strip()
             capabilities = self._core.get_property(self._target, "OPTIMIZATION_CAPABILITIES")
         except RuntimeError:
-            found = ", ".join(self._core.available_devices)
-            raise DeviceUnavailable(f"OpenVINO finds no device {self._target}. It has {found}") from None
-        if self.arithmetic == "bf16" and "BF16" not in capabilities and not settings.offline:
-            if not self._emulates_bfloat16():
-                raise DeviceUnavailable(f"this {self._target} has no bfloat16, so OpenVINO would use float32")
-            log.warning("This CPU has no bfloat16 instructions. OpenVINO emulates them, so its timings mean little.")
+            raise self._absent(self._target) from None
+        native = [name for name in PRECISIONS if name.upper() in capabilities]  # an NPU has no float32
+        self.arithmetic = cast(Arithmetic, self.choose_precision(*dict.fromkeys([*native, *PRECISIONS])))
+        if (hint := settings.options.get(HINT)) not in (None, PRECISIONS[self.arithmetic]):
+            raise InvalidInput(
+                f"device.options.{HINT}={hint} would be judged as {self.arithmetic}. Set device.precision"
+            )
+        if self.arithmetic not in native:
+            if not self._emulates_precision():
+                raise DeviceUnavailable(f"this {self._target} has no {self.arithmetic}. It has {', '.join(native)}")
+            log.warning(f"This CPU lacks {self.arithmetic}. OpenVINO emulates it, so its timings mean little.")
 
     def open_graph(self, path: Path) -> Session:
         graph, model = onnx.load(path, load_external_data=False).graph, self._core.read_model(path)
@@ -77,17 +81,30 @@ class OpenVino(GraphDevice):
     def details(self) -> dict[str, Any]:
         return super().details() | {"accelerator": self._name}
 
-    def _emulates_bfloat16(self) -> bool:
-        """It does on CPUs with AVX-512. Only a compiled model tells which format it has chosen."""
+    def _board(self, target: str, index: int | None) -> str:
+        """OpenVINO numbers the devices of a kind, as in GPU.1, only if it has several."""
+        if index is None:
+            return target
+        boards: list[str] = [name for name in self._core.available_devices if name.partition(".")[0] == target]
+        if index >= len(boards):
+            raise self._absent(f"{target}.{index}")
+        return boards[index]
+
+    def _absent(self, target: str) -> DeviceUnavailable:
+        found = ", ".join(self._core.available_devices)
+        return DeviceUnavailable(f"OpenVINO finds no device {target}. It has {found}")
+
+    def _emulates_precision(self) -> bool:
+        """It emulates bfloat16 on CPUs with AVX-512. Only a compiled model tells which format it has chosen."""
         if self._target != "CPU":
             return False
         x = self._openvino.opset13.parameter([1], self._openvino.Type.f32)
         compiled = self._core.compile_model(self._openvino.Model([x], [x]), "CPU", self._config({}))
-        return bool(compiled.get_property("INFERENCE_PRECISION_HINT") == self._openvino.Type.bf16)
+        return bool(compiled.get_property(HINT).get_type_name() == PRECISIONS[self.arithmetic])
 
     def _config(self, options: dict[str, Any]) -> dict[str, Any]:
         # By default OpenVINO picks the narrowest format that the hardware has.
-        return {"INFERENCE_PRECISION_HINT": PRECISIONS[self.arithmetic], **options}
+        return {HINT: PRECISIONS[self.arithmetic], **options}
 
 
 class OpenVinoSession(Session):

@@ -24,8 +24,15 @@ __all__ = ["GraphDevice", "Session"]
 class GraphDevice(Device):
     """A subclass implements `open_graph`. State, micro-batches, executables and locating operators come from here."""
 
-    features = Device.features | {"warmup", "max_grad_norm", "accumulation", "randomness_switch", "executables"}
-    lacks_dtypes = (torch.bfloat16, torch.float16)
+    features = Device.features | {
+        "warmup",
+        "max_grad_norm",
+        "accumulation",
+        "recompute",
+        "randomness_switch",
+        "executables",
+    }
+    lacks_dtypes: Collection[torch.dtype] = (torch.bfloat16, torch.float16)
     rewrites: Collection[Rewrite] = ()
     freezes_weights = True  # in inference the weights are constants of the graph, so that the compiler can fold them
     executable_class = GraphExecutable

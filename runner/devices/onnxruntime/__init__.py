@@ -10,27 +10,31 @@ import torch
 from runner.devices.graph import GraphDevice
 from runner.devices.onnxruntime import providers as execution_providers
 from runner.devices.onnxruntime.executable import OnnxExecutable
-from runner.devices.onnxruntime.sessions import CPU, OPTIMIZED, TENSORRT, BoundSession
+from runner.devices.onnxruntime.sessions import CPU, OPTIMIZED, BoundSession
 from runner.errors import DeviceUnavailable, InvalidInput, listing
 from runner.protocol.job import DeviceSettings
 from runner.protocol.result import flattened
+from runner.storage.secrets import SECRETS
 
 ERRORS_ONLY = 3
 SCRIPT = """
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 def run(path, inputs):
     options = onnxruntime.SessionOptions()
     for key, value in {entries!r}.items():
         options.add_session_config_entry(key, value)
-    session = onnxruntime.InferenceSession(path, options, {providers!r})
+    session = onnxruntime.InferenceSession(path, options, {providers!r}, enable_fallback=False)
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))
 """
 
 
 class OnnxRuntime(GraphDevice):
     features = GraphDevice.features | {"fp8", "profile", "threads"}
-    run_time_keys = ("providers", "options", "provider_libraries", "provider_options")
+    run_time_keys = ("precision", "providers", "options", "provider_libraries", "provider_options")
     rewrites = (
         "convolution_gradients",
         "grouped_gradients",
@@ -50,20 +54,20 @@ class OnnxRuntime(GraphDevice):
         provider_options: dict[str, dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(settings)
-        self.choose_precision("fp32")
-        onnxruntime.disable_telemetry_events()
-        self._libraries, self._provider_options = provider_libraries or (), provider_options or {}
-        for name, options in self._provider_options.items():
+        onnxruntime.disable_telemetry_events()  # the caller of the Python API may have imported it first
+        self._libraries, given = provider_libraries or (), provider_options or {}
+        for name, options in given.items():
             if name not in providers or not isinstance(options, dict):
                 form = f"device.provider_options.PROVIDER.NAME, for a provider among {listing(providers)}"
                 raise InvalidInput(f"device.provider_options.{name} is not of the form {form}")
         for library in self._libraries:
             execution_providers.register(library)
-        execution_providers.require(providers, self._libraries, offline=settings.offline)
-        if TENSORRT in providers:  # which has no option to turn it off
-            self.arithmetic = "tf32"
-        # The graph is the same for every provider, so without the hardware the CPU's provider compiles it.
-        self._providers = [CPU] if settings.offline else list(providers)
+        execution_providers.require(providers, self._libraries)
+        precision = self.choose_precision(*execution_providers.precisions(providers))
+        self._providers = {
+            name: execution_providers.configured(name, precision, given.get(name, {})) for name in providers
+        }
+        self.arithmetic = execution_providers.arithmetic(precision, self._providers)
 
     def open_graph(self, path: Path, profile_in: Path | None = None) -> BoundSession:
         """With `profile_in`, the session writes its profile and its optimized graph into that folder."""
@@ -80,19 +84,27 @@ class OnnxRuntime(GraphDevice):
         for key, value in _as_text(entries | self.settings.options).items():
             options.add_session_config_entry(key, value)
 
-        given = {name: _as_text(self._provider_options.get(name, {})) for name in self._providers}
-        built_in = [(name, execution_providers.default_options(name, index) | own) for name, own in given.items()]
-        for name, own in given.items() if self._libraries else ():
-            execution_providers.add(options, name, own, None if name == CPU else index)
-        providers = None if self._libraries else built_in
-        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        built_in = []
+        for name, own in self._providers.items():
+            board = None if name == CPU else index
+            if self._libraries:
+                execution_providers.add(options, name, own, board)
+            else:
+                built_in.append((name, own if board is None else {"device_id": str(board), **own}))
+        session = onnxruntime.InferenceSession(path, options, built_in or None, enable_fallback=False)
         # A provider that fails to start is dropped with no more than a line in the log.
         if dropped := set(self._providers) - set(session.get_providers()):
             raise DeviceUnavailable(f"{listing(dropped)} did not start; the worker's log says why")
         return BoundSession(session, path, index)
 
     def script(self, options: dict[str, Any]) -> str | None:
-        return None if self._libraries else SCRIPT.format(entries=_as_text(options), providers=self._providers)
+        if self._libraries:
+            return None
+        providers = [  # a reproducer leaves the machine, so it gets no secret and no path
+            (name, {key: x for key, x in SECRETS.public(own, "device").items() if "/" not in x})
+            for name, own in self._providers.items()
+        ]
+        return SCRIPT.format(entries=_as_text(options), providers=providers)
 
     def versions(self) -> dict[str, str]:
         return super().versions() | {"onnxruntime": onnxruntime.__version__}

@@ -85,6 +85,11 @@ def batch_norm_backward(site: Site, dy: Value, x: Value, weight: Value | None, *
 @lowers(aten.native_layer_norm)
 def layer_norm(site: Site, x: Value, shape: Sizes, weight: Value | None, bias: Value | None, eps: float) -> list[Value]:
     weight = weight or site.graph.full(shape, 1, x.dtype)
+    if x.dtype == np.float64:  # ONNX's operator has its moments in float32 at best
+        mean, variance = normalization.moments(x, range(x.rank - len(shape), x.rank))
+        inverse = normalization.inverse_deviation(variance, eps)
+        y = (x - mean) * inverse * weight
+        return [y + bias if bias else y, mean, inverse]
     return site.graph.multi("LayerNormalization", 3, x, weight, bias, axis=-len(shape), epsilon=float(eps))
 
 
