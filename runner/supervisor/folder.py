@@ -2,40 +2,17 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from runner.errors import CannotWrite
-from runner.protocol.result import TENSORS, Result
+from runner.protocol.result import Result
 from runner.storage.files import remove_partial_files, write_text
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS
-from runner.supervisor import inputs
 
-# What an earlier job in the same folder may have left, and a reader would take for this one's.
-STALE_FILES = (
-    RESULT,
-    TENSORS,
-    inputs.FILE,
-    "predictions.csv",
-    "generated.csv",
-    "loss_curves.png",
-    "report.html",
-    "worker.log",
-    "supervisor.log",
-)
-STALE_FOLDERS = ("compile", "replicas", "profile", "repro")
 RESERVED_BYTES = 4 << 20
-
-
-def clear(folder: Path) -> None:
-    for name in STALE_FILES:
-        (folder / name).unlink(missing_ok=True)
-    for name in STALE_FOLDERS:
-        shutil.rmtree(folder / name, ignore_errors=True)
-    remove_leftovers(folder)
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -25,8 +25,8 @@ from runner.reports import job_page, wording
 from runner.reports.progress import Progress
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
-from runner.supervisor import inputs
-from runner.supervisor.folder import clear, reserved_space, save_result, scrub_hydras_files
+from runner.supervisor import inputs, ownership
+from runner.supervisor.folder import remove_leftovers, reserved_space, save_result, scrub_hydras_files
 from runner.supervisor.locks import hold_lock, machine_lock
 from runner.supervisor.process import record_death, run_worker
 from runner.supervisor.signals import Interruption
@@ -54,7 +54,7 @@ class ComposedJob:
         except InvalidInput as error:
             refusal = error
         folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
-        SECRETS.learn_from_process(run.overrides.task)  # a launcher may have moved the job to a new process
+        SECRETS.learn_from_process(executable_keys.typed_overrides(run))  # a launcher may have started a new process
         SECRETS.learn(config)
         config = SECRETS.masked(config)
         scrub_hydras_files(folder)
@@ -64,7 +64,7 @@ class ComposedJob:
         if refusal:
             name = Path(str(composed.executable)).name
         result = Result(Placement(chosen["device"]), name, chosen["mode"], config=config)
-        result.provenance |= Provenance(command=SECRETS.scrub(_command(run))).entries()
+        result.provenance |= Provenance(command=_command(run)).entries()
         policy = schema.RunPolicy()
         try:
             policy = schema.validate_policy(config)
@@ -84,8 +84,9 @@ def _command(run: HydraConf) -> str:
         *[f"--config-name={run.job.config_name}"] * (run.job.config_name != "config"),
     ]
     search_path = [each for each in run.overrides.hydra if each.startswith("hydra.searchpath")]
-    keys = [re.sub(r"^\+\+(tags\.[\w-]+)='([\w./ -]*)'$", r"\1=\2", each) for each in run.overrides.task]  # as typed
-    return shlex.join(["python", "-m", "runner", *flags, *search_path, *keys])
+    overrides = executable_keys.typed_overrides(run)
+    keys = [re.sub(r"^\+\+(tags\.[\w-]+)='([\w./ -]*)'$", r"\1=\2", each) for each in overrides]  # as typed
+    return shlex.join(map(SECRETS.scrub, ["python", "-m", "runner", *flags, *search_path, *keys]))
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,25 @@ class JobContext:
 
 def supervise(job: ComposedJob, context: JobContext) -> None:
     """Run the job, filling in its result."""
+    folder, result, outputs = job.folder, job.result, ownership.outputs_of(job.result.config)
+    if job.plan:
+        try:
+            needed = ownership.needed_by(job.plan, folder)
+            ownership.require_room(folder, outputs, needed)
+            ownership.clear(folder, needed)
+            remove_leftovers(folder)
+        except InvalidInput as error:
+            result.verdict, result.message = error.verdict, describe(error)
+            job = dataclasses.replace(job, plan=None)
+    if not job.plan:  # it leaves all but the result as it is
+        outputs = [RESULT, "report.html", "supervisor.log"] if context.parent_run else [RESULT]
+        ownership.require_room(folder, outputs)
+    with ownership.writing(folder, outputs):
+        _run_and_record(job, context)
+
+
+def _run_and_record(job: ComposedJob, context: JobContext) -> None:
     folder, result = job.folder, job.result
-    clear(folder)
     result.started_at = result.finished_at = _now()
     if not job.plan and not context.parent_run:  # a mistyped command is not worth importing MLflow
         write_result(result, folder / RESULT)

@@ -12,6 +12,7 @@ from runner.host import gc_tuning
 from runner.host.imports import resolve
 from runner.protocol.events import Event, Finished, Names, Reporter, Update, Warned, encode
 from runner.protocol.job import WORKER_PACKAGES, Job
+from runner.storage.secrets import SECRETS
 from runner.worker.sources import SourceWatch
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ def main(events_fd: int, task: str, job_fd: int) -> None:
 
 
 def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
+    SECRETS.learn_from_process()  # for the files that the worker writes itself
+    SECRETS.learn({"device": {**job.device.options, "options": job.settings.options, "env": job.env}})
+    SECRETS.learn({"model": job.model and job.model.options, "data": job.data.options})
     warnings = _WarningsToUser(report)
     logging.getLogger("runner").addHandler(warnings)
     try:
