@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+from runner.modes import checkpoint_clock
 from runner.modes.training_loop import StepLog
-from runner.storage.checkpoint import METADATA_KEY, read_checkpoint
+from runner.storage.checkpoint import METADATA_KEY, Checkpoint, read_checkpoint
 from tests.processes import wait_for
 from tests.support import colour_folders, custom, finish, passes, run_job, start
 
@@ -106,3 +107,16 @@ def test_a_wrong_checkpoint_is_refused_before_compiling(override, damage, messag
     result = run_job(*job, "mode.steps=20", override, f"mode.resume={folder}")
     assert (result.verdict, result.evidence) == ("invalid", None)
     assert message in result.message
+
+
+def test_by_default_a_checkpoint_is_saved_every_ten_minutes(monkeypatch):
+    """Each step takes half a minute on this clock."""
+    colour_folders("photos")
+    job, taken, saved = (*SCHEDULED, "device=cpu", "mode.steps=50"), [], []
+    unbroken = passes(*job, "mode.checkpoint_every=0")
+    add, save = StepLog.add, Checkpoint.save
+    monkeypatch.setattr(checkpoint_clock, "monotonic", lambda: 30.0 * len(taken))
+    monkeypatch.setattr(StepLog, "add", lambda log, outcome: taken.append(add(log, outcome)))
+    monkeypatch.setattr(Checkpoint, "save", lambda own, folder: saved.append(own.state.step) or save(own, folder))
+    assert passes(*job).losses == unbroken.losses
+    assert saved == [20, 40, 50]

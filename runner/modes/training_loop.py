@@ -16,6 +16,7 @@ from typing import Any, Iterator
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, InvalidInput
+from runner.modes.checkpoint_clock import CheckpointClock
 from runner.modes.evaluation import Evaluator
 from runner.modes.timing import record_step_times
 from runner.modes.trial import Trial
@@ -66,7 +67,10 @@ def run_steps(
     offset = start.step - len(earlier)
     log, started = StepLog(work, report, earlier, offset), time.perf_counter()
     with deferred_interruption(report) as interrupted:
-        for steps in _runs_between_pauses(len(earlier), work.steps, every, eval_every):
+        clock = CheckpointClock(work.step.device_iterations) if every is None else None
+        while len(log.losses) < work.steps:
+            steps = _steps_to_next_pause(len(log.losses), work.steps, every, eval_every)
+            steps = min(steps, clock.steps_left(len(log.losses))) if clock else steps
             try:
                 outcomes = executable.run(dataclasses.replace(source, start=offset + len(log.losses)), steps)
                 _log_until_stopped(outcomes, log, interrupted, work.step.device_iterations)
@@ -77,11 +81,14 @@ def run_steps(
             done = len(log.losses)
             if evaluator and eval_every and (done % eval_every == 0 or done == work.steps):
                 evaluator.during_training(done, executable.read_state().weights)
-            if done % (every or work.steps) and done < work.steps and not interrupted.is_set():
+            is_due = clock.is_due() if clock else every and done % every == 0
+            if not (is_due or done == work.steps or interrupted.is_set()):
                 continue
             history = evaluator.history if evaluator else []
             can_resume = every != 0 and save_checkpoint(trial, executable, log.losses, history) and done < work.steps
             report.provenance(Provenance(resumable=can_resume))
+            if clock:
+                clock.restart()
             if interrupted.is_set():
                 advice = f"to go on after step {done}, add mode.resume={trial.folder}"
                 raise KeyboardInterrupt(advice if can_resume else "")
@@ -97,12 +104,9 @@ def _log_until_stopped(outcomes: Iterator[Outcome], log: StepLog, interrupted: t
             return
 
 
-def _runs_between_pauses(done: int, total: int, *periods: int | None) -> Iterator[int]:
-    """The number of steps in each. A device's state can be read only between two runs."""
-    while done < total:
-        steps = min([total - done, *(every - done % every for every in periods if every)])
-        yield steps
-        done += steps
+def _steps_to_next_pause(done: int, total: int, *periods: int | None) -> int:
+    """A device's state can be read only between two runs."""
+    return min([total - done, *(every - done % every for every in periods if every)])
 
 
 class StepLog:
