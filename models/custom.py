@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
 
 from runner.errors import InvalidInput, describe
 from runner.host.imports import resolve
 from runner.model import InputSpec, Model
+from runner.step import tensors_only
 from runner.tasks.outputs import named_outputs
 
 
@@ -40,16 +41,15 @@ class Custom(Model):
             raise InvalidInput(f"{self._name}() raised {describe(error)}") from error
         if isinstance(made, nn.Module):
             return made, None
-        if isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], nn.Module) and _is_batch(made[1]):
-            made[0].register_forward_hook(_name_outputs)
-            return made[0], {key: tensor.detach() for key, tensor in made[1].items()}
-        wanted = "an nn.Module, or a pair of one and a dict of tensors"
-        raise InvalidInput(f"{self._name}() must return {wanted}, not {type(made).__name__}")
+        is_sequence = isinstance(made, (tuple, list))
+        if not (is_sequence and len(made) == 2 and isinstance(made[0], nn.Module) and isinstance(made[1], Mapping)):
+            found = f"({', '.join(type(each).__name__ for each in made)})" if is_sequence else type(made).__name__
+            wanted = "an nn.Module, or a pair of one and a dict of tensors"
+            raise InvalidInput(f"{self._name}() must return {wanted}, not {found}")
+        module, batch = made
+        module.register_forward_hook(_name_outputs)
+        return module, tensors_only(batch, f"the batch of {self._name}()")
 
 
 def _name_outputs(module: nn.Module, arguments: Any, returned: Any) -> Any:
     return named_outputs(returned) or returned
-
-
-def _is_batch(batch: object) -> bool:
-    return isinstance(batch, dict) and all(isinstance(tensor, Tensor) for tensor in batch.values())

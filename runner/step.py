@@ -9,6 +9,7 @@ from typing import Any, Dict, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from runner.errors import InvalidInput
 from runner.host.copying import copy_module
 from runner.host.memory import host_copy, page_out, spill
 from runner.protocol.optimizer import Optimizer, Schedule
@@ -127,6 +128,17 @@ def merged(outputs: Sequence[Tensors]) -> Tensors:
 def signature(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """The type and shape of each, as people read them."""
     return {name: f"{str(x.dtype).rpartition('.')[2]}{list(x.shape)}" for name, x in tensors.items()}
+
+
+def tensors_only(batch: Mapping[str, Any], name: str) -> Tensors:
+    """A user's batch, detached. `name` says whose it is."""
+    for key, value in batch.items():
+        if not isinstance(value, Tensor):
+            raise InvalidInput(
+                f"{name} may hold only tensors, but its {key!r} is of type {type(value).__name__}. "
+                "Stack a list into one tensor or give each item a key, and keep other values in the module"
+            )
+    return {key: tensor.detach() for key, tensor in batch.items()}
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

@@ -3,7 +3,9 @@
 import gc
 import resource
 import signal
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -79,3 +81,13 @@ def test_a_fault_is_found_from_files(make_everything_large):
     make_everything_large()
     result = run_job(*TRAIN, *planted("optimizer: epsilon", "fc", "add_", "fp32"))
     assert blamed(result, "update") == {("fc", "update")}
+
+
+def test_spilled_tensors_leave_room_for_the_jobs_own_files(make_everything_large, monkeypatch):
+    make_everything_large()
+    model_bytes, x = 4 * 65 * 64, torch.ones(4096)
+    monkeypatch.setattr(memory.shutil, "disk_usage", lambda _: SimpleNamespace(free=6 * model_bytes))
+    monkeypatch.setattr(memory._room, "copies", 0)
+    for copies, is_spilled in ((5, True), (6, False)):
+        memory.keep_room(Path(tempfile.gettempdir()), copies)
+        assert is_in_a_file(memory.spill([("x", x)])["x"]) == is_spilled

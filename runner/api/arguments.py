@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.errors import InvalidInput, raising
 from runner.protocol.optimizer import Optimizer
-from runner.step import Step, Tensors
+from runner.step import Step, Tensors, tensors_only
 from runner.tasks.outputs import named_outputs, output_names
 
 Sample = Mapping[str, Tensor] | Sequence[Tensor] | Tensor
@@ -49,9 +49,9 @@ def as_batch(sample: Sample) -> Tensors:
     tensors = [sample] if isinstance(sample, Tensor) else sample
     if isinstance(tensors, list | tuple):
         tensors = {f"{POSITIONAL}{number}": x for number, x in enumerate(tensors)}
-    if not (isinstance(tensors, Mapping) and all(torch.is_tensor(value) for value in tensors.values())):
+    if not isinstance(tensors, Mapping):
         raise InvalidInput("expected a tensor, a tuple of tensors, or a mapping from names to tensors")
-    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    return {name: tensor.cpu() for name, tensor in tensors_only(tensors, "the argument").items()}
 
 
 def returned_names(step: Step) -> Any:
@@ -59,6 +59,13 @@ def returned_names(step: Step) -> Any:
     plain: Any = step.copy().module
     with raising(InvalidInput, "the model fails in eager PyTorch"), torch.random.fork_rng(devices=[]):
         return output_names(plain.call(copy.deepcopy(step.sample)))
+
+
+def lacks_loss(step: Step) -> bool:
+    """Whether the step's Plain module has to make one up."""
+    plain: Any = step.copy().module
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        return "loss" not in named_outputs(plain.call(copy.deepcopy(step.sample)))
 
 
 def as_optimizer(given: Optimizer | Mapping[str, Any] | None) -> Optimizer | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,20 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from runner.api.arguments import Plain, Sample, as_batch, as_optimizer
+from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, lacks_loss
 from runner.api.devices import find_device
 from runner.api.torch_settings import TorchSettings
 from runner.devices.base import Device
 from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.host.seeding import seeded
 from runner.model import InputSpec, Model
-from runner.modes.run import required_evidence, run_mode
+from runner.modes.requirement import check_requirement
+from runner.modes.run import run_mode
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job, Mode, Plugin, WeightsSource
 from runner.protocol.optimizer import Optimizer
-from runner.protocol.result import Check, Evidence, Located, Placement, Result
+from runner.protocol.result import COMPARISONS, Check, Evidence, Located, Placement, Result
 from runner.step import Step, Tensors, snapshot
 from runner.storage.results import read_tensors
 from runner.tasks.base import Classes, Task
@@ -38,7 +41,7 @@ NUMBERS = ("norm", "error", "limit", "scale_error", "scale_limit", "element_erro
 
 @dataclass(frozen=True, repr=False)
 class Checked:
-    """True if the device passed."""
+    """True if the device was compared with eager PyTorch, and passed."""
 
     passed: bool
     evidence: Evidence | None
@@ -53,12 +56,16 @@ class Checked:
     def __repr__(self) -> str:
         """Short, since pytest cuts it at 240 characters."""
         if self.passed:
-            return f"<passed: {self.evidence}>"
+            left_out = [name for name, check in self.checks.items() if _is_left_out(name, check)]
+            return f"<passed: {self.evidence}{', without ' + ' and '.join(left_out) if left_out else ''}>"
         wrong: dict[str, float] = {}
         for row in (row for row in self.tensors if (row["check"], row["result"]) == ("layers", "failed")):
             layer = f"{row['module'] or 'the model'} {row['phase']}"
-            wrong[layer] = max(wrong.get(layer, 0.0), float("inf") if row["error"] is None else row["error"])
-        return f"<failed: {', '.join(f'{layer} is off by {x:.3g}' for layer, x in wrong.items()) or self.message}>"
+            error = math.inf if row["error"] is None or math.isnan(row["error"]) else row["error"]
+            wrong[layer] = max(wrong.get(layer, 0.0), error)
+        if not wrong or math.inf in wrong.values():  # only the message can say what is wrong with such a tensor
+            return f"<failed: {self.message}>"
+        return f"<failed: {', '.join(f'{layer} is off by {x:.3g}' for layer, x in wrong.items())}>"
 
     def __str__(self) -> str:
         lines = [repr(self)]
@@ -69,32 +76,33 @@ class Checked:
         return "\n".join([*lines, *([f"Located: {self.located.message}"] if self.located else [])])
 
 
+def _is_left_out(name: str, check: Check) -> bool:
+    return check.passed is None and (name == "layers" or (name in COMPARISONS and check.due))
+
+
+@torch.inference_mode(False)
 def check(
     module: nn.Module,
     sample: Sample,
     *,
     device: str | type[Device],
     optimizer: Optimizer | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    locate: bool = False,
+    folder: str | Path | None = None,
     **keys: Any,
 ) -> Checked:
     """Run the checks of `mode=infer` on a copy of `module` or, with an optimizer, those of `mode=train`.
 
-    `keys` are those of `runner.compile`, `seed`, `locate`, `folder` to keep the job's files in, and MODE_KEYS.
+    `folder` keeps the job's files. `keys` are those of `runner.compile`, and MODE_KEYS.
     A module that returns no loss is trained towards fixed targets. A failure is also logged in full.
     """
-    spec, seed, locate, kept = (
-        as_optimizer(optimizer),
-        keys.pop("seed", 0),
-        keys.pop("locate", False),
-        keys.pop("folder", None),
-    )
+    spec = as_optimizer(optimizer)
     mode = _mode("train" if spec else "infer", {key: keys.pop(key) for key in MODE_KEYS if key in keys})
     with ExitStack() as stack:
         stack.enter_context(TorchSettings().applied())
         stack.enter_context(seeded(seed))
-        folder = (
-            _empty(Path(kept)) if kept else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
-        )
+        folder = _empty(Path(folder)) if folder else stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
         plugin, found = find_device(device, keys)
         job = Job(
             device=plugin,
@@ -125,8 +133,15 @@ def _mode(name: Any, keys: dict[str, Any]) -> Mode:
     for key in ("steps", "compare_steps"):
         if keys.get(key) is not None and not (isinstance(keys[key], int) and keys[key] > 0):
             raise InvalidInput(f"{key} must be a positive integer")
-    if keys.get("require") not in (None, "matched"):
-        raise InvalidInput('require must be "matched"')
+    if keys.get("require") not in (None, "matched", "ran"):
+        raise InvalidInput('require must be "matched" or "ran"')
+    tolerance = keys.get("tolerance")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
+        raise InvalidInput(
+            f"tolerance must be at least 0 and below 1, which is the error of a tensor of zeros, not {tolerance!r}"
+        )
+    if keys.get("layers") not in (None, True, False):
+        raise InvalidInput("layers must be True or False")
     return Mode(name, checkpoint_every=0, **keys)
 
 
@@ -142,11 +157,13 @@ def _run(job: Job, device: Device, model: _Given) -> Checked:
     result = Result(Placement(job.device.name), "", job.mode.name)
     report = Reporter(lambda event: event.apply(result))
     work = _FromModule(job, report, device, model).build()
+    work = dataclasses.replace(work, has_made_up_loss=work.step.training and lacks_loss(work.step))
     try:
         run_mode(job, work, job.device, device, report)
-        if job.mode.require:
-            report.check("require", required_evidence(job.mode.require, report))
+        check_requirement(job, report)
         message = report.failure()
+        if not message and (parity := report.checks["parity"]).passed is None:
+            message = f"nothing was compared, since {parity.reason}"
     except (InvalidInput, DeviceUnavailable):
         raise
     except Exception as error:

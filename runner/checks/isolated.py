@@ -15,7 +15,7 @@ from runner.checks.judging import Finding, Rules, worst_first
 from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.errors import listing
+from runner.errors import JobError, listing
 from runner.host.memory import spill
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors
@@ -28,6 +28,10 @@ OUTSIDE = "(loss)"  # in place of a module's name: the code around a classifier
 Compile = Callable[[Step, str, str], ContextManager[Executable]]
 
 
+class ProgramFails(JobError):
+    """The device cannot compile or run a check's own program. That says nothing against the job's step."""
+
+
 @dataclass(frozen=True)
 class CheckInput:
     step: Step  # the job's own. A check derives its program from it
@@ -37,7 +41,7 @@ class CheckInput:
     loss_only: bool  # Device.trains_with_loss_alone
     can_reset: bool  # the optimizer's state can be read and set
     executable: Executable | None = None  # the job's own program
-    matched: bool = False  # all comparisons so far have passed
+    agrees: bool = False  # parity has passed, and no other comparison has failed
     why_no_reference: str | None = None  # if eager PyTorch cannot repeat the model's passes
 
 

@@ -43,6 +43,7 @@ NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies m
 UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
 UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
+NAN_IN_EAGER = "holds a NaN in eager PyTorch itself, so look at the model and its input, not at the device"
 
 _PHRASES: dict[Kind, str] = {
     "output": "output {}",
@@ -115,6 +116,8 @@ class Comparison:
 
     def complaint(self) -> str:
         subject, measured, limits = f"{self.subject}{self.when}", self.measured, self.limits
+        if measured.expects_nan:
+            return f"{subject} {NAN_IN_EAGER}"
         if math.isnan(measured.distance):
             return f"{subject} is not finite" if measured.worst else f"{subject} is missing, or has the wrong shape"
         if not self.judged:
@@ -140,6 +143,10 @@ class Finding:
     @classmethod
     def not_run(cls, reason: str) -> Finding:
         return cls(Check.not_run(reason))
+
+    @classmethod
+    def not_due(cls, reason: str) -> Finding:
+        return cls(Check.not_due(reason))
 
     def noting(self, notes: Sequence[str]) -> Finding:
         return Finding(dataclasses.replace(self.check, notes=[*self.check.notes, *notes]), self.comparisons)

@@ -7,7 +7,7 @@ import itertools
 import math
 import statistics
 import time
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 import torch
 
@@ -94,14 +94,21 @@ def loss_decreased(before: Sequence[float], after: Sequence[float], losses: Sequ
     return Check(False, start - end, limit, f"the loss went from {start:.4g} to {end:.4g}, so it did not clearly fall")
 
 
-IS_EAGER = "This device is eager PyTorch, so no compiler is at fault: change the settings"
+class Cause(NamedTuple):
+    """Why a loss has not fallen."""
+
+    sentence: str
+    is_device: bool = False
+
+
+IS_EAGER = Cause("This device is eager PyTorch, so no compiler is at fault: change the settings")
 LONGEST_EAGER_RUN_S = 300
 
 
 def in_eager_pytorch(
     step: Step, start: State, source: BatchSource, steps: int, batches: int, number_format: Format
-) -> str:
-    """Whether the same training works without a compiler, exactly and with the device's rounding, as a sentence."""
+) -> Cause:
+    """Whether the same training works without a compiler, exactly and with the device's rounding."""
     deadline = time.monotonic() + LONGEST_EAGER_RUN_S
 
     def train(rounding: Rounding | None = None) -> Check:
@@ -120,16 +127,16 @@ def in_eager_pytorch(
 
     exact = train()
     if exact.passed is None:
-        return f"Eager PyTorch is too slow here to try these settings: {exact.reason}"
+        return Cause(f"Eager PyTorch is too slow here to try these settings: {exact.reason}")
     if not exact.passed:
-        return f"Eager PyTorch does not learn with these settings either ({exact.reason}), so change them first"
+        return Cause(f"Eager PyTorch does not learn with these settings either ({exact.reason}), so change them first")
     learns = f"Eager PyTorch does learn with these settings ({exact.reason})"
     for rounded in map(train, roundings(number_format)):
         if rounded.passed is False or _could_hide_the_fall(exact, rounded):
-            return f"{learns}, but rounding to {number_format.name} can hide that fall, so change them first"
+            return Cause(f"{learns}, but rounding to {number_format.name} can hide that fall, so change them first")
         if time.monotonic() > deadline:
             break
-    return f"{learns}, so suspect the device"
+    return Cause(f"{learns}, so suspect the device", is_device=True)
 
 
 def _could_hide_the_fall(exact: Check, rounded: Check) -> bool:

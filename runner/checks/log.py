@@ -9,7 +9,7 @@ from typing import Sequence
 from runner.checks.isolated import OUTSIDE
 from runner.checks.judging import Comparison, Finding
 from runner.protocol.events import Reporter, Update
-from runner.protocol.result import COMPARISONS, TENSORS
+from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, missing_comparisons
 from runner.step import Step, Tensors
 from runner.storage.files import csv_writer, spreadsheet_cell
 
@@ -21,17 +21,24 @@ COLUMNS = (
 
 
 class CheckLog:
-    def __init__(self, report: Reporter, folder: Path) -> None:
+    def __init__(self, report: Reporter, folder: Path, mode: str) -> None:
+        self._expected = ["parity", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
         self.failed_batch: Tensors | None = None  # the first on which inference differed from the reference
         self.failed_step: Step | None = None  # in a job with several
         self._report, self._folder = report, folder
         self._comparisons: dict[str, Sequence[Comparison]] = {}
 
     @property
-    def matched(self) -> bool:
-        """Whether parity has passed, and no other comparison has failed."""
+    def agrees(self) -> bool:
+        """Whether parity has passed, and no other comparison has failed so far."""
         outcomes = {name: check.passed for name, check in self._report.checks.items() if name in COMPARISONS}
         return bool(outcomes["parity"]) and False not in outcomes.values()
+
+    @property
+    def matched(self) -> bool:
+        """Whether, beyond that, every comparison that is due has been made."""
+        checks = self._report.checks
+        return all(name in checks for name in self._expected) and self.agrees and not missing_comparisons(checks)
 
     def wrong_modules(self) -> list[str]:
         """Those that `layers` has named."""

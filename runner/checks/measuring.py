@@ -34,6 +34,7 @@ class Measurement:
     scale_error: float = 0.0  # <actual, expected> / <expected, expected> - 1
     element_error: float = 0.0  # the largest difference, over that element's magnitude plus `typical`
     worst: Element | None = None  # where that is
+    expects_nan: bool = False
 
     @property
     def error(self) -> float:
@@ -62,7 +63,7 @@ def measure(actual: Tensor, expected: Tensor) -> Measurement:
 
     element = _element(actual, expected, place // (2 if expected.is_complex() else 1))
     if not math.isfinite(off):
-        return Measurement(shape, norm(theirs), math.nan, worst=element)
+        return Measurement(shape, norm(theirs), math.nan, worst=element, expects_nan=bool(theirs.isnan().any()))
     return Measurement(shape, math.sqrt(squares), math.sqrt(off), typical, ratio(along, squares), worst, element)
 
 

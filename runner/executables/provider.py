@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Iterator, Sequence
 
 from runner.devices.base import Device, Executable
-from runner.errors import listing
+from runner.errors import InvalidInput, listing
 from runner.executables.cache import Cache, cache_key
 from runner.executables.model_exec import ExecutableFile, device_facts
 from runner.protocol.events import Reporter, Update
@@ -35,7 +37,8 @@ class Programs:
         """The program of a step that the job is about. The time and the fallbacks of all these are reported."""
         self.main_step, started = step, time.perf_counter()
         try:
-            executable, cache_hit = self._obtain(step, name or ("train" if step.training else "infer"))
+            folder = self._new_folder(name or ("train" if step.training else "infer"))
+            executable, cache_hit = self._obtain(step, folder, self._device.compile)
         except Exception as error:
             self.compile_error = error if getattr(error, "verdict", "error") == "error" else None
             raise
@@ -46,26 +49,50 @@ class Programs:
         self._report_fallbacks(self._fallbacks)
         return executable
 
-    def further(self, step: Step, name: str, recipe: str | None = None, main: Step | None = None) -> Executable:
-        """Another program. `recipe` says how its operators differ from those of `main`, which makes its key cheap."""
-        derivation = f"{self._keys[id(main)]} {name} {recipe}" if id(main) in self._keys else None
-        return self._obtain(step, name, derivation)[0]
+    def further(self, step: Step, name: str) -> Executable:
+        return self._obtain(step, self._new_folder(name), self._device.compile)[0]
 
-    def _obtain(self, step: Step, name: str, derivation: str | None = None) -> tuple[Executable, bool]:
+    @contextmanager
+    def temporary(
+        self, step: Step, name: str, recipe: str, main: Step, compile_step: Callable[[Step, Path], Executable]
+    ) -> Iterator[Executable]:
+        """A program that is freed after the block, with its files.
+
+        `recipe` says how its operators differ from those of `main`, which makes its key cheap.
+        """
+        derivation = f"{self._keys[id(main)]} {name} {recipe}" if id(main) in self._keys else None
+        folder = self._new_folder(name)
+        try:
+            with closing(self._obtain(step, folder, compile_step, derivation)[0]) as executable:
+                yield executable
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _new_folder(self, name: str) -> Path:
+        folder = Path(self._job.folder, "compile", name)
+        if folder.exists():
+            raise InvalidInput(
+                f"the job would write into {folder}, which no job has made. Choose another hydra.run.dir"
+            )
+        folder.mkdir(parents=True)
+        return folder
+
+    def _obtain(
+        self, step: Step, folder: Path, compile_step: Callable[[Step, Path], Executable], derivation: str | None = None
+    ) -> tuple[Executable, bool]:
         """Also says whether it came from the cache."""
-        (folder := Path(self._job.folder, "compile", name)).mkdir(parents=True)
         if self._file and step is self.main_step:
             self._report.stage("compile", f"Loading {self._file.path.name}")
             return self._file.load(self._device, step.copy(), folder), False
-        self._report.stage("compile", f"Compiling the {name} step")
+        self._report.stage("compile", f"Compiling the {folder.name} step")
         if not self._cache:
-            return self._device.compile(step.copy(), folder), False
+            return compile_step(step.copy(), folder), False
         key = cache_key(step, self._device, self.facts, self._job.model, derivation)
         if step is self.main_step:
             self._keys[id(step)] = key
         if executable := self._cache.load(key, self._device, step, folder):
             return executable, True
-        executable = self._device.compile(step.copy(), folder)
+        executable = compile_step(step.copy(), folder)
         self._cache.store(key, executable)
         return executable, False
 

@@ -9,10 +9,12 @@ import logging
 import mmap
 import os
 import resource
+import shutil
 import sys
 import tempfile
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Iterable, NamedTuple
 
@@ -27,16 +29,34 @@ LARGE_PROCESS_MB = 4500
 _mappings: weakref.WeakKeyDictionary[mmap.mmap, range] = weakref.WeakKeyDictionary()  # with their addresses
 
 
+@dataclass
+class _Room:
+    """The space in the temporary folder that is kept for the job's own files."""
+
+    copies: int = 0
+    model_bytes: int = 0
+
+
+_room = _Room()
+
+
 class _Stored(NamedTuple):
     offset: int
     dtype: torch.dtype
     shape: torch.Size
 
 
+def keep_room(folder: Path, copies: int) -> None:
+    """The job will write so many copies of its model's weights into `folder`. Spilled tensors must leave that room."""
+    shares_the_disk = folder.stat().st_dev == Path(tempfile.gettempdir()).stat().st_dev
+    _room.copies = copies if shares_the_disk else 0
+
+
 def spill_parameters(model: nn.Module) -> None:
     """For a job's own model, which is only copied from. Other tensors are spilled only while a large one exists."""
     parameters = dict(model.named_parameters())
-    if sum(map(_bytes, parameters.values())) > LARGE_BYTES:
+    _room.model_bytes = sum(map(_bytes, parameters.values()))
+    if _room.model_bytes > LARGE_BYTES:
         for name, x in _in_a_file(parameters.items()).items():
             parameters[name].data = x
 
@@ -87,14 +107,6 @@ def release_free_memory() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def total_bytes() -> int:
-    """Of the host or its container. Free memory varies, and would make runs differ."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
 def peak_rss_mb() -> float:
     """The peak memory of the whole worker, including the reference."""
     unit = 1 if sys.platform == "darwin" else 1024
@@ -116,8 +128,9 @@ def _in_a_file(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _store(file: IO[bytes], x: Tensor) -> _Stored | Tensor:
-    """Returns a copy in memory if the tensor is tiny, or if the disk is full."""
-    if _bytes(x) < mmap.PAGESIZE:
+    """Returns a copy in memory if the tensor is tiny, or if the disk has no room for it."""
+    spare = shutil.disk_usage(tempfile.gettempdir()).free - _room.copies * _room.model_bytes
+    if not mmap.PAGESIZE <= _bytes(x) <= spare:
         return host_copy(x)
     offset = file.seek(-file.tell() % mmap.PAGESIZE, os.SEEK_CUR)
     unwritten = x.detach().cpu().resolve_conj().contiguous().flatten().view(torch.uint8).numpy().data

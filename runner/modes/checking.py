@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import shutil
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Iterator
 
-from runner.checks.isolated import CheckInput
+from runner.checks.isolated import CheckInput, ProgramFails
 from runner.checks.judging import Finding, Rules
 from runner.checks.repetition import repeatable
 from runner.checks.rounding import format_of
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
-from runner.errors import DeviceUnavailable, VersionMismatch, describe, listing
+from runner.errors import JobError, describe, listing
 from runner.host.imports import resolve
 from runner.host.memory import release_free_memory
+from runner.modes.auxiliary import Auxiliary, on_the_device
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import ISOLATED_CHECKS
@@ -69,7 +69,12 @@ class Checker:
 
     def record(self, name: str, finding: Finding | None) -> None:
         """Record a comparison between `program` and `reference`. `finding` is None if there is no reference."""
-        finding = finding.noting(self.notes) if finding else Finding.not_run(str(self.why_no_parity))
+        if finding:
+            finding = finding.noting(self.notes)
+        elif self.why_no_parity in (IS_REFERENCE, NO_REFERENCE):
+            finding = Finding.not_due(self.why_no_parity)
+        else:
+            finding = Finding.not_run(str(self.why_no_parity))
         self._trial.checks.record(name, finding)
 
     def check_repeatable(self) -> Tensors | None:
@@ -94,21 +99,19 @@ class Checker:
         why_not = IS_REFERENCE if trial.device.is_reference else FROM_A_FILE if trial.job.executable else None
         for name in (name for name, modes in ISOLATED_CHECKS.items() if trial.job.mode.name in modes):
             reason = why_not or (f"mode.{name}=false" if getattr(trial.job.mode, name, None) is False else None)
-            yield name, Finding.not_run(reason) if reason else self._attempt(name)
+            yield name, Finding.not_due(reason) if reason else self._attempt(name)
 
     def _attempt(self, name: str) -> Finding:
-        """If the check's program does not compile or run, the job's step is not at fault, and the job goes on."""
+        """If the device fails on the check's program, the check is not run. Any other error ends the job."""
         trial, work, fallbacks = self._trial, self._trial.work, set()
+        compile_step = on_the_device()(trial.device.compile)
 
         @contextmanager
         def compiled(step: Step, program: str, recipe: str) -> Iterator[Executable]:
-            try:
-                with closing(trial.programs.further(step, program, recipe, work.step)) as own:
-                    fallbacks.update(set(own.fallbacks) - set(self._executable.fallbacks))
-                    trial.report.stage("check", f"Running the check {name}")
-                    yield own
-            finally:
-                shutil.rmtree(trial.folder / "compile" / program, ignore_errors=True)
+            with trial.programs.temporary(step, program, recipe, work.step, compile_step) as own:
+                fallbacks.update(set(own.fallbacks) - set(self._executable.fallbacks))
+                trial.report.stage("check", f"Running the check {name}")
+                yield Auxiliary(own)
 
         given = CheckInput(
             dataclasses.replace(work.step, sample=trial.checks.failed_batch or work.step.sample),
@@ -118,18 +121,20 @@ class Checker:
             loss_only=trial.device.trains_with_loss_alone,
             can_reset=self.can_reset,
             executable=self._executable,
-            matched=trial.checks.matched,
+            agrees=trial.checks.agrees,
             why_no_reference=self.why_no_parity,
         )
         trial.report.send(Update(stage="check"))
         release_free_memory()
         try:
             finding = resolve(f"runner.checks.{name}.check")(given)
-        except (DeviceUnavailable, VersionMismatch):
-            raise
-        except Exception as error:
+        except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)
             finding = Finding.not_run(f"its program does not compile or run: {describe(error)}")
             log.warning(f"The check {name} was not run, because {finding.check.reason}")
+        except JobError:
+            raise
+        except Exception as error:
+            raise JobError(f"the check {name} stopped: {describe(error)}") from error
         note = f"part of its program does not run on the device: {listing(fallbacks)}"
         return finding.noting([note] if fallbacks else [])

@@ -17,6 +17,7 @@ from runner.modes.timing import WARMUP_STEPS, record_step_times, time_both
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check
+from runner.step import Tensors
 
 TIMED_STEPS = 10
 
@@ -43,6 +44,7 @@ def _predict(trial: Trial, executable: Executable, parity: InferenceParity | Non
     inputs = source.open()  # a second reading, since the device may do its own elsewhere
     scorer, losses, started = work.task.scorer(work.feed), [], time.perf_counter()
     with_nan: set[str] = set()
+    in_eager_too: set[str] = set()
     with recording(trial, work.classes) if work.classes else nullcontext() as predictions:
         outcomes = executable.run(source, batches, randomness=False)
         for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(work.feed, batches)), start=1):
@@ -55,13 +57,21 @@ def _predict(trial: Trial, executable: Executable, parity: InferenceParity | Non
                 predictions.add(rows, outputs["logits"], expected.get("logits"))
             if "loss" in outputs:
                 losses.append(float(outputs["loss"].mean()))
-            with_nan.update(key for key, tensor in outputs.items() if tensor.isnan().any())
+            with_nan |= _keys_with_nan(outputs)
+            in_eager_too |= _keys_with_nan(expected)
             report.progress("Predicting", done, batches)
     mean_loss = {"loss": sum(losses) / batches} if losses else {}
     metrics = scorer.metrics(predictions.metrics() if predictions else mean_loss)
     report.send(Update(evidence="ran", metrics={**metrics, "run_s": time.perf_counter() - started}))
-    report.check("no_nan", Check(not with_nan, len(with_nan), 0, f"NaN in {listing(with_nan)}" if with_nan else None))
+    reason = f"NaN in {listing(with_nan)}"
+    if with_nan <= in_eager_too:
+        reason += ", in eager PyTorch too. So look at the model and its input, not at the device"
+    report.check("no_nan", Check(not with_nan, len(with_nan), 0, reason if with_nan else None))
     return metrics
+
+
+def _keys_with_nan(outputs: Tensors) -> set[str]:
+    return {key for key, tensor in outputs.items() if tensor.isnan().any()}
 
 
 def _check_parity(trial: Trial, checker: Checker, parity: InferenceParity | None) -> None:

@@ -19,7 +19,6 @@ from runner.modes.train import train
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job, Plugin
-from runner.protocol.result import Check, Evidence
 from runner.workload.base import Workload
 
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
@@ -28,7 +27,7 @@ MODES = {"infer": infer, "train": train, "generate": generate, "compile": compil
 def run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
     _ = work.reference  # now, so that a fault of the model shows before the device is opened
     programs = Programs(job, plugin, device, report, work.file)
-    trial = Trial(job, work, device, report, programs, CheckLog(report, Path(job.folder)))
+    trial = Trial(job, work, device, report, programs, CheckLog(report, Path(job.folder), job.mode.name))
     try:
         with opened(device, report):
             try:
@@ -48,11 +47,3 @@ def opened(device: Device, report: Reporter) -> Iterator[Device]:
         yield device
     finally:
         device.close()
-
-
-def required_evidence(required: Evidence, report: Reporter) -> Check:
-    if report.evidence == required:
-        return Check(True, reason=f"the evidence is {required}")
-    parity = report.checks.get("parity")
-    cause = f", since {parity.reason}" if parity and parity.passed is None else ""
-    return Check(False, reason=f"mode.require={required}, but the evidence is only '{report.evidence}'{cause}")

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import statistics
 
+from runner.checks.accumulation import accumulation
 from runner.checks.learning import IS_EAGER, compare_curves, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.step_parity import training_parity
 from runner.data import BatchSource
@@ -19,6 +20,7 @@ from runner.modes.training_loop import checkpoint_to_resume, run_steps
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.optimizer import Schedule
+from runner.protocol.result import Check
 from runner.step import Tensors, assign
 from runner.storage.weights import save_weights
 
@@ -29,6 +31,7 @@ def train(trial: Trial) -> None:
     work = trial.work
     source = BatchSource.repeating(work.step.sample) if work.repeat_batch else work.feed.source()
     checkpoint = checkpoint_to_resume(trial)
+    _check_accumulation(trial)
     executable = trial.compile_step()
     checker = Checker(trial, executable)
     _check_parity(trial, checker)
@@ -51,6 +54,17 @@ def train(trial: Trial) -> None:
     if len(losses) > WARMUP_STEPS:
         release_free_memory()
         time_both(trial, executable)  # last, since it trains on
+
+
+def _check_accumulation(trial: Trial) -> None:
+    """The losses of our own tasks are made to add up."""
+    work = trial.work
+    if work.step.micro_batches == 1 or work.task.adds_loss or not work.reference:
+        return
+    check = accumulation(work.step, is_repeatable=not (work.reference.stays_random or work.reference.drifts))
+    if check.passed is False and trial.job.mode.require == "ran":
+        check = Check.not_due(f"mode.require=ran accepts that {check.reason}")
+    trial.report.check("accumulation", check)
 
 
 def _check_parity(trial: Trial, checker: Checker) -> None:
@@ -106,12 +120,15 @@ def _check_loss(
     if not check.passed and trial.work.reference:
         trial.report.progress("Training eager PyTorch with the same settings")
         work = trial.work
-        finding = (
+        cause = (
             IS_EAGER
             if trial.device.is_reference
             else in_eager_pytorch(work.step, work.start, source, work.steps, batches, checker.rules.format)
         )
-        trial.report.check("loss_decreased", dataclasses.replace(check, reason=f"{check.reason}. {finding}"))
+        check = dataclasses.replace(check, reason=f"{check.reason}. {cause.sentence}")
+        if work.has_made_up_loss and not cause.is_device:
+            check = Check.not_due("the module returns no loss, and eager PyTorch does not clearly lower a made-up one")
+        trial.report.check("loss_decreased", check)
 
 
 def _save(trial: Trial, trained: Tensors) -> None:

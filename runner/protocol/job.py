@@ -77,10 +77,10 @@ class Mode:
     eval_every: int | None = field(default=None, metadata={"gt": 0})
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
-    tolerance: float | None = field(default=None, metadata={"ge": 0})
+    tolerance: float | None = field(default=None, metadata={"ge": 0, "lt": 1})  # a tensor of zeros is off by 1
     layers: bool | None = None  # None: true
-    require: Literal["matched"] | None = None
-    checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: at the end alone; 0: never
+    require: Literal["matched", "ran"] | None = None  # None: `matched`, wherever there is something to compare with
+    checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: by the clock; 0: never
     resume: str | None = None
     global_batch_size: int | None = field(default=None, metadata={"gt": 0})
     device_iterations: int = field(default=1, metadata={"gt": 0})

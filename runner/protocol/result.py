@@ -16,7 +16,7 @@ TENSORS = "tensors.csv"
 # The checks that compile a program of their own, with the modes that run them. Each is the function `check` in the
 # module of its name under runner/checks.
 ISOLATED_CHECKS = {"layers": ("infer", "train", "generate"), "update": ("train",), "randomness": ("train",)}
-COMPARISONS = ("parity", *ISOLATED_CHECKS)  # if one of these fails, the evidence is not `matched`
+COMPARISONS = ("parity", *ISOLATED_CHECKS)  # `matched` needs each of these that is due
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
@@ -35,10 +35,16 @@ class Check:
     largest_error: float | None = None  # these three are relative L2 errors, over all the tensors that it judged
     widest_limit: float | None = None
     median_limit: float | None = None
+    due: bool = True  # false if it does not apply to the job, or the user has switched it off
 
     @classmethod
     def not_run(cls, reason: str) -> Check:
+        """It applies to the job, and could not be made."""
         return cls(passed=None, reason=reason)
+
+    @classmethod
+    def not_due(cls, reason: str) -> Check:
+        return cls(passed=None, reason=reason, due=False)
 
 
 @dataclass(frozen=True)
@@ -169,6 +175,11 @@ class Result:
         """The config as it was before the run. `config` differs if the model brings a batch of another size."""
         asked = Provenance.of(self).asked_batch_size
         return self.config if asked is None else {**self.config, "batch_size": asked}
+
+
+def missing_comparisons(checks: Mapping[str, Check]) -> dict[str, Check]:
+    """Those that were due, and were not made."""
+    return {name: check for name, check in checks.items() if name in COMPARISONS and check.passed is None and check.due}
 
 
 def flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

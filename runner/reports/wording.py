@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.protocol.job import DEVICE_MODES, WORKER_PACKAGES
-from runner.protocol.result import LOCATABLE, Check, Located, Provenance, Result
+from runner.protocol.result import LOCATABLE, Check, Located, Provenance, Result, missing_comparisons
 
 LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
 INCIDENTAL_LIBRARIES = {"runner", *WORKER_PACKAGES} - {"torch"}
@@ -34,14 +34,35 @@ def moment(time: str | None) -> str:
 
 def verdict_line(result: Result) -> str:
     if result.verdict == "passed":
-        line = f"PASSED: {title(result)} {EVIDENCE[result.evidence or 'ran']}"
+        line = f"PASSED: {title(result)} {_what_was_shown(result)}"
     elif result.verdict == "skipped":
         line = f"SKIPPED: {title(result)}: {result.known_failure}"
     else:
         line = f"{result.verdict.upper()}: {title(result)}, at stage {result.stage}: {result.message}"
+    remarks = []
+    if result.verdict == "passed" and _has_random_weights(result):
+        remarks.append(f"The {'initial ' if result.mode == 'train' else ''}weights are random.")
     if result.device.stand_in:
-        return f"{line.rstrip('.')}. A stand-in says nothing about {result.device.requested}."
-    return line
+        remarks.append(f"A stand-in says nothing about {result.device.requested}.")
+    return " ".join([f"{line.rstrip('.')}.", *remarks]) if remarks else line
+
+
+def _what_was_shown(result: Result) -> str:
+    """With what the job has left out, if it asked for less than the default."""
+    shown, layers = EVIDENCE[result.evidence or "ran"], result.checks.get("layers")
+    if result.evidence == "matched" and layers and layers.passed is None:
+        return f"{shown}, without the check layers ({layers.reason})"
+    if result.evidence == "ran" and result.config.get("mode", {}).get("require") == "ran":
+        missing = missing_comparisons(result.checks)
+        if missing and "parity" not in missing:
+            shown = f"ran and passed parity, but {' and '.join(missing)} could not be checked"
+        return f"{shown} (mode.require=ran)"
+    return shown
+
+
+def _has_random_weights(result: Result) -> bool:
+    weights = Provenance.of(result).weights
+    return bool(weights and weights["source"] == "random")
 
 
 def sensitivity(result: Result) -> str | None:

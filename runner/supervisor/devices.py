@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ from rich.text import Text
 from runner.config import command_line
 from runner.config.plan import Plan, make_plan
 from runner.errors import InvalidInput, JobError, describe, suggest
+from runner.host.limits import cores
 from runner.protocol import events
 from runner.protocol.result import EXIT_CODES, Placement, Result
 from runner.reports import terminal, wording
@@ -25,7 +25,7 @@ from runner.supervisor.signals import Interruption
 from runner.supervisor.supervise import JobContext, run_worker_task
 
 TIMEOUT_S = 180
-AT_ONCE = min(os.cpu_count() or 1, 4)  # each loads torch
+AT_ONCE = min(cores(), 4)  # each loads torch
 
 
 def main(argv: list[str]) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.errors import InvalidInput
+from runner.host.limits import cores
 from runner.supervisor.locks import machine_lock
 
 Kind = Literal["in_process", "joblib", "submitit_local", "slurm", "other"]
@@ -29,7 +30,7 @@ class Sharing:
             if launcher["n_jobs"] == 0:
                 raise InvalidInput("hydra.launcher.n_jobs=0 would run nothing")
             return cls(kind, min(effective_n_jobs(launcher["n_jobs"]), jobs))
-        return cls(kind, {"in_process": 1, "submitit_local": min(_cores(), jobs)}.get(kind))
+        return cls(kind, {"in_process": 1, "submitit_local": min(cores(), jobs)}.get(kind))
 
     @property
     def seats(self) -> list[Path]:
@@ -45,7 +46,7 @@ class Sharing:
             return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
         if not self.at_once or self.at_once == 1:
             return None
-        share, own = max(_cores() // self.at_once, 1), os.environ.get("OMP_NUM_THREADS", "")
+        share, own = max(cores() // self.at_once, 1), os.environ.get("OMP_NUM_THREADS", "")
         return min(share, int(own) or share) if own.isdigit() else share
 
     @property
@@ -53,7 +54,3 @@ class Sharing:
         if self.kind == "slurm":
             return os.environ.get("SLURM_CPUS_ON_NODE") != str(os.cpu_count())
         return self.at_once != 1
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,14 +11,15 @@ from runner.devices import features
 from runner.devices.base import Device
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
 from runner.executables.model_exec import device_facts
-from runner.host import machine
+from runner.host import machine, memory
 from runner.host.imports import instantiate, resolve
 from runner.host.seeding import seed_everything
 from runner.locate import isolation
 from runner.locate.examiner import Examiner
 from runner.modes.compile_only import install_check
 from runner.modes.locating import locate_fault
-from runner.modes.run import opened, required_evidence, run_mode
+from runner.modes.requirement import check_requirement
+from runner.modes.run import opened, run_mode
 from runner.modes.saving import check_reloaded
 from runner.protocol.events import Names, Reporter, Update
 from runner.protocol.job import Job, Plugin
@@ -45,8 +46,8 @@ def execute(job: Job, report: Reporter) -> None:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
         run_mode(job, _prepare(job, report, device), plugin, device, report)
-    if job.mode.require and not job.follows_another_node:
-        report.check("require", required_evidence(job.mode.require, report))
+    if not job.follows_another_node:
+        check_requirement(job, report, on_stand_in=plugin is job.stand_in)
 
 
 def probe_environment(job: Job, report: Reporter) -> None:
@@ -86,9 +87,18 @@ def try_candidate(job: Job, report: Reporter) -> None:
 
 
 def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
+    memory.keep_room(Path(job.folder), _copies_on_disk(job))
     work = prepare(job, report, device.lacks_dtypes)
     report.send(Update(versions=machine.library_versions(job.libraries)))
     return work
+
+
+def _copies_on_disk(job: Job) -> int:
+    """The most copies of the weights that the job writes."""
+    if not job.mode.trains:
+        return 4  # the job's program, that of a check, the cache's entry and the executable
+    state = 1 + len(job.optimizer.slots)
+    return 3 * state + 3  # two checkpoints at once and the executable; the last, the best and the exported weights
 
 
 def _execute_as_replica(job: Job, replica_class: str, report: Reporter) -> None:

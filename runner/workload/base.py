@@ -27,6 +27,7 @@ class Workload:
     evaluation: Feed | None  # on which to measure accuracy after training
     start: State  # the optimizer's state and the step number that training continues from; empty for a new run
     file: ExecutableFile | None  # that holds the step's program, which is then loaded and not compiled
+    has_made_up_loss: bool = False  # it serves to compare gradients, and the model need not be able to lower it
 
     @functools.cached_property
     def reference(self) -> Reference | None:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from runner.data import DataRequest, Dataset, Feed
 from runner.errors import InvalidInput, listing
 from runner.host.imports import instantiate
-from runner.host.memory import total_bytes
+from runner.host.seeding import seeded
 from runner.model import Model
 from runner.protocol.job import Job
 from runner.storage.checkpoint import IN_BLOCKS, read_checkpoint
 from runner.tasks.base import Classes
 from runner.tasks.classification import labels_for_head
+from runner.workload.fitting import require_batch_fits
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,7 @@ MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
 def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None, first_step: int = 0) -> Feed:
     different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
-    if (needed := 4 * size * math.prod(model.inputs.shape)) > total_bytes():
-        shape = list(model.inputs.shape)
-        raise InvalidInput(f"a batch of {size} inputs of shape {shape} takes {needed / 1e9:.3g} GB, beyond the memory")
+    require_batch_fits({"input": torch.empty(model.inputs.shape, device="meta")}, size)
     in_blocks = True
     if training and job.mode.resume:
         resumed = read_checkpoint(Path(job.mode.resume).expanduser(), with_tensors=False)
@@ -50,6 +49,9 @@ def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = N
         )
     if not len(dataset):
         raise InvalidInput(f"there are no examples in {dataset.description}")
+    if not dataset.batch_size:
+        with seeded(job.seed):  # so that this leaves the job's random numbers alone
+            require_batch_fits(dataset.example(0), size)
     size = dataset.batch_size or size
     if training and size % job.micro_batches:
         raise InvalidInput(f"the model's own batch of {size} does not divide into {job.micro_batches} micro-batches")
@@ -108,6 +110,11 @@ def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes) -> Fee
     held_out = open_feed(job, model, False, job.mode.eval_batch_size)
     labels = labels_for_head(held_out.dataset, classes)
     if held_out.dataset.description == feed.dataset.description:
+        if job.mode.min_accuracy is not None:
+            raise InvalidInput(
+                f"mode.min_accuracy would be measured on the training data, {feed.dataset.description}. "
+                "Hold some out, in train/ and val/"
+            )
         log.warning("Accuracy is measured on the training data. To hold some out, use the folders train/ and val/.")
     if held_out.dataset.labels is None:
         log.warning(f"There is no evaluation after training: {held_out.dataset.description} has no folders of classes.")

@@ -29,6 +29,7 @@ from runner.tasks import task_of
 from runner.tasks.base import Classes, Task
 from runner.workload import feeds
 from runner.workload.base import Workload
+from runner.workload.fitting import require_pass_fits
 from runner.workload.fp8 import LinearFP8, with_fp8
 from runner.workload.initial_weights import build_network, read_named_weights
 
@@ -130,6 +131,7 @@ class FromModel:
         )
         # A model that computes its own loss may return it only in training mode.
         trains = job.mode.trains and not task.adds_loss
+        require_pass_fits(dataclasses.replace(step, optimizer=job.optimizer) if job.mode.trains else step)
         outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if trains else step)
         return step, task.head_classes(outputs, ids)
 

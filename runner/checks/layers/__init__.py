@@ -19,7 +19,8 @@ from runner.checks.layers.taps import Key, Node, Part, elements, find_taps, spli
 from runner.checks.rounding import HALF_TYPES, Float64, roundings
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
-from runner.host.memory import release_free_memory, total_bytes
+from runner.host.limits import total_bytes
+from runner.host.memory import release_free_memory
 from runner.step import Step, assign
 
 # A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.checks.choices import Choice
-from runner.checks.isolated import Reading
+from runner.checks.isolated import ProgramFails, Reading
 from runner.checks.layers.hooks import CHOICE, BoundaryHooks, Place
 from runner.checks.layers.taps import Part
-from runner.errors import JobError
 from runner.step import Step, Tensors
 
 
@@ -73,9 +72,9 @@ class TappedProgram(BoundaryHooks):
     def decode(self, reading: Reading) -> Tapped:
         values = reading.gradients if self._loss_alone else reading.outputs
         if missing := [name for name in self._values.values() if name not in values]:
-            raise JobError(f"the device does not return {len(missing)} of the {len(self._values)} tapped tensors")
+            raise ProgramFails(f"the device does not return {len(missing)} of the {len(self._values)} tapped tensors")
         if not reading.gradients.keys() >= set(self._gradients.values()):
-            raise JobError("the device cannot read back the parameters that show the gradients")
+            raise ProgramFails("the device cannot read back the parameters that show the gradients")
         tapped = Tapped(
             {place: values[name] for place, name in self._values.items()},
             {place: reading.gradients[name] for place, name in self._gradients.items()},

@@ -13,7 +13,7 @@ from runner.checks.randomness.slope import masks_change, slope_fits_gradient
 
 def check(given: CheckInput) -> Finding:
     if not given.is_random:
-        return Finding.not_run("the model draws no random numbers")
+        return Finding.not_due("the model draws no random numbers")
     step, rules = given.step, given.rules
     comparisons: list[Comparison] = []
     notes = []
@@ -28,7 +28,7 @@ def check(given: CheckInput) -> Finding:
     if own:
         comparisons += masks_change(own, step, rules.format)
     # A wrong gradient would fail the slope too, and another check has named it already.
-    slope = slope_fits_gradient(own, step) if own and given.matched and not rules.format.is_narrow else []
+    slope = slope_fits_gradient(own, step) if own and given.agrees and not rules.format.is_narrow else []
     if not (comparisons or slope):
         return Finding.not_run(notes[0])
     notes += [] if slope else ["the slope of the loss could not be measured on the program that trains"]

@@ -1,0 +1,53 @@
+"""`accumulation`: whether the mean of the micro-batches' losses is the loss of their rows taken together.
+
+It is not for a mean over the labelled tokens, for a sum, or where the rows of a batch are each other's negatives.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from runner.checks.measuring import ratio
+from runner.checks.rounding import format_of
+from runner.devices.deterministic import without_randomness
+from runner.errors import describe
+from runner.protocol.result import Check
+from runner.step import Step, Tensors, assign, snapshot
+
+LIMIT = 1e-4  # as for any output
+
+
+def accumulation(step: Step, *, is_repeatable: bool) -> Check:
+    """In eager PyTorch, on each pair of neighbours and without gradients, since the whole batch may not fit."""
+    if not is_repeatable:
+        return Check.not_run("the model gives another loss in each call")
+    step = without_randomness(step)
+    for module in step.module.modules():
+        if isinstance(module, _BatchNorm):  # which is known to see one micro-batch at a time
+            module.eval()
+    buffers = snapshot(dict(step.model.named_buffers()))
+
+    def loss_of(batch: Tensors) -> float:
+        assign(step.weights(), buffers)
+        with torch.no_grad():
+            return float(step.module(**snapshot(batch))["loss"])
+
+    parts, limit = step.split(step.sample), max(LIMIT, format_of(step, "fp32").floor)
+    losses, largest = [loss_of(part) for part in parts], 0.0
+    for number, (one, other) in enumerate(zip(parts, parts[1:]), start=1):
+        try:
+            together = loss_of({key: torch.cat([x, other[key]]) if x.ndim else x for key, x in one.items()})
+        except Exception as error:
+            return Check.not_run(f"the model fails on two micro-batches at once: {describe(error)}")
+        apart = (losses[number - 1] + losses[number]) / 2
+        difference = ratio(abs(apart - together), max(abs(together), *map(abs, losses)))
+        if difference > limit:
+            reason = (
+                f"micro-batches {number} and {number + 1} have a mean loss of {apart:.5g} apart and {together:.5g} "
+                "together, in eager PyTorch. So the update is not that of one large batch. Make the loss a mean over "
+                "rows, as by dividing a sum over tokens by a fixed number for each row"
+            )
+            return Check(False, difference, limit, reason)
+        largest = max(largest, difference)
+    return Check(True, largest, limit, "how far the loss of two micro-batches together is from their mean")
