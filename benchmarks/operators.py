@@ -23,7 +23,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import runner
-from runner.cli import TELEMETRY_OFF
 from runner.errors import ExportError, describe
 
 SAMPLES = 4
@@ -127,7 +126,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="by default, all")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    os.environ.update(TELEMETRY_OFF, OMP_NUM_THREADS="1")
+    os.environ.update(OMP_NUM_THREADS="1")
     counts: collections.Counter[Outcome] = collections.Counter()
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         for name, outcome, detail in pool.imap(try_operator, options.names or operators()):

@@ -17,7 +17,6 @@ import torch
 from benchmarks import baselines
 from benchmarks.jobs import ROWS as JOB_ROWS
 from benchmarks.measuring import ROOT, compare, in_turn, job, python, seconds, show, step_ms
-from runner.cli import TELEMETRY_OFF
 from runner.config.plan import STEADY_MALLOC
 from runner.data import BatchSource
 from runner.devices.base import Outcome
@@ -144,7 +143,7 @@ def main() -> None:
         parser.error(f"there is no row {min(unknown)}")
     # A worker has these, and they help eager PyTorch most. glibc reads them at the start alone.
     if not STEADY_MALLOC.keys() <= os.environ.keys():
-        os.execve(sys.executable, sys.orig_argv, {**STEADY_MALLOC, **TELEMETRY_OFF, **os.environ})
+        os.execve(sys.executable, sys.orig_argv, {**STEADY_MALLOC, **os.environ})
     warnings.simplefilter("ignore")
     print(", ".join(f"{key}: {value}" for key, value in hardware(None).entries().items()), end="\n\n")
     print("| Work | Side | Median (range) | First side over this |\n|---|---|---|---|", flush=True)

@@ -6,12 +6,16 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.host import telemetry
+
 if TYPE_CHECKING:
     from runner.api import Compiled, Optimizer, compile, load  # noqa: A004
     from runner.api.checking import check
 
 __all__ = ["Compiled", "Optimizer", "__version__", "check", "compile", "load"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+telemetry.turn_off()  # here, before any module of ours imports a library
 
 # A checkout keeps conf/, models/ and datasets/ beside this package; a wheel has them inside it.
 if not (Path(__file__).parent / "conf").is_dir():

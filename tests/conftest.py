@@ -4,10 +4,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from runner.cli import TELEMETRY_OFF
+from runner.host import telemetry
 
 # Workers inherit these. One thread each, because the tests run side by side.
-os.environ.update(TELEMETRY_OFF, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ.update(telemetry.VARIABLES, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 for name in list(os.environ):
     if name.startswith(("RUNNER_", "MNCORE_", "MNIST_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT")):
         del os.environ[name]

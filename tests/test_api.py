@@ -183,5 +183,5 @@ def test_the_callers_generator_and_settings_are_untouched(monkeypatch):
     callers, generator = settings(), torch.get_rng_state()
     with runner.compile(model, sample, device="cpu", optimizer=SGD) as step:
         step(sample)
-        assert (seen[-1], settings()) == ((3, False, True), callers)
+        assert (seen[-1], settings()) == ((3, False, False), callers)
     assert torch.get_rng_state().equal(generator)

@@ -12,7 +12,6 @@ from benchmarks.faults.kinds import KINDS, SCALES
 from benchmarks.faults.models import MODELS
 from benchmarks.faults.peers import RULES
 from benchmarks.faults.trials import OURS, PARITY, Outcome, Trial, run_trial
-from runner.cli import TELEMETRY_OFF
 from runner.config.plan import STEADY_MALLOC
 
 CORRECT_SEEDS = 3
@@ -33,7 +32,7 @@ def main() -> None:
         for kind, count in counts.items()
         for seed in range(count)
     ]
-    os.environ.update(STEADY_MALLOC | TELEMETRY_OFF, OMP_NUM_THREADS="1")
+    os.environ.update(STEADY_MALLOC, OMP_NUM_THREADS="1")
     outcomes, processes = [], multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), processes.Pool(options.processes) as pool:
         for number, outcome in enumerate(pool.imap(run_trial, trials), start=1):

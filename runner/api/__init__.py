@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
 
-from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, returned_names
+from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, outside_callers_modes, returned_names
 from runner.api.devices import device_config, find_device
 from runner.api.torch_settings import TorchSettings
 from runner.checks.reference import Reference
@@ -44,7 +43,7 @@ class Compiled:
         self._lacks_weights = False
         self._release = weakref.finalize(self, _release, device, folder)
 
-    @torch.inference_mode(False)
+    @outside_callers_modes()
     def __call__(self, *arguments: Sample, **tensors: Tensor) -> Any:
         """Takes tensors of the sample's shapes, in the sample's form. It returns what the module returns."""
         given = as_batch(arguments[0] if len(arguments) == 1 else cast(Sample, arguments)) | as_batch(tensors)
@@ -90,7 +89,7 @@ class Compiled:
         return self._executable
 
 
-@torch.inference_mode(False)
+@outside_callers_modes()
 def compile(  # noqa: A001
     module: nn.Module,
     sample: Sample,
@@ -128,7 +127,7 @@ def compile(  # noqa: A001
     return compiled
 
 
-@torch.inference_mode(False)
+@outside_callers_modes()
 def load(path: str | Path, **device_keys: Any) -> Compiled:
     """Load what `Compiled.save` or the command line wrote. `device_keys` may change run-time keys, as `threads`."""
     folder, own = Path(tempfile.mkdtemp(prefix="runner-")), TorchSettings()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,6 +44,13 @@ def _distance_to_wave(x: Tensor) -> Tensor:
     """Each element has a target of its own, so that no two get the same gradient."""
     targets = (torch.arange(x.numel(), device=x.device) % 97).float().sin().reshape(x.shape)
     return (x.float() - targets).square().mean()
+
+
+@contextmanager
+def outside_callers_modes() -> Iterator[None]:
+    """Inference mode would leave the checks without gradients, and autocast would change the reference."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def as_batch(sample: Sample) -> Tensors:

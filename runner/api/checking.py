@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, lacks_loss
+from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, lacks_loss, outside_callers_modes
 from runner.api.devices import find_device
 from runner.api.torch_settings import TorchSettings
 from runner.devices.base import Device
@@ -80,7 +79,7 @@ def _is_left_out(name: str, check: Check) -> bool:
     return check.passed is None and (name == "layers" or (name in COMPARISONS and check.due))
 
 
-@torch.inference_mode(False)
+@outside_callers_modes()
 def check(
     module: nn.Module,
     sample: Sample,

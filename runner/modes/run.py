@@ -9,6 +9,7 @@ from typing import Iterator
 
 from runner.checks.log import CheckLog
 from runner.devices.base import Device
+from runner.devices.pytorch import float32
 from runner.executables.provider import Programs
 from runner.host import memory
 from runner.modes.compile_only import compile_only
@@ -24,6 +25,7 @@ from runner.workload.base import Workload
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
 
 
+@float32.declared()
 def run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
     _ = work.reference  # now, so that a fault of the model shows before the device is opened
     programs = Programs(job, plugin, device, report, work.file)

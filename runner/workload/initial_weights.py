@@ -13,7 +13,7 @@ from torch import nn
 from runner.errors import InvalidInput
 from runner.executables import archive
 from runner.executables.model_exec import ExecutableFile
-from runner.host.memory import total_bytes
+from runner.host.limits import total_bytes
 from runner.host.seeding import seed_everything
 from runner.model import Model
 from runner.protocol.job import Job
