@@ -73,7 +73,7 @@ def test_replicas_wait_for_a_slow_reference(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_two_nodes_with_batch_norm_and_dropout_and_the_first_records(mlflow):
     job = (*custom("with_dropout"), "mode=train", "device=cpu", "optimizer.max_grad_norm=1", "mode.replicas=2")
-    meeting = ("mode.nodes=2", f"mode.rendezvous=127.0.0.1:{free_port()}", "device.env.GLOO_SOCKET_IFNAME=lo")
+    meeting = ("mode.nodes=2", f"mode.rendezvous=127.0.0.1:{free_port()}")
     nodes = [start(*job, *meeting, f"mode.node_rank={rank}", f"hydra.run.dir=node{rank}") for rank in (0, 1)]
     assert [finish(node).returncode for node in nodes] == [0, 0]
     first, second = read_result("node0"), read_result("node1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import socket
 import sys
@@ -9,11 +10,12 @@ import time
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Callable
+from typing import Callable
 
 import torch
 import torch.distributed as dist
 
+from runner.devices import messages
 from runner.devices.deterministic import switched_off
 from runner.devices.eager import Eager
 from runner.devices.pytorch.executable import EagerExecutable
@@ -21,6 +23,7 @@ from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, raising
 from runner.protocol.job import DeviceSettings, Mode
 from runner.step import State, Step, Tensors, merged, snapshot
+from runner.storage.checkpoint import flat_tensors, state_from
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 JOIN_S = 900.0  # other nodes may have weights to download first
@@ -44,10 +47,12 @@ def join(mode: Mode, rank: int, store_file: Path, on_gpu: bool, while_waiting: C
 
 
 def _store(mode: Mode, rank: int, store_file: Path) -> dist.Store:
+    host, _, port = (mode.rendezvous or "").rpartition(":")
+    if mode.nodes == 1 or ipaddress.ip_address(socket.gethostbyname(host)).is_loopback:
+        for library in ("GLOO", "NCCL"):  # which would listen on the machine's network
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK)
     if mode.rendezvous is None:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
         return dist.FileStore(str(store_file), mode.replicas)
-    host, _, port = mode.rendezvous.rpartition(":")
     # Left to itself the store would listen on every interface.
     listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
     return dist.TCPStore(host, int(port), is_master=rank == 0, wait_for_workers=False, master_listen_fd=listener)
@@ -61,22 +66,29 @@ class Replica(EagerExecutable):
         self._rank = dist.get_rank()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        return self._on_all("_call", batch, rate, randomness, self.step_number)
+        order = {"do": "call", "step": self.step_number, "rate": rate, "randomness": randomness}
+        messages.send(order, batch, self._place)
+        return self._call(batch, rate, randomness)
 
     def write_state(self, state: State) -> None:
-        self._on_all("_write_state", state)
+        messages.send({"do": "write_state", "step": state.step}, flat_tensors(state), self._place)
+        super().write_state(state)
 
-    def _on_all(self, method: str, *arguments: Any) -> Any:
-        _from_first((method, *arguments))
-        return getattr(self, method)(*arguments)
+    def follow(self) -> None:
+        """Repeat each call of the first replica, until that one stops its followers."""
+        while True:
+            order, tensors = messages.receive(0, self._place)
+            if order["do"] == "call":
+                self.step_number = order["step"]
+                self._call(tensors, order["rate"], order["randomness"])
+            elif order["do"] == "write_state":
+                super().write_state(state_from(tensors, order["step"]))
+            else:
+                return
 
-    def _call(self, batch: Tensors, rate: float, randomness: bool, step_number: int) -> Tensors:
-        self.step_number = step_number
+    def _call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         with nullcontext() if randomness else switched_off(self.step.module):
             return super().call(batch, rate, randomness)
-
-    def _write_state(self, state: State) -> None:
-        super().write_state(state)
 
     def _gradients(self, batch: Tensors) -> Tensors:
         outputs = merged(self._share(batch, self._rank))
@@ -89,17 +101,15 @@ class Replica(EagerExecutable):
         dist.all_reduce(flat)
         for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters])):
             parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
-        gathered: list[Any] = [None] * self.step.replicas
-        dist.all_gather_object(gathered, snapshot(outputs))
-        buffers = _from_first(snapshot(dict(self.step.model.named_buffers())))
-        self._set_buffers(buffers)
-        return merged(gathered)
+        self._set_buffers(self._of_replica(0, dict(self.step.model.named_buffers())))
+        return merged([self._of_replica(rank, outputs) for rank in range(self.step.replicas)])
 
-
-def _from_first(content: Any) -> Any:
-    box = [content]
-    dist.broadcast_object_list(box, src=0)
-    return box[0]
+    def _of_replica(self, rank: int, own: Tensors) -> Tensors:
+        """Each replica gives its own tensors, and all get those of one, on the host."""
+        if rank != self._rank:
+            return messages.receive(rank, self._place)[1]
+        messages.send(None, own, self._place)
+        return snapshot(own)
 
 
 class Replicated(Eager):
@@ -120,10 +130,7 @@ class Replicated(Eager):
         join(mode, rank, store_file, self.place != HOST, while_waiting)
 
     def follow(self, step: Step) -> None:
-        """Repeat each call of the first replica, until that one stops its followers."""
-        replica = Replica(step, self)
-        while (call := _from_first(None)) is not None:
-            getattr(replica, call[0])(*call[1:])
+        Replica(step, self).follow()
 
     def stop_followers(self) -> None:
-        _from_first(None)
+        messages.send({"do": "stop"}, {}, self.place)
