@@ -85,7 +85,7 @@ def _curves(result: Result) -> list[Plot | None]:
         return {1: "step 1", count: f"step {count}"}
 
     def evaluated(name: str) -> list[Point]:
-        found = [(each["step"] or 0, value) for each in result.evaluations if (value := each[name]) is not None]
+        found = [(each["step"] or 0, value) for each in result.evaluations if (value := each.get(name)) is not None]
         return [Point(step, value, f"step {step:g}: {wording.number(value)}") for step, value in found]
 
     losses = [

@@ -7,6 +7,7 @@ from typing import Self
 from rich import progress
 
 from runner.protocol.events import Activity, Event, Warned
+from runner.reports.controls import without_controls
 from runner.reports.terminal import console
 
 LOG_LINE_EVERY_S = 15.0
@@ -53,6 +54,7 @@ class Progress:
             self._console.print(f"warning: {text}", style="yellow", soft_wrap=True)
 
     def show(self, activity: str, done: int = 0, total: int | None = None) -> None:
+        activity = without_controls(activity)
         if not self._console.is_terminal:
             self._log(activity, done, total)
         elif self._task is not None and total is not None:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,7 @@ from runner.errors import listing
 from runner.protocol.job import DEVICE_MODES
 from runner.protocol.result import Result
 from runner.reports import wording
+from runner.reports.controls import without_controls
 from runner.storage.results import RESULT
 from runner.storage.secrets import SECRETS
 
@@ -19,9 +21,15 @@ INPUTS_SHOWN, TEXTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 4, 10, 8
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow"}
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string passes through here, those in a table too."""
+        return super().render_str(without_controls(text), **options)
+
+
 def console(*, stderr: bool = False) -> Console:
     # No markup, so that brackets in users' text stay as they are.
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    made = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not made.is_terminal:
         made.width = max(made.width, 120)
     return made

@@ -3,20 +3,26 @@
 import csv
 import dataclasses
 import functools
+import io
+import itertools
 import json
 import math
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import AwareDatetime, BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError, model_validator
 
-from runner.errors import InvalidInput, describe
+from runner.errors import InvalidInput, describe, listing, raising
 from runner.protocol.result import FORMAT, TENSORS, Result, decisive_settings, without_non_finite
-from runner.storage.files import walk, write_text
+from runner.storage.files import read_text, walk, write_text
 
 # Each has a result's fields. If a folder holds several, the first of them counts.
 NOT_RUN, RESULT, PENDING = JOB_FILES = ("not_run.json", "result.json", "pending.json")
+# The columns of tensors.csv that the reports need.
+TENSOR_TEXTS = ("check", "tensor", "module", "phase", "result", "worst_index", "worst_device", "worst_reference")
+TENSOR_FIGURES = ("error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
 
 
 @dataclass(frozen=True)
@@ -37,16 +43,29 @@ class Entry:
         return decisive_settings(self.result.asked_config)
 
 
+def _with_zone(time: str) -> str:
+    if not datetime.fromisoformat(time).tzinfo:
+        raise ValueError("it has no time zone")
+    return time
+
+
 class _Guess(BaseModel):
     index: int
     label: Any
     probability: float | None
+    score: float | None = None
 
 
 class _Prediction(BaseModel):
     input: Any
     top5: list[_Guess] = Field(min_length=1)
-    reference_top5: list[_Guess] | None = None
+    reference_top5: list[_Guess] | None
+
+    @model_validator(mode="after")
+    def _has_both_sides_of_each_rank(self) -> Self:
+        if self.reference_top5 and len(self.reference_top5) != len(self.top5):
+            raise ValueError("reference_top5 has another length than top5")
+        return self
 
 
 class _Generated(BaseModel):
@@ -61,14 +80,29 @@ class _Operator(BaseModel):
     share: float | None
 
 
-class _Rows(BaseModel):
-    """What the reports need of the fields that a Result holds as plain dicts."""
+class _Evaluation(BaseModel):
+    step: FiniteFloat
+
+
+class _Config(BaseModel):
+    choice: dict[str, Any] = {}
+
+
+class _Provenance(BaseModel):
+    timed_steps: int | None = None
+
+
+class _Details(BaseModel):
+    """What the reports need of the fields that a Result holds as plain dicts and texts."""
 
     predictions: list[_Prediction] = []
     generated: list[_Generated] = []
-    started_at: AwareDatetime | None = None
-    finished_at: AwareDatetime | None = None
+    evaluations: list[_Evaluation] = []
+    started_at: Annotated[str, AfterValidator(_with_zone)] | None = None
+    finished_at: Annotated[str, AfterValidator(_with_zone)] | None = None
     profile: list[_Operator] = []
+    config: _Config = _Config()
+    provenance: _Provenance = _Provenance()
 
 
 def write_result(result: Result, path: Path) -> None:
@@ -78,19 +112,19 @@ def write_result(result: Result, path: Path) -> None:
 
 def read_result(path: Path) -> Result:
     try:
-        fields = json.loads(path.read_text(encoding="utf-8"))
+        fields = json.loads(read_text(path))
         if fields["format"] > FORMAT:
             raise InvalidInput(f"{path} has format {fields['format']}, from a newer runner; this one reads {FORMAT}")
         # A number that was not finite is stored as null.
         for curve in (fields["losses"], *fields.get("loss_curves", {}).values()):
             curve[:] = [math.nan if x is None else x for x in curve]
         fields["metrics"] = {name: math.nan if x is None else x for name, x in fields["metrics"].items()}
-        _Rows.model_validate(fields)
+        _Details.model_validate(fields, strict=True)  # since the Result keeps these as they are
         return _results().validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         raise InvalidInput(f"{path} is no result: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidInput(f"cannot read the result {path}: {describe(error)}") from error
 
 
@@ -120,10 +154,20 @@ def _results() -> TypeAdapter[Result]:
 
 
 def read_tensors(folder: Path) -> list[dict[str, str]]:
-    if not (folder / TENSORS).exists():
+    """Also as a spreadsheet saves it, with semicolons and decimal commas."""
+    if not (path := folder / TENSORS).exists():
         return []
-    with (folder / TENSORS).open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+    text = read_text(path)
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, restkey="", restval="")
+    with raising(InvalidInput, f"cannot read {path}", ValueError, csv.Error):
+        if missing := {*TENSOR_TEXTS, *TENSOR_FIGURES} - set(reader.fieldnames or ()):
+            raise InvalidInput(f"{path} is not as the job wrote it: its first row lacks {listing(missing)}")
+        rows = [{name: cell for name, cell in row.items() if name} for row in reader if row["check"]]
+        for row, name in itertools.product(rows, TENSOR_FIGURES):
+            row[name] = row[name] if delimiter == "," else row[name].replace(",", ".")
+            float(row[name] or 0)
+    return rows
 
 
 def highest_exit_code(entries: list[Entry]) -> int:

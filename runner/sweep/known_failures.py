@@ -27,7 +27,7 @@ class KnownFailure:
 
     def selects_job(self, result: Result) -> bool:
         values = {key: [_as_text(value)] for key, value in settings_of(result.asked_config).items()}
-        values["model"].append(result.model)  # as reports name it
+        values.setdefault("model", []).append(result.model)  # as reports name it
         return all(
             any(fnmatch.fnmatchcase(value, pattern) for value in values.get(key, []) for pattern in patterns)
             for key, patterns in self.selects.items()

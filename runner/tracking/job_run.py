@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from runner.errors import CannotWrite, describe, printable
+from runner.errors import CannotWrite, describe
 from runner.protocol.events import Evaluated, Event, Steps, Update
 from runner.protocol.result import TENSORS, Result, flattened, settings_of
 from runner.reports import markdown, wording
+from runner.reports.controls import without_controls
 from runner.storage.results import RESULT, read_tensors, write_result
 from runner.storage.secrets import SECRETS
 from runner.tracking.store import open_experiment
@@ -297,7 +298,7 @@ def _key(name: str) -> str:
 
 
 def _value(value: object) -> str:
-    return printable(str(value))[:LONGEST_VALUE]
+    return without_controls(str(value))[:LONGEST_VALUE]
 
 
 def _now() -> int:

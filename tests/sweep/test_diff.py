@@ -14,7 +14,7 @@ UNAVAILABLE = dataclasses.replace(broken(verdict="unavailable"), device=Placemen
 
 def guessing(probability, index=0):
     top5 = [{"index": index, "label": "cat", "probability": probability}]
-    return made_up(mode="infer", losses=[], predictions=[{"input": "cat.jpg", "top5": top5}])
+    return made_up(mode="infer", losses=[], predictions=[{"input": "cat.jpg", "top5": top5, "reference_top5": None}])
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`history`, tags and times, and what a CI system is given."""
 
+import functools
 import json
 import re
 import shutil
@@ -17,7 +18,11 @@ from runner.storage.results import read_sweep
 from tests.support import PLUGINS, ROOT, command, custom
 from tests.sweep.support import broken, made_up, results, store_sweep
 
-OUTCOMES = {"p": made_up, "f": broken, "s": lambda **fields: made_up(stand_in=True, **fields)}
+RECIPE = re.search(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
+OUTCOMES = {"p": made_up, "f": broken, "s": functools.partial(made_up, stand_in=True)}
+OUTCOMES["r"] = functools.partial(made_up, evidence="ran")
+OUTCOMES["u"] = functools.partial(broken, verdict="unavailable")
+OUTCOMES["d"] = functools.partial(made_up, losses=[3.0, 1.0, 0.5])
 
 
 def weeks(verdicts, commits):
@@ -43,6 +48,11 @@ def weeks(verdicts, commits):
         ("pf", "aa", "flaky", "its verdict changed 1 time."),
         ("pfp", "---", "flaky", "first failed in week2, and is flaky"),
         ("pfpf", "abcd", "flaky", "3 times"),
+        ("ps", "ab", "regressed", "regressed in the last sweep (now a stand-in: ran on onnxruntime)."),
+        ("pr", "ab", "regressed", "no longer compared"),
+        ("pu", "ab", "regressed", "newly failing: unavailable"),
+        ("pd", "ab", "regressed", "drifted in numerics"),
+        ("pss", "abc", "no verdict", "last passed in week1, and has had no verdict since."),
         ("ss", "ab", "no verdict", ""),
     ],
 )
@@ -59,7 +69,7 @@ def test_the_first_releases_sweep_comes_first(visit):
     page = visit("history.html")
     assert page.locator("#sweeps tbody th").all_inner_texts() == ["old", "week1", "week2"]
     assert ("from a to <img src=x>" in page.locator("#stories").inner_text(), page.locator("img").count()) == (True, 0)
-    page.get_by_label("passing").uncheck()
+    page.get_by_label("no verdict").uncheck()
     assert page.locator("#jobs tbody tr:visible").count() == 1
 
 
@@ -69,6 +79,30 @@ def test_a_folder_of_sweeps_is_taken_apart(capsys):
     assert commands.history(["all", "--output", "site/index.html"]) == 0
     assert "1 job in 3 sweeps: 1 failing" in capsys.readouterr().out
     assert "./../all/week3/job%200%23/report.html" in Path("site/index.html").read_text()
+
+
+def test_a_job_that_is_gone_from_the_last_sweep_is_a_regression_as_in_diff(capsys):
+    sweeps = [store_sweep("old", [made_up("kept"), made_up("gone")]), store_sweep("new", [made_up("kept")])]
+    assert (commands.diff(sweeps), commands.history(sweeps)) == (1, 0)
+    assert capsys.readouterr().out.endswith("2 jobs in 2 sweeps: 1 regressed, 1 passing.\n")
+
+
+def test_the_markdown_of_hundreds_of_failures_fits_into_a_comment(capsys):
+    names = [f"net{number}" for number in range(300)]
+    old = store_sweep("old", [*map(made_up, names), broken("mended")])
+    new = store_sweep("new", [*(broken(name, "<tensor> " * 200) for name in names), made_up("mended")])
+    assert commands.diff([old, new, "--format", "markdown"]) == 1
+    text = capsys.readouterr().out
+    assert 20_000 < len(text) < 65_536
+    assert f"- and {300 - text.count('- net')} more\n\n## Newly passing (1)\n\n- mended" in text
+
+
+@pytest.mark.parametrize(("sweep", "diff", "exit_code"), [(0, 0, 0), (0, 1, 1), (4, 0, 4)])
+def test_the_manuals_ci_recipe_fails_if_the_sweep_or_diff_does(sweep, diff, exit_code):
+    Path("sweeps/1").mkdir(parents=True)
+    python = f'python() {{ echo "$3" >> calls; case $3 in -m) return {sweep};; diff) return {diff};; esac; }}'
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", f"BUILD=2\n{python}\n{RECIPE}"], check=False)
+    assert (done.returncode, Path("calls").read_text().split()) == (exit_code, ["-m", "diff", "history"])
 
 
 def test_diff_writes_markdown_and_json(capsys):
@@ -102,9 +136,8 @@ def test_tags_are_text_and_other_ones_run_a_job_again_in_its_folder(mlflow):
 
 @pytest.mark.slow
 def test_the_manuals_ci_recipe_leads_to_the_wrong_layer(visit, monkeypatch):
-    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
     jobs = ["--config-dir", str(PLUGINS), "device=faulty", *custom("convnet"), "mode=train", "tracking=false"]
-    recipe = re.sub(r"device=\S+ .*", " ".join(f"'{each}'" for each in jobs) + " $FAULT", recipe)
+    recipe = re.sub(r"device=.*(?= \|\|)", " ".join(f"'{each}'" for each in jobs) + " $FAULT", RECIPE)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     exit_codes = []

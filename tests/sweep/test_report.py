@@ -8,7 +8,10 @@ from xml.etree import ElementTree
 import pytest
 
 from runner.protocol.result import Check
+from runner.reports import markdown, terminal
+from runner.reports.progress import Progress
 from runner.reports.sweep import commands
+from runner.storage.results import read_sweep
 from tests.sweep.support import broken, made_up, store_sweep
 
 AWKWARD = "=<img src=x onerror=\"document.title='run'\">|*a*</script>[b](c)"
@@ -111,7 +114,7 @@ def test_the_cause_that_blocks_the_most_models_comes_first():
 
 def test_junit_has_each_outcome_and_users_text_as_text(sweep):
     [suite] = ElementTree.parse(sweep / "junit.xml").getroot()
-    assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "0", "3", "2"]
+    assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["8", "0", "3", "3"]
     cases = {(case.get("classname"), case.get("name")): case for case in suite.iter("testcase")}
     assert cases["board.train", AWKWARD].find("error").get("message") == AWKWARD
     assert "STAND-IN" in cases["mncore2.train", "resnet18"].find("skipped").get("message")
@@ -119,11 +122,39 @@ def test_junit_has_each_outcome_and_users_text_as_text(sweep):
 
 
 def test_junit_skips_a_known_failure_and_escapes_what_xml_forbids():
-    jobs = [broken("a", known_failure="ticket 7"), broken("b", "\x1b[31mred\x00 ]]>", "failed", "check")]
+    jobs = [broken("a", known_failure="ticket 7"), broken("b", "\x1b[31mred\x00\x1b[2J ]]>", "failed", "check")]
     commands.report([store_sweep("out", jobs)])
     known, failed = ElementTree.parse("out/junit.xml").iter("testcase")
     assert known.find("skipped").get("message") == "known failure: ticket 7"
-    assert failed.find("failure").get("message") == r"\x1b[31mred\x00 ]]>"
+    assert failed.find("failure").get("message") == r"red\x00\x1b[2J ]]>"
+
+
+def test_junit_names_its_suite_alike_in_each_build_and_skips_what_was_not_compared():
+    jobs = [made_up("a"), made_up("b", evidence="ran"), made_up("c", mode="compile", evidence="compiled")]
+    commands.report([store_sweep("build17", jobs)])
+    [suite] = ElementTree.parse("build17/junit.xml").getroot()
+    assert (suite.get("name"), suite.get("skipped")) == ("runner", "1")
+    assert "not compared" in suite.find("testcase[@name='b']/skipped").get("message")
+
+
+def test_no_report_passes_on_a_control_character(capsys):
+    text = "\x1b[1;31merror\x1b[0m \x1b]0;title\x07\x1b[2J\x9b1A\rPASSED"
+    old = store_sweep("old", [made_up(text)])
+    new = store_sweep("new", [broken(text, text, tags={"a": text}, checks={"parity": Check(False, reason=text)})])
+    commands.report([new])
+    commands.history([old, new])
+    for form in ("text", "markdown", "json"):
+        commands.diff([old, new, "--format", form])
+    terminal.summarize(read_sweep(Path(new))[0][0].result, Path(new))
+    Progress().warn(text)
+    files = [Path("history.html"), *Path(new).rglob("report.*"), Path(new, "junit.xml")]
+    for output in (*capsys.readouterr(), *(file.read_bytes().decode() for file in files)):
+        assert not re.search("[\x07\x1b\x9b]|\rPASSED", output)
+        assert "error " in output
+
+
+def test_markdown_mentions_nobody():
+    assert markdown.text("ask @someone, #12") == "ask @&#8203;someone, &#35;&#8203;12"
 
 
 def test_a_sweep_of_rates_is_ranked_everywhere(visit, capsys):

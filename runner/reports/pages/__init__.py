@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from runner.reports import charts, wording
+from runner.reports.controls import without_controls
 
 if TYPE_CHECKING:
     import jinja2
 
 
 def render(page: str, **values: Any) -> str:
-    return _environment().get_template(f"{page}.html").render(values)
+    return without_controls(_environment().get_template(f"{page}.html").render(values))
 
 
 def link(target: Path | str, start: Path | str = ".") -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from runner.errors import InvalidInput, listing, printable
+from runner.errors import InvalidInput, describe, listing
 from runner.protocol.result import EXIT_CODES
 from runner.reports import job_page, markdown, pages, terminal, wording
 from runner.reports.sweep import files
@@ -18,19 +18,22 @@ from runner.reports.sweep.overview import RANKING_COLUMNS, Overview
 from runner.storage.files import write_text
 from runner.storage.results import RESULT, Entry, read_sweep
 
+LONGEST_COMMENT = 60_000  # characters. GitHub refuses more than 65,536
+
 
 def report(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner report", description="Rebuild a sweep's reports.")
     parser.add_argument("sweep", type=_folder, help="the sweep's folder")
     folder = parser.parse_args(argv).sweep
     entries, unreadable = _read(folder)
-    for entry in entries:  # those of release 0.1.0 have no page
-        if entry.has_result and not (entry.folder / job_page.FILE).exists():
-            job_page.write(entry.result, entry.folder)
+    for entry in entries:
+        if entry.has_result and (entry.folder == folder or not (entry.folder / job_page.FILE).exists()):
+            try:
+                job_page.write(entry.result, entry.folder)
+            except InvalidInput as error:
+                unreadable.append(describe(error))
     overview = Overview(folder, entries, unreadable)
     files.write(overview)
-    for entry in (each for each in entries if each.folder == folder):  # a single job's folder keeps the job's page
-        job_page.write(entry.result, folder)
     show_summary(overview)
     return EXIT_CODES["invalid"] if overview.unreadable else 0
 
@@ -72,12 +75,15 @@ def _print_text(comparison: Comparison) -> None:
 
 
 def _print_markdown(comparison: Comparison) -> None:
-    parts = [f"**{comparison.headline}**", *markdown.bullets("## Changed", comparison.changed_lines)]
+    sections = {"## Changed": comparison.changed_lines}
+    regressions_first = sorted(comparison.changes, key=lambda change: not change.regression)
     for kind in KINDS:
-        changes = [change for change in comparison.changes if change.kind == kind]
-        parts += markdown.bullets(f"## {kind} ({len(changes)})", [f"{each.job}: {each.detail}" for each in changes])
-    caveats = [f"{caveat} in {listing(jobs, shown=2)}" for caveat, jobs in comparison.caveats.items()]
-    print(printable("\n\n".join([*parts, *markdown.bullets("## Warnings", caveats)])))
+        lines = [f"{change.job}: {change.detail}" for change in regressions_first if change.kind == kind]
+        sections[f"## {kind} ({len(lines)})"] = lines
+    sections["## Warnings"] = [f"{caveat} in {listing(jobs, shown=2)}" for caveat, jobs in comparison.caveats.items()]
+    room = LONGEST_COMMENT // (sum(map(bool, sections.values())) or 1)
+    parts = [part for heading, lines in sections.items() for part in markdown.first_bullets(heading, lines, room)]
+    print("\n\n".join([f"**{comparison.headline}**", *parts]))
 
 
 def _print_json(comparison: Comparison) -> None:
@@ -103,8 +109,8 @@ def history(argv: list[str]) -> int:
     write_text(page, pages.render("history", history=found, unreadable=unreadable, here=page.parent))
     out = terminal.console()
     for job in found.jobs:
-        if job.state in ("failing", "flaky"):
-            out.print(f"{job.title}: {job.story}", style="red" if job.state == "failing" else "yellow", soft_wrap=True)
+        if job.state in ("failing", "regressed", "flaky"):
+            out.print(f"{job.title}: {job.story}", style="yellow" if job.state == "flaky" else "red", soft_wrap=True)
     for problem in unreadable:
         out.print(problem, style="red", soft_wrap=True)
     out.print(f"History: {terminal.shown(page)}", soft_wrap=True)

@@ -30,6 +30,7 @@ SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
 MACHINE_NOISE = 0.9  # between processes on a shared virtual machine, which no single run can measure
 RATIO_NOISE = 0.18  # the same for the speed-up
 FEWEST_TIMED_STEPS = 3
+SPEED_UP_METRICS = ("speed_up", "speed_up_low", "speed_up_high", "reference_step_ms")
 
 # Parts of a result's provenance, by what a difference in them makes incomparable.
 PROVENANCE = {
@@ -224,7 +225,7 @@ def _speed_ups_compare(old: Result, new: Result) -> bool:
     A busy machine slows eager PyTorch far more than a device, so a later, quiet run would seem to have lost speed.
     """
     return (
-        all("speed_up" in result.metrics for result in (old, new))
+        all(result.metrics.get(name, 0) > 0 for result in (old, new) for name in SPEED_UP_METRICS)
         and old.versions.get("torch") == new.versions.get("torch")
         and old.metrics["reference_step_ms"] <= (1 + MACHINE_NOISE) * new.metrics["reference_step_ms"]
     )

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from runner.protocol.result import Provenance
 from runner.reports import markdown, pages, wording
+from runner.reports.controls import without_controls
 from runner.reports.markdown import bullets
 from runner.reports.sweep.junit import junit
 from runner.reports.sweep.overview import RANKING_COLUMNS, Heading, Overview, Row
 from runner.storage.files import spreadsheet_cell, write_text
+from runner.storage.results import RESULT
 
 TIMINGS = ("compile_s", "step_ms_p50", "samples_per_s", "reference_step_ms")
 METRICS = ("loss", "top1_accuracy", "top5_accuracy", "peak_rss_mb")
@@ -18,6 +20,8 @@ METRICS = ("loss", "top1_accuracy", "top5_accuracy", "peak_rss_mb")
 def write(overview: Overview) -> list[Path]:
     texts = {"report.html": pages.render("sweep", sweep=overview), "report.md": _markdown(overview)}
     texts |= {"report.csv": _csv(overview), "junit.xml": junit(overview)}
+    if any(row.folder == "." and RESULT in row.files for row in overview.rows):
+        del texts["report.html"]  # a single job's folder keeps the job's page
     for name, text in texts.items():
         write_text(overview.folder / name, text)
     return [overview.folder / name for name in texts]
@@ -58,8 +62,12 @@ def _csv(overview: Overview) -> str:
     ranked = {row.folder for row in overview.ranking}
     records = [_record(row) for row in (*overview.ranking, *(row for row in overview.rows if row.folder not in ranked))]
     text = io.StringIO()
-    csv.writer(text).writerows([*records[:1], *(map(spreadsheet_cell, record.values()) for record in records)])
+    csv.writer(text).writerows([*records[:1], *(map(_cell, record.values()) for record in records)])
     return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    return spreadsheet_cell(without_controls(value)) if isinstance(value, str) else value
 
 
 def _record(row: Row) -> dict[str, object]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from runner.reports import wording
-from runner.reports.sweep.diff import change_lines, changed_surroundings
+from runner.reports.sweep.diff import Change, change_lines, changed_surroundings, compare
 from runner.reports.sweep.overview import Overview, Row, distinguishing_keys, natural
 from runner.storage.results import Entry
 
-State = Literal["failing", "flaky", "fixed", "passing", "no verdict"]
+State = Literal["failing", "regressed", "flaky", "fixed", "passing", "no verdict"]
 STATES: tuple[State, ...] = get_args(State)
 SAY_NOTHING = ("skipped", "interrupted", "unavailable")  # about the device, as a stand-in does
 SWEEP_FILES = ("multirun.yaml", "report.csv")
@@ -62,6 +62,13 @@ class JobHistory:
         return [(before, after) for before, after in itertools.pairwise(self.verdicts) if before.passed != after.passed]
 
     @functools.cached_property
+    def regressions(self) -> list[Change]:
+        """Those that `diff` finds in this job between the last two sweeps."""
+        before, last = [None, *self.runs][-2:]
+        changes = compare([before.row.entry], [last.row.entry] if last else []).changes if before else []
+        return [change for change in changes if change.regression]
+
+    @functools.cached_property
     def state(self) -> State:
         # Without tags, one change of the verdict may come from a compiler whose version is not recorded.
         unexplained = [after for before, after in self.flips if not _changes(before, after)]
@@ -71,12 +78,24 @@ class JobHistory:
             or any(run.row.result.tags for run in unexplained)
         ):
             return "flaky"
-        if not self.verdicts:
+        if self.verdicts and not self.verdicts[-1].passed:
+            return "failing"
+        if self.regressions:
+            return "regressed"
+        if not self.verdicts or self.verdicts[-1] is not self.runs[-1]:
             return "no verdict"
-        return "failing" if not self.verdicts[-1].passed else "fixed" if self.flips else "passing"
+        return "fixed" if self.flips else "passing"
 
     @property
     def story(self) -> str:
+        if self.state == "regressed":
+            found = "; ".join(f"{change.kind.lower()}: {change.detail}" for change in self.regressions)
+            return f"regressed in the last sweep ({found})."
+        if self.state == "no verdict" and self.verdicts:
+            return f"last passed in {self.verdicts[-1].sweep.name}, and has had no verdict since."
+        return self._failures()
+
+    def _failures(self) -> str:
         """When it first failed, and what had changed then."""
         if not (first := next((run for run in self.verdicts if not run.passed), None)):
             return ""
@@ -142,7 +161,7 @@ def _changes(before: Run, after: Run) -> list[str]:
 def _title(row: Row) -> str:
     """The same whether or not a stand-in ran the job."""
     placed = dataclasses.replace(row.result, device=dataclasses.replace(row.result.device, stand_in=False))
-    return dataclasses.replace(row, result=placed).title
+    return dataclasses.replace(row, entry=Entry(row.entry.file, placed)).title
 
 
 def _sweep_folder(entry: Entry, root: Path) -> Path:

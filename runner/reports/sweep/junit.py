@@ -1,15 +1,16 @@
 """junit.xml, in the form that Jenkins, GitLab and the actions for GitHub read."""
 
-import re
 from datetime import datetime
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from runner.protocol.result import Result
 from runner.reports import wording
+from runner.reports.controls import without_controls
 from runner.reports.sweep.overview import KNOWN, STAND_IN, Overview, Row
 
-NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+SUITE = "runner"  # the same in every build, because GitLab pairs tests by it
+COMPARING_MODES = ("infer", "train", "generate")
 
 
 def junit(overview: Overview) -> str:
@@ -17,8 +18,8 @@ def junit(overview: Overview) -> str:
     counts = {"tests": len(cases), "failures": _count(cases, "failure"), "errors": _count(cases, "error")}
     totals = {name: str(count) for name, count in counts.items()}
     totals["time"] = f"{sum(_seconds(row.result) for row in overview.rows):.3f}"
-    suites = Element("testsuites", totals, name="runner")
-    suite = SubElement(suites, "testsuite", totals, name=overview.folder.name, skipped=str(_count(cases, "skipped")))
+    suites = Element("testsuites", totals, name=SUITE)
+    suite = SubElement(suites, "testsuite", totals, name=SUITE, skipped=str(_count(cases, "skipped")))
     if overview.started_at:
         suite.set("timestamp", overview.started_at[:19])  # the schema allows neither a fraction nor a zone
     if named := {f"tags.{k}": v for k, v in overview.tags.items()} | {
@@ -27,7 +28,7 @@ def junit(overview: Overview) -> str:
         SubElement(suite, "properties").extend(Element("property", name=name, value=x) for name, x in named.items())
     suite.extend(cases)
     ElementTree.indent(suites)
-    text = NOT_IN_XML.sub(lambda found: ascii(found[0])[1:-1], ElementTree.tostring(suites, encoding="unicode"))
+    text = without_controls(ElementTree.tostring(suites, encoding="unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
 
 
@@ -39,7 +40,7 @@ def _case(row: Row) -> Element:
     )
     if row.outcome in (KNOWN, "skipped"):
         SubElement(case, "skipped", message=f"known failure: {result.known_failure}")
-    elif row.outcome == STAND_IN:  # which never counts as a pass
+    elif row.outcome == STAND_IN or _was_not_compared(result):  # neither counts as a pass
         SubElement(case, "skipped", message=wording.verdict_line(result))
     elif result.exit_code:
         kind = "failure" if result.verdict == "failed" else "error"
@@ -47,6 +48,10 @@ def _case(row: Row) -> Element:
     checks = [f"{name} {wording.status(check)}: {check.reason or ''}" for name, check in result.checks.items()]
     SubElement(case, "system-out").text = "\n".join([wording.verdict_line(result), *checks, f"Folder: {row.folder}"])
     return case
+
+
+def _was_not_compared(result: Result) -> bool:
+    return result.verdict == "passed" and result.mode in COMPARING_MODES and result.evidence != "matched"
 
 
 def _unreadable(problem: str) -> Element:

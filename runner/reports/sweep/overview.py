@@ -36,11 +36,15 @@ class Heading(NamedTuple):
 class Row:
     """One job."""
 
-    result: Result
+    entry: Entry
     folder: str  # relative to the sweep's
     files: list[str]  # those of its folder that are worth a link
     model: Heading
     target: Heading  # the device and the mode
+
+    @property
+    def result(self) -> Result:
+        return self.entry.result
 
     @property
     def variant(self) -> str:
@@ -190,7 +194,7 @@ def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
     result, known = entry.result, settings_and_folder(entry)
     of_target = [key for key in keys if key.startswith(("device.", "mode."))]
     return Row(
-        result,
+        entry,
         os.path.relpath(entry.folder, root),
         [name for name in ("report.html", "worker.log", entry.file.name) if (entry.folder / name).exists()],
         Heading(result.model, wording.variant(known, [key for key in keys if key not in of_target])),
