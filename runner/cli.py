@@ -36,14 +36,11 @@ from runner.sweep.run import run_sweep
 from runner.sweep.spec import make_spec
 from runner.tracking.commands import sync, ui
 
-TELEMETRY_OFF = {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
 COMMANDS = {"ui": ui, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync}
 COMMANDS["history"] = commands.history
 
 
 def main() -> int:
-    for name, value in TELEMETRY_OFF.items():
-        os.environ.setdefault(name, value)
     gc_tuning.own_process()
     SECRETS.learn_from_process(sys.argv[1:])
     try:

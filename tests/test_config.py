@@ -74,6 +74,11 @@ def test_other_text_is_told_how_to_escape():
     assert plan("data=text", r"data.text=Fix \${VAR}").job.data.options["text"] == "Fix ${VAR}"
 
 
+def test_a_key_may_have_a_dash():
+    made = plan("device=iree", "device.options.iree-opt-level=O3", "tags.build-id=7")
+    assert (made.job.settings.options, made.resolved["tags"]) == ({"iree-opt-level": "O3"}, {"build-id": "7"})
+
+
 def test_open_ended_keys_need_no_plus():
     made = plan("device.env.A=1", "device.env.B=x,y", "device.options={level:2}", "device.options.deep.er=true")
     assert (made.launch.env["A"], made.launch.env["B"]) == ("1", "x,y")
@@ -131,6 +136,7 @@ def test_bad_values_are_named(overrides, message):
         ("report absent", 2, "is not a folder"),
         ("iu", 2, "neither a command"),
         ("seed=-1", 2, "seed=-1"),
+        ("data=text data.text=${VAR}", 2, "To keep it as text"),
         ("data=text data.text=${", 2, "To keep it as text"),
         ("ui", 2, "there are no runs"),
     ],

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from runner.executables import archive
 from runner.storage.secrets import Secrets, is_secret
-from tests.support import command, passes
+from tests.support import command, passes, run_job
+from tests.test_locate import planted
 
 FACTORY = """
 import torch
@@ -14,13 +16,23 @@ def make(**keywords):
     print(keywords)
     return torch.nn.Linear(4, 3)
 """
+PRIVATE_LAYER = """
+import os, torch
+API_KEY = "second-secret"
+class Layer(torch.nn.Linear):
+    pass
+def make(token):
+    layer = Layer(4, 3)
+    layer.tokens = [token, API_KEY, os.environ["HF_TOKEN"]]
+    return torch.nn.Sequential(layer, torch.nn.Tanh())
+"""
 MODEL = ("model=custom", "model.factory=talkative.make", "model.input_shape=[4]", "model.args.pad_token_id=123456")
 PRIVATE = (
     "model.args.token=first-secret",
     "model.args.mirrors=['https://me:second-secret@localhost/weights']",
     "model.args.login=${oc.env:HF_TOKEN}",
     "model.args.header=Bearer ${model.args.token}",
-    "tags.api_key=the fourth-secret",
+    "tags.api_key=it's the fourth-secret",
 )
 
 
@@ -94,6 +106,18 @@ def test_a_manifest_has_the_other_arguments_alone():
     stored = Path(passes(*MODEL, *PRIVATE, "mode=compile").executable)
     assert b"-secret" not in stored.read_bytes()
     assert archive.read_manifest(stored)["model"]["keys"]["args"] == {"pad_token_id": 123456}
+
+
+@pytest.mark.usefixtures("talkative")
+def test_a_reproducer_has_no_secret_in_its_source_or_its_pickle():
+    Path("private.py").write_text(PRIVATE_LAYER)
+    model = ("model=custom", "model.factory=private.make", "model.input_shape=[4]", "model.args.token=first-secret")
+    result = run_job(*model, *planted("'0'", "forward"), "locate=true")
+    assert (result.verdict, result.warnings) == ("failed", [])
+    repro = result.folder / "repro"
+    assert [file for file in repro.rglob("*.*") if b"-secret" in file.read_bytes()] == []
+    assert 'API_KEY = "***"' in (repro / "source/private.py").read_text()
+    assert torch.load(repro / "module.pt", weights_only=False)["module"].tokens == ["***"] * 3
 
 
 def test_an_error_outside_the_worker_does_not_print_the_overrides():

@@ -1,12 +1,10 @@
 """MLflow's limits, and the ways in which it goes wrong under Hydra."""
 
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
-from runner import cli
 from runner.errors import InvalidInput
 from runner.protocol.events import Reporter, Steps
 from runner.reports.sweep import commands
@@ -80,15 +78,6 @@ def test_the_store_is_in_the_working_directory_which_hydra_may_not_change(tmp_pa
     assert tracking_uri() == f"sqlite:///{tmp_path}/mlflow.db"
     with pytest.raises(InvalidInput, match=r"hydra\.job\.chdir"):
         plan("hydra.job.chdir=true")
-
-
-def test_telemetry_is_off_unless_the_user_has_chosen(monkeypatch):
-    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "0")
-    monkeypatch.setattr("runner.host.gc_tuning.own_process", lambda: None)
-    monkeypatch.setattr(sys, "argv", ["runner", "report", "absent"])
-    assert cli.main() == 2
-    assert (os.environ["MLFLOW_DISABLE_TELEMETRY"], os.environ["HF_HUB_DISABLE_TELEMETRY"]) == ("true", "0")
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ class Arguments:
 
 
 def parse(argv: list[str]) -> Arguments:
-    overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/]+=|~\w[\w.@/]*$", argument)]
+    overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/][\w.@/-]*=|~\w[\w.@/-]*$", argument)]
     flags = [argument for argument in argv if argument not in overrides]
     if keyless := [flag for flag in flags if flag.startswith("=")]:
         raise InvalidInput(f"{keyless[0]!r} has no key. Write key=value, without spaces")

@@ -86,10 +86,16 @@ class _Evaluation(BaseModel):
 
 class _Config(BaseModel):
     choice: dict[str, Any] = {}
+    mode: dict[str, Any] = {}
+
+
+class _Weights(BaseModel):
+    source: str
 
 
 class _Provenance(BaseModel):
     timed_steps: int | None = None
+    weights: _Weights | None = None
 
 
 class _Details(BaseModel):

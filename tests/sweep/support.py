@@ -40,7 +40,12 @@ def made_up(model="net", device="board", mode="train", *, stand_in=False, config
         "checks": {"parity": Check(True, 1e-5, 0.03)},
         "losses": [2.0, 1.0, 0.5],
         "metrics": {"step_ms_p50": 100.0, "step_ms_p90": 102.0, "reference_step_ms": 250.0, "compile_s": 3.0},
-        "provenance": {"arithmetic": "fp32", "timed_steps": 10, "hardware": "a", "weights": {"sha256": "1"}},
+        "provenance": {
+            "arithmetic": "fp32",
+            "timed_steps": 10,
+            "hardware": "a",
+            "weights": {"source": "a file", "sha256": "1"},
+        },
     }
     for name in ("metrics", "provenance"):
         fields[name] = defaults[name] | fields.get(name, {})

@@ -80,7 +80,9 @@ def test_noise_is_no_change(diff, old, new):
 
 
 def test_other_weights_or_hardware_are_warned_of_and_excuse_what_they_explain(diff):
-    other = made_up(losses=[3.0], metrics=SLOW, provenance={"hardware": "b", "weights": {"sha256": "2"}})
+    other = made_up(
+        losses=[3.0], metrics=SLOW, provenance={"hardware": "b", "weights": {"source": "a file", "sha256": "2"}}
+    )
     exit_code, printed = diff([made_up()], [other])
     assert exit_code == 0
     for words in ("warning: not the same weights", "warning: not the same hardware", "not counted: other weights"):
