@@ -1,8 +1,8 @@
 """The devices that take the ONNX graph, and a vendor's own on the same base. tests/long has the slower runs."""
 
+import importlib
 import json
 import re
-import subprocess
 import sys
 import types
 import zipfile
@@ -19,7 +19,7 @@ from runner.devices.onnxruntime import providers
 from runner.errors import DeviceUnavailable, normalized_message
 from runner.executables import archive
 from tests.plugins.tiny import classifier
-from tests.support import ROOT, TINY_RESNET, custom, matches, passes, run_job
+from tests.support import TINY_RESNET, custom, matches, passes, run_job
 from tests.test_torch_device import standalone
 
 LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
@@ -42,12 +42,19 @@ def test_iree_compiles_once_for_a_file_and_for_all_weights(monkeypatch):
     assert matches(*LINEAR, "device=iree", "seed=1", "mode.layers=false").cache_hit
 
 
-def test_openvino_is_imported_without_its_telemetry():
-    code = (
-        "import sys; from runner.api.devices import find_device; find_device('openvino', {});"
-        "print([name for name, module in sys.modules.items() if name.startswith('openvino_tel') and module])"
+def test_a_rebuilt_iree_of_the_same_version_is_asked_again(monkeypatch, tmp_path):
+    def compiler(script):
+        tool.write_text(f"#!/bin/sh\n{script}\n")
+        tool.chmod(0o755)
+        return run_job(*LINEAR, "device=iree", "mode=compile")
+
+    real, tool = (
+        Path(importlib.import_module("iree.compiler.tools.binaries").find_tool("iree-compile")),
+        tmp_path / "iree-compile",
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT).stdout == "[]\n"
+    monkeypatch.setenv("IREE_TOOL_PATH", str(tmp_path))
+    assert compiler(f'exec {real} "$@"').verdict == "passed"
+    assert compiler("echo 'error: broken by an edit' >&2; exit 1").message.endswith("broken by an edit")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from importlib import metadata
@@ -23,6 +24,7 @@ from runner.step import Step
 from runner.storage.files import atomically
 
 SET_UP = "pip install iree-base-compiler iree-base-runtime"
+LIBRARY = "libIREECompiler.*"  # iree-compile only calls it
 ON_THE_HOST = {"cpu": "llvm-cpu", "vmvx": "vmvx"}  # with IREE's name for each
 SCRIPT = """
 import iree.compiler
@@ -72,7 +74,12 @@ class Iree(GraphDevice):
         return machine.processor_features() if self._target == "cpu" else None
 
     def compiled_in(self, step: Step) -> Any:
-        return self.compiled_for()
+        """A compiler that is built from source changes without a new version."""
+        tool = Path(import_sdk("iree.compiler.tools.binaries", SET_UP).find_tool("iree-compile")).resolve()
+        libraries = [*tool.parent.glob(LIBRARY), *tool.parent.with_name("lib").glob(LIBRARY)]  # in a wheel, in a build
+        stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in (tool, *sorted(libraries))]
+        variables = {name: value for name, value in os.environ.items() if name.startswith("IREE_")}
+        return [self.compiled_for(), stamps, variables]
 
     def cause_of(self, error: Exception) -> str:
         """The first line says only that the tool failed. Its diagnostics follow."""

@@ -13,7 +13,7 @@ from runner.devices.base import Arithmetic
 from runner.devices.graph import GraphDevice, Session
 from runner.devices.graph.executable import empty, named
 from runner.errors import DeviceUnavailable, InvalidInput
-from runner.host.imports import block_openvino_telemetry, import_sdk
+from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,6 @@ class OpenVino(GraphDevice):
 
     def __init__(self, settings: DeviceSettings, target: str | None = None) -> None:
         super().__init__(settings)
-        block_openvino_telemetry()
         self._openvino = import_sdk("openvino", "pip install openvino")
         self._core = self._openvino.Core()
         self._target = self._board(target or "CPU", settings.index)

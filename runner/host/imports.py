@@ -65,11 +65,6 @@ def instantiate(
     return cast(T, target(*arguments, **plugin.options))
 
 
-def block_openvino_telemetry() -> None:
-    """`import openvino` sends an event, unless its telemetry package cannot be imported."""
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-
-
 def import_sdk(name: str, set_up: str) -> Any:
     """A vendor's package. `set_up` says how to install it."""
     # The outer package comes first, since looking for `a.b` raises an error if there is no `a`.

@@ -73,6 +73,8 @@ def torch_set_up(device: Torch, options: dict[str, Any]) -> str:
         "import contextlib, math, operator, os",
         "from math import inf, nan",
         "",
+        'os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a backend may import ONNX Runtime or OpenVINO',
+        'sys.modules["openvino_telemetry"] = None',
         'os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"  # or a mended compiler would not be asked',
         "import torch",
         "from torch import device",

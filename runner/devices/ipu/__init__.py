@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from abc import abstractmethod
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ SET_UP = (
     "and RUNNER_IPU_ACTIVATE to the SDK's enable script"
 )
 OFFLINE_VERSION = 2
+COMPILER_VARIABLES = ("POPLAR_", "POPLIBS_", "POPART_", "POPTORCH_")  # by their prefixes
 
 
 class PopTorch(Device):
@@ -68,7 +70,8 @@ class PopTorch(Device):
     def compiled_in(self, step: Step) -> Any:
         """The weights and the rate are sent to the program, but integer buffers are constants of it."""
         integers = {name: x for name, x in step.weights().items() if not x.is_floating_point()}
-        return [fingerprint(integers), step.seed, self.settings.offline, self.details()]
+        variables = {name: value for name, value in os.environ.items() if name.startswith(COMPILER_VARIABLES)}
+        return [fingerprint(integers), step.seed, self.settings.offline, self.details(), variables]
 
     def close(self) -> None:
         self._ipus.close()

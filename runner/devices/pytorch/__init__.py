@@ -12,7 +12,7 @@ from runner.devices.pytorch import backends, dynamo, places
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable
-from runner.host.imports import block_openvino_telemetry, import_module
+from runner.host.imports import import_module
 from runner.protocol.job import DeviceSettings
 from runner.step import Step
 
@@ -28,7 +28,6 @@ class Torch(Device):
         imports: Sequence[str] | None = None,
     ) -> None:
         super().__init__(settings)
-        block_openvino_telemetry()  # OpenVINO is a backend of torch.compile too
         self.compiler, self.imports = compiler, list(imports or ())
         self._imported = [import_module(name, missing_package=DeviceUnavailable) for name in self.imports]
         self.place = places.find(type, settings.index)
