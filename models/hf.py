@@ -12,30 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.errors import InvalidInput, raising
+from runner.errors import InvalidInput, listing, raising
 from runner.host.imports import import_transformers
 from runner.model import InputSpec, Model, TokenSpec
 from runner.storage.files import SCRATCH
 from runner.tasks.classification import are_imagenets
 
-from .hf_adapters import find_lora
-from .hf_config import chosen_task, generation_config, has_file, model_types, read_config, without_cache
-from .hf_inputs import image_inputs, starts_with_last_token
+from .hf_adapters import find_lora, save_and_unload
+from .hf_config import chosen_task, generation_config, model_types, read_config, without_cache
+from .hf_inputs import image_inputs, processor_source, starts_with_last_token
 from .hf_loading import LOADING_KEYS, Loader
 from .hf_shrinking import shrunken
 
 log = logging.getLogger(__name__)
 
 SEQUENCE_LENGTH = 32
-TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-)
-IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Transformers(Model):
@@ -69,7 +60,7 @@ class Transformers(Model):
                 config, source, named = shrunken(config, self._loader.random, keep=args), None, None
         self._config, self._source, self.pretrained_source = config, source, named or "random"
         self._generation = generation_config(config, source)
-        self._processor_source = self._find_processor([each for each in (named, source) if each])
+        self._processor_source = processor_source(config, named, source, task) if named and source else None
         if task.endswith("classification"):
             self.num_classes = num_classes or config.num_labels
             self.class_names = _class_names(config, task) if self.num_classes == config.num_labels else None
@@ -85,15 +76,17 @@ class Transformers(Model):
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
         config = without_cache(self._config_for(num_classes))
         resized_head = num_classes not in (None, self._config.num_labels)
-        if pretrained and self._source:
-            network = self._loader.pretrained(config, self._source, resized_head=resized_head)
+        source = self._source if pretrained else None
+        if source:
+            network, lacking = self._loader.pretrained(config, source, resized_head=resized_head)
         else:
-            network = self._loader.random(config)
+            network, lacking = self._loader.random(config), set()
+        if self._lora:
+            lacking -= self._lora.add_to(network, self._task, pretrained=bool(source), resized_head=resized_head)
+        if lacking:
+            log.warning(f"{source} lacks these weights of the new head, which start at random: {listing(lacking, 3)}")
         if network.can_generate():
             network.generation_config = copy.deepcopy(self._generation)
-        if self._lora:
-            is_loaded = pretrained and bool(self._source)
-            self._lora.add_to(network, self._task, pretrained=is_loaded, resized_head=resized_head)
         if self.recomputes:
             with raising(InvalidInput, "model.recompute=true is not for this model"):
                 network.gradient_checkpointing_enable({"use_reentrant": False})
@@ -103,19 +96,20 @@ class Transformers(Model):
     def export(self, network: nn.Module, folder: Path) -> None:
         """The folder `transformers`, which `from_pretrained` and `model.name` read."""
         trained: Any = network
-        config, target = (
-            self._config_for(trained.config.num_labels if self.num_classes else None),
-            folder / "transformers",
-        )
+        config = self._config_for(trained.config.num_labels if self.num_classes else None)
+        if not hasattr(trained.config, "quantization_config"):  # loading has made plain weights of them
+            vars(config).pop("quantization_config", None)
         if names := self.class_names:
             config.update({"id2label": dict(enumerate(names)), "label2id": {x: n for n, x in enumerate(names)}})
-        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch, torch.random.fork_rng(devices=[]):
-            # The trained network would also save what we changed in order to load and run it.
+        # The trained network would also save what we have changed in order to load and run it.
+        with torch.device("meta"):
             plain = self._loader.random(config)
-            if self._lora:
-                self._lora.save(plain, self._task, trained.state_dict(), scratch, base_folder=target)
-            else:
-                plain.load_state_dict(trained.state_dict())
+            adapted = self._lora.empty(plain, self._task) if self._lora else None
+        _share_tensors(trained, plain)
+        target = folder / "transformers"
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
+            if adapted is not None:
+                save_and_unload(adapted, scratch, base_folder=target)
             plain.save_pretrained(scratch)
             if plain.can_generate():  # `save_pretrained` refuses some that load, such as a temperature without sampling
                 self._generation.to_json_file(Path(scratch, "generation_config.json"))
@@ -132,24 +126,6 @@ class Transformers(Model):
         if num_classes and tokens and getattr(config, "pad_token_id", 0) is None:  # it finds the last token by this
             config.pad_token_id = tokens.pad_id
         return config
-
-    def _find_processor(self, sources: list[str]) -> str | None:
-        """The first that has a tokenizer or an image processor. An adapter may have its own."""
-        takes_images = self._task == "image_classification"
-        if self._config.model_type == "timm_wrapper":  # whose config.json describes the processor too
-            return self._source
-        files = IMAGE_PROCESSOR_FILES if takes_images else TOKENIZER_FILES
-        found = next((source for source in sources if has_file(source, *files)), None)
-        if sources and not found:
-            if not Path(sources[-1]).is_dir():  # the hub may be out of reach, which reading the files will say
-                return sources[-1]
-            lack = (
-                "image processor, so images get timm's defaults"
-                if takes_images
-                else "tokenizer, so each byte is a token"
-            )
-            log.warning(f"{sources[0]} has no {lack}.")
-        return found
 
     def _text_processor(self) -> Any:
         if not (self._processor_source and self.inputs.tokens):
@@ -194,6 +170,13 @@ def _source(name: str) -> str | None:
     if folder.is_dir():
         return str(folder)
     return None if name in library.CONFIG_MAPPING else name
+
+
+def _share_tensors(source: nn.Module, target: nn.Module) -> None:
+    """They keep their types, and are tied as in `source`."""
+    for name, x in (*source.named_parameters(remove_duplicate=False), *source.named_buffers(remove_duplicate=False)):
+        owner, _, attribute = name.rpartition(".")
+        setattr(target.get_submodule(owner), attribute, x)
 
 
 def _class_names(config: Any, task: str) -> list[str] | None:

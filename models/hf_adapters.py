@@ -14,6 +14,7 @@ from runner.errors import DeviceUnavailable, InvalidInput, listing, raising, sug
 from .hf_config import has_file
 
 ADAPTER_CONFIG = "adapter_config.json"
+PREFIX = "base_model.model."  # of the names in an adapter's file
 TASK_TYPES = {"causal_lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "text_classification": "SEQ_CLS"}
 # These keys need peft's own forward pass around the network's, or import a module that the config names.
 OTHER_METHODS = ("alora_invocation_tokens", "megatron_config")
@@ -48,11 +49,12 @@ class Lora:
             raise InvalidInput(f"the {ADAPTER_CONFIG} of {self.source} has no base_model_name_or_path")
         return str(self._config.base_model_name_or_path)
 
-    def add_to(self, network: Any, task: str, *, pretrained: bool, resized_head: bool) -> None:
-        """Freezes all but the adapter and a classifier's head."""
+    def add_to(self, network: Any, task: str, *, pretrained: bool, resized_head: bool) -> set[str]:
+        """Freezes all but the adapter and a classifier's head. Returns the tensors that a saved adapter replaces."""
+        shapes = {name: x.shape for name, x in network.state_dict().items()}
         wrapper = self._wrapped(network, task, copy.deepcopy(self._config))
         if not (pretrained and self.source):
-            return
+            return set()
         advice = "If its head has another size, set model.num_classes"
         with raising(InvalidInput, f"cannot load the adapter in {self.source}", advice=advice):
             found = wrapper.load_adapter(
@@ -61,22 +63,27 @@ class Lora:
         faults = {"missing": found.missing_keys, "not in the model": found.unexpected_keys}
         if described := "; ".join(f"{fault}: {listing(names, 3)}" for fault, names in faults.items() if names):
             raise InvalidInput(f"the adapter in {self.source} does not fit its base model. Tensors {described}")
+        stored = {name.replace(PREFIX, ""): x for name, x in self._peft.load_peft_weights(self.source, "cpu").items()}
+        return {name for name, x in stored.items() if shapes.get(name) == x.shape}
 
-    def save(self, base: Any, task: str, trained: dict[str, Any], folder: str, *, base_folder: Path) -> None:
-        """Saves the adapter. `base` is a plain network, which is given the trained one's other tensors."""
+    def empty(self, network: Any, task: str) -> Any:
+        """peft's wrapper of a network that is to receive trained tensors."""
         # Methods such as PiSSA start by changing the base weights, which must not happen again at load.
-        wrapper = self._wrapped(base, task, dataclasses.replace(copy.deepcopy(self._config), init_lora_weights=True))
-        base.load_state_dict(trained)
-        wrapper.active_peft_config.base_model_name_or_path = str(base_folder.absolute())
-        wrapper.save_pretrained(folder, save_embedding_layers=False)
-        wrapper.unload()
+        return self._wrapped(network, task, dataclasses.replace(copy.deepcopy(self._config), init_lora_weights=True))
 
     def _wrapped(self, network: Any, task: str, config: Any) -> Any:
         config.task_type = TASK_TYPES.get(task)
         if task == "image_classification" and not self.source and not config.modules_to_save:
             config.modules_to_save = [HEAD]
-        with raising(InvalidInput, "peft cannot add LoRA to this model", advice="model.lora sets its keys"):
+        with raising(InvalidInput, "peft cannot add LoRA to this model", advice="Set model.lora.target_modules"):
             return self._peft.get_peft_model(network, config)
+
+
+def save_and_unload(wrapper: Any, folder: str, *, base_folder: Path) -> None:
+    """Saves the adapter, and takes it out of the network."""
+    wrapper.active_peft_config.base_model_name_or_path = str(base_folder.absolute())
+    wrapper.save_pretrained(folder, save_embedding_layers=False)
+    wrapper.unload()
 
 
 def find_lora(source: str | None, keys: dict[str, Any] | None) -> Lora | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 from runner.errors import InvalidInput, listing, raising, suggest
@@ -81,9 +82,11 @@ def without_cache(config: Any) -> Any:
 
 def has_file(source: str, *names: str) -> bool:
     """Whether a folder or a repository of the hub has one of these."""
-    find = import_transformers().utils.cached_file
-    quiet = {f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")}
-    return any(find(source, name, **quiet) for name in names)
+    for name in names:
+        with suppress(OSError, ValueError):
+            if import_transformers().utils.cached_file(source, name):
+                return True
+    return False
 
 
 def _stored_config(source: str, trusted: bool) -> dict[str, Any]:

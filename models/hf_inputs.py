@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +15,30 @@ from runner.errors import InvalidInput, raising
 from runner.host.imports import import_transformers
 from runner.model import InputSpec
 
+from .hf_config import has_file
+
+log = logging.getLogger(__name__)
+
 USUAL_SIZE = 224
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+IMAGE_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def processor_source(config: Any, named: str, base: str, task: str) -> str | None:
+    """Where the tokenizer or the image processor is. `named` may be an adapter of `base`, and have its own."""
+    takes_images = task == "image_classification"
+    files = IMAGE_PROCESSOR_FILES if takes_images else TOKENIZER_FILES
+    if named != base and has_file(named, *files):
+        return named
+    # timm's processor is described in config.json. A tokenizer may be one file of SentencePiece.
+    is_elsewhere = config.model_type == "timm_wrapper" or any(Path(base).glob("*.model"))
+    if not Path(base).is_dir() or is_elsewhere or has_file(base, *files):
+        return base
+    if takes_images:
+        log.warning(f"{base} has no image processor, so images are prepared as timm does by default.")
+    else:
+        log.warning(f"{base} has no tokenizer, so each byte of a text is taken as a token.")
+    return None
 
 
 def image_inputs(config: Any, source: str | None, trusted: bool, *, resized: bool) -> InputSpec:

@@ -42,7 +42,8 @@ class Loader:
         with raising(InvalidInput, cause, advice=self._kernel_advice(config)):
             return self._with_static_experts(self._auto.from_config(config, **self._keywords))
 
-    def pretrained(self, config: Any, source: str, *, resized_head: bool) -> Any:
+    def pretrained(self, config: Any, source: str, *, resized_head: bool) -> tuple[Any, set[str]]:
+        """The network, and the names of the tensors that `source` lacks. Only those of a new head may."""
         stored = str(getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)).rpartition(".")[2]
         if stored in ("bfloat16", "float16") and "dtype" not in self._asked:
             log.warning(f"The weights are stored in {stored}, and are cast to float32. model.args.dtype keeps them.")
@@ -60,9 +61,7 @@ class Loader:
             faults["not in the model"] = found["unexpected_keys"]
             described = "; ".join(f"{fault}: {listing(names, 3)}" for fault, names in faults.items() if names)
             raise InvalidInput(f"the weights of {source} do not fit the model. Tensors {described}. {advice}")
-        if fresh := missing | reshaped:
-            log.warning(f"{source} lacks these weights of the new head, which start at random: {listing(fresh, 3)}")
-        return self._with_static_experts(network)
+        return self._with_static_experts(network), missing | reshaped
 
     def _kernel_advice(self, config: Any) -> str:
         attention = str(self._asked.get("attn_implementation", config._attn_implementation))

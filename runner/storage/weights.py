@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import logging
@@ -46,7 +47,20 @@ class WeightsFile:
         wanted = {name: tensor for name, tensor in own.items() if name in tensors or name not in optional}
         if faults := describe_mismatch(tensors, wanted, "the model"):
             raise InvalidInput(f"{self.path} does not fit the model. Tensors {faults}. {advice}")
+        _untie_where_different(model, tensors)
         model.load_state_dict(tensors, strict=False)
+
+
+def _untie_where_different(model: nn.Module, tensors: Tensors) -> None:
+    """Or one value would overwrite the other. transformers does so too, and FLAN-T5 depends on it."""
+    first_values: dict[int, torch.Tensor] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name not in tensors:
+            continue
+        first = first_values.setdefault(id(parameter), tensors[name])
+        if first is not tensors[name] and not torch.equal(first, tensors[name]):
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copy.deepcopy(parameter))
 
 
 def describe_mismatch(given: Tensors, wanted: Tensors, owner: str) -> str:

@@ -89,7 +89,14 @@ class _StoredModel(Model):
                 text = TextSpec(**facts.text) if facts.text else None
                 # A file never chooses which code runs.
                 tokens = TokenSpec(**{**facts.tokens, "trust_remote_code": False}) if facts.tokens else None
-                self.inputs = InputSpec(tuple(facts.input_shape), facts.preprocessing, None, text, facts.task, tokens)
+                self.inputs = InputSpec(
+                    tuple(facts.input_shape),
+                    facts.preprocessing,
+                    text=text,
+                    task=facts.task,
+                    tokens=tokens,
+                    problem_type=facts.problem_type,
+                )
 
     def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
         return self._file.model()

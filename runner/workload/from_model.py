@@ -157,6 +157,7 @@ class FromModel:
             labels=list(shown.labels) if shown else None,
             weights_source=source,
             task=inputs.task,
+            problem_type=inputs.problem_type,
             tokens=vars(inputs.tokens) if inputs.tokens else None,
         )
 

@@ -134,6 +134,13 @@ def test_a_head_without_a_softmax_has_the_loss_of_transformers(head):
 
 
 @pytest.mark.slow
+def test_an_executable_keeps_the_kind_of_its_head():
+    keys = (*saved(CLASSIFIER, "bert", **HEADS[1]), "mode.save_executable=true", "mode.layers=false")
+    compiled = passes(*keys)
+    assert passes(f"executable={compiled.executable}").predictions[0]["top5"] == compiled.predictions[0]["top5"]
+
+
+@pytest.mark.slow
 def test_a_head_with_one_output_learns():
     assert matches(*saved(CLASSIFIER, "bert", num_labels=1), "mode=train", "mode.steps=3").losses[0] > 0
 

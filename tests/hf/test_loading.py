@@ -63,6 +63,15 @@ def test_a_new_head_is_all_that_may_have_another_shape():
     assert "of another shape: bert.encoder" in run_job(*keys, "model.args.intermediate_size=8").message
 
 
+def test_tied_weights_that_are_stored_apart_stay_apart():
+    keys = (*saved("AutoModelForCausalLM", "llama"), "model.args.tie_word_embeddings=true", "model.cache_dir=weights")
+    original = fingerprint(safetensors.torch.load_file(WEIGHTS))
+    loaded, cached = passes(*keys, *TRAIN), passes(*keys, *TRAIN)
+    assert loaded.provenance["weights"]["sha256"] == cached.provenance["weights"]["sha256"] == original
+    exported = transformers.AutoModelForCausalLM.from_pretrained(loaded.folder / "transformers").state_dict()
+    assert fingerprint(exported) == fingerprint(safetensors.torch.load_file(loaded.folder / "weights.safetensors"))
+
+
 def test_the_source_of_random_weights_says_so():
     keys = (*saved("AutoModelForCausalLM", "llama"), "device=cpu", "mode.steps=1")
     for change in ("model.pretrained=false", "model.shrink=true"):

@@ -67,7 +67,10 @@ def test_training_updates_the_adapter_alone_and_the_result_loads_everywhere(new)
 def test_a_classifiers_adapter_brings_its_task_and_its_head():
     keys, theirs = adapter(auto="AutoModelForSequenceClassification", task_type="SEQ_CLS", num_labels=3)
     assert "set model.num_classes" in run_job(*keys, *TEXT).message
-    [prediction] = passes(*keys, *TEXT, "model.num_classes=3").predictions
+    assert "score.weight" in passes(*keys, *TEXT, "model.num_classes=4").warnings[-1]
+    result = passes(*keys, *TEXT, "model.num_classes=3")
+    assert not any("new head" in warning for warning in result.warnings)
+    [prediction] = result.predictions
     expected = theirs(input_ids=IDS).logits[0].softmax(0).sort(descending=True).values.tolist()
     assert [guess["probability"] for guess in prediction["top5"]] == pytest.approx(expected, rel=1e-4)
 

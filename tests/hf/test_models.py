@@ -148,6 +148,8 @@ def test_a_sweep_takes_wildcards_and_arguments():
     ("keys", "complaint"),
     [
         (tiny("lama"), "Did you mean llama"),
+        (tiny("/no/such/folder"), "cannot read the config"),
+        (tiny("llama", "model.lora.alpha=2"), "Did you mean lora_alpha"),
         (tiny("llama", "model.args.hiden_size=8"), "Did you mean hidden_size"),
         (tiny("llama", "model.task=speech"), "It has causal_lm, text_classification"),
         (tiny("llama", "model.args.attn_implementation=some/kernel"), "model.trust_remote_code"),
