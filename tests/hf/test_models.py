@@ -90,7 +90,8 @@ def test_a_text_classifier_learns_its_folders():
             Path("reviews", name).mkdir(parents=True, exist_ok=True)
             Path("reviews", name, f"{number}.txt").write_text(text)
     keys = (*saved("AutoModelForMaskedLM", "bert"), "model.task=text_classification", "data=text", "data.path=reviews")
-    result = passes(*keys, *ON_CPU, "mode=train", "mode.epochs=20", "optimizer.lr=0.01", "mode.min_accuracy=0.9")
+    result = passes(*keys, *ON_CPU, "mode=train", "mode.epochs=20", "optimizer.lr=0.01")
+    assert result.metrics["top1_accuracy"] == 1
     assert any("2 of 6 texts" in each for each in result.warnings)
     assert any("lacks these weights" in each for each in result.warnings)
     assert json.loads((result.folder / "transformers/config.json").read_text())["id2label"] == {"0": "bad", "1": "good"}
