@@ -1,4 +1,4 @@
-"""What release 8a3717b stored still opens. tests/stored/README.md says how it was made."""
+"""What earlier releases stored still opens. tests/stored/README.md says how it was made."""
 
 import importlib
 import json
@@ -17,6 +17,8 @@ from tests.sweep.support import each, results
 from tests.test_locate import reproduce
 
 STORED = ROOT / "tests" / "stored"
+SECOND = STORED / "2496531"
+EXPECTED = json.loads((SECOND / "expected.json").read_text())
 MODEL = ("model=linear", "model.input_shape=[4]", "model.num_classes=3", "batch_size=2")
 JOB = (*MODEL, "mode=train", "mode.repeat_batch=false", "optimizer=adamw", "optimizer.lr=0.05", "mode.steps=4")
 
@@ -26,7 +28,10 @@ def first():
     return results("seed", STORED / "sweep")[0]["folder"]
 
 
-def test_a_result_opens_whole(first):
+@pytest.mark.parametrize("sweep", [STORED / "sweep", SECOND / "tagged"])
+def test_a_result_opens_whole(sweep):
+    first = results("seed", sweep)[0]["folder"]
+
     def holds(now, then):
         return all(holds(now[key], value) for key, value in then.items()) if isinstance(then, dict) else now == then
 
@@ -50,6 +55,37 @@ def test_a_checkpoint_goes_on_as_one_of_today_does(first):
 def test_an_executable_goes_on_as_it_did():
     result = passes(f"executable={STORED}/format1.exec", "mode=train", "batch_size=1", "mode.steps=3")
     assert result.losses == pytest.approx(json.loads((STORED / "format1.losses.json").read_text()), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_an_executable_that_was_saved_after_training_goes_on_and_is_recorded(mlflow):
+    assert (
+        command(f"executable={SECOND}/trained.exec", "mode=train", "mode.steps=3", "hydra.run.dir=out").returncode == 0
+    )
+    result = read_result(Path("out/result.json"))
+    assert result.losses == pytest.approx(EXPECTED["next_losses"], rel=1e-5)
+    assert [each.value for each in mlflow.get_metric_history(result.mlflow_run_id, "loss")][:3] == result.losses
+
+
+def test_a_transformers_folder_gives_its_loss_generates_and_trains_on():
+    model = ("device=cpu", "model=hf", f"model.name={SECOND}/transformers")
+    assert passes(*model).metrics["loss"] == pytest.approx(EXPECTED["transformers_loss"], rel=1e-5)
+    assert passes(*model, "mode=generate", "mode.steps=3").generated
+    trained = passes(*model, "mode=train", "mode.steps=3", "mode.repeat_batch=false", "optimizer=adamw")
+    assert (trained.folder / "transformers" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_a_sweep_with_tags_keeps_them_and_its_folders():
+    shutil.copytree(SECOND / "tagged", "out")
+    before, tags = results("seed"), {"compiler": "1.10", "note": "first build"}
+    assert commands.report(["out"]) == 0
+    assert "first build" in Path("out/report.html").read_text()
+    typed = [f"tags.{name}={value}" for name, value in tags.items()]
+    assert command("-m", *MODEL, "seed=0,1", *typed, "tracking=false", "hydra.sweep.dir=out").returncode == 0
+    assert each("folder", after := results("seed")) == each("folder", before)
+    assert each("tags", after) == each("tags", before) == {0: tags, 1: tags}
+    assert commands.diff([str(SECOND / "tagged"), "out", "--noise=1000"]) == 0
 
 
 @pytest.mark.slow
