@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,8 @@ from runner.executables import archive
 from runner.executables.manifest import DeviceFacts
 from runner.executables.skeleton import specs_of, weight_specs
 from runner.host.imports import is_installed, source_file
-from runner.protocol.job import Plugin
+from runner.protocol.job import Job
+from runner.protocol.result import flattened
 from runner.step import Step, snapshot
 from runner.storage.weights import fingerprint
 
@@ -104,22 +105,23 @@ _OF_EVERY_MODULE = set(vars(nn.Module()))
 _HOME = Path(runner.__file__).parent
 
 
-def cache_key(
-    step: Step, device: Device, facts: DeviceFacts, model: Plugin | None, derivation: str | None = None
-) -> str:
+def cache_key(step: Step, device: Device, facts: DeviceFacts, job: Job, derivation: str | None = None) -> str:
     """A step that is derived from another needs no pass: `derivation` holds that one's key, and what was done to it."""
     compiled_in = device.compiled_in(step)
     rate_is_input = "warmup" in device.features
     optimizer = step.optimizer and dataclasses.replace(step.optimizer, lr=0.0, warmup=None)
+    options = {key: value for key, value in facts.keys.items() if key not in facts.run_time_keys}
+    classes = {*type(device).__mro__, *map(type, step.module.modules())}
     parts = {
         "operators": derivation or _operators(step.copy()),
         "modules": [(name, *_described(module)) for name, module in step.module.named_modules()],
-        "model": model,
+        "model": job.model,
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],
         "optimizer": optimizer if rate_is_input else step.optimizer,
-        "device": [facts.name, facts.exporter, facts.versions, device.settings.profile, compiled_in],
-        "options": {key: value for key, value in facts.keys.items() if key not in facts.run_time_keys},
+        "device": [facts.name, type(device), facts.exporter, facts.versions, device.settings.profile, compiled_in],
+        "options": [options, job.env, _digests(value for _, value in flattened(options))],
+        "classes": _digests(source_file(each.__module__) for each in classes),  # installed ones too
         "code": [_own_code(), _users_code()],  # after the pass, which may import more
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
@@ -197,6 +199,12 @@ def _users_code() -> dict[str, str]:
         for name, file in files.items()
         if file and not is_installed(file) and not file.startswith(f"{_HOME}/") and Path(file).is_file()
     }
+
+
+def _digests(values: Iterable[Any]) -> list[str]:
+    """Of the files that these name."""
+    files = {value for value in values if isinstance(value, str) and os.path.isfile(value)}  # noqa: PTH113
+    return [_digest(Path(file)) for file in sorted(files)]
 
 
 def _digest(file: Path) -> str:

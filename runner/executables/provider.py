@@ -87,7 +87,7 @@ class Programs:
         self._report.stage("compile", f"Compiling the {folder.name} step")
         if not self._cache:
             return compile_step(step.copy(), folder), False
-        key = cache_key(step, self._device, self.facts, self._job.model, derivation)
+        key = cache_key(step, self._device, self.facts, self._job, derivation)
         if step is self.main_step:
             self._keys[id(step)] = key
         if executable := self._cache.load(key, self._device, step, folder):

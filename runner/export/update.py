@@ -23,12 +23,13 @@ def update(
     make_rule = {"sgd": _sgd, "adamw": _adamw}[optimizer.name]
     source = f"{inspect.getfile(make_rule)}:{make_rule.__code__.co_firstlineno}"
     with graph.at(Origin("", "update", source)):
-        rule = make_rule(optimizer, rate, step)
+        dtypes = dict.fromkeys(state[name].dtype for name in gradients)
+        rules = {dtype: make_rule(optimizer, rate.cast(dtype), step) for dtype in dtypes}
     updated: dict[str, Value] = {}
     for name, gradient in gradients.items():
         slots = [slot_name(name, slot) for slot in optimizer.slots]
         with graph.at(Origin(name.rpartition(".")[0], "update", source)):
-            values = rule(state[name], gradient, [state[slot] for slot in slots])
+            values = rules[state[name].dtype](state[name], gradient, [state[slot] for slot in slots])
         updated.update(zip([name, *slots], values, strict=True))
     return updated
 
@@ -36,9 +37,11 @@ def update(
 def clipped(gradients: Mapping[str, Value], max_norm: float) -> tuple[dict[str, Value], Value]:
     """Also returns the norm before clipping."""
     squares = [arrays.total(g * g, range(g.rank), keep=False) for g in gradients.values()]
-    norm = squares[0].apply("Sum", *squares[1:]).apply("Sqrt")
+    widest = np.result_type(*(square.dtype for square in squares))
+    first, *others = (square.cast(widest) for square in squares)
+    norm = first.apply("Sum", *others).apply("Sqrt")
     scale = (max_norm / (norm + 1e-6)).apply("Min", 1.0)
-    return {name: gradient * scale for name, gradient in gradients.items()}, norm
+    return {name: gradient * scale.cast(gradient.dtype) for name, gradient in gradients.items()}, norm
 
 
 def _sgd(optimizer: Optimizer, rate: Value, step: Value) -> Rule:
@@ -56,7 +59,7 @@ def _sgd(optimizer: Optimizer, rate: Value, step: Value) -> Rule:
 def _adamw(optimizer: Optimizer, rate: Value, step: Value) -> Rule:
     def bias_correction(beta: float) -> Value:
         # In float64, because 1 - 0.999^t cancels.
-        return (1 - step.graph.op("Pow", beta, step.cast(np.float64) + 1)).cast(np.float32)
+        return (1 - step.graph.op("Pow", beta, step.cast(np.float64) + 1)).cast(rate.dtype)
 
     step_size = rate / bias_correction(optimizer.beta1)
     root_correction = bias_correction(optimizer.beta2).apply("Sqrt")
