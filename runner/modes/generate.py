@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from dataclasses import dataclass, field
-from typing import Callable, Sequence
+from typing import Dict, Optional, Sequence
 
-import torch
-from torch import Tensor
-
-from runner.checks.generation import compare_decoding, compare_prefill, of_both_programs, run_once
-from runner.checks.judging import Comparison, conclude
-from runner.checks.reference import Reference
+from runner.checks.generation import Parity, of_both_programs
+from runner.checks.greedy import Run, on_device, on_reference, run_once
+from runner.checks.padding import choose_padding
 from runner.devices.base import Executable
 from runner.errors import InvalidInput, printable
 from runner.modes.checking import Checker
@@ -22,25 +18,15 @@ from runner.modes.timing import record_step_times, time_reference
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check
-from runner.step import State, Tensors
+from runner.step import Step, Tensors
 from runner.storage.files import csv_writer, spreadsheet_cell
-from runner.tasks.generation import Generation, cache_of
+from runner.tasks.generation import Generation
+from runner.tasks.padding import Padding, on_the_left
 
 TIMED_PREFILLS = 3
+SHORT_PROMPT, SHORT_TEXT = 2, 4  # in tokens
 COLUMNS = ("prompt", "text", "reference_text")
-
-
-@dataclass
-class Run:
-    """One side's greedy generation from one batch of prompts."""
-
-    prefilled: Tensors  # the outputs of prefill
-    logits: list[Tensor] = field(default_factory=list)  # for each new token
-    seconds: list[float] = field(default_factory=list)  # of each decoding step
-
-    @property
-    def tokens(self) -> Tensor:
-        return torch.stack([each.argmax(1) for each in self.logits], 1)
+Texts = Dict[str, Optional[str]]  # by column
 
 
 def generate(trial: Trial) -> None:
@@ -48,81 +34,68 @@ def generate(trial: Trial) -> None:
     assert isinstance(task, Generation)
     if not trial.device.keeps_inference_state:
         raise InvalidInput(f"device={trial.job.device.name} cannot keep a KV cache as state, which mode=generate needs")
-    decoding = dataclasses.replace(trial, work=dataclasses.replace(trial.work, step=task.decode_step(trial.work.step)))
+    trial.report.progress("Comparing padded prompts with the prompts alone")
+    step = trial.work.step
+    if (padding := choose_padding(task, step, trial.work.feed.dataset)) is not on_the_left:
+        trial = _with_step(trial, dataclasses.replace(step, sample=padding(step.sample)[0].batch))
+    decoding = _with_step(trial, task.decode_step(trial.work.step))
     prefill, decode = trial.compile_step("prefill"), decoding.compile_step("decode")
     checkers = Checker(trial, prefill), Checker(decoding, decode, "decode_probe")
-    _generate_and_compare(trial, task, *checkers)
+    _generate_and_compare(trial, task, padding, *checkers)
     _check_layers(trial, decoding, *checkers)
     checkers[0].check_repeatable()
     _time(decoding, task, prefill, decode, trial.work.step.sample)
     after_run(decoding, decode)
 
 
-def _greedy(
-    task: Generation,
-    prompts: Tensors,
-    prefilled: Tensors,
-    decoder: Executable | Reference,
-    decode: Callable[[Tensors], tuple[Tensors, float]],
-) -> Run:
-    decoder.write_state(State(cache_of(prefilled)))
-    run = Run(prefilled, [prefilled["logits"]])
-    for number in range(1, task.spec.new_tokens):
-        outputs, seconds = decode(task.decode_batch(prompts, run.logits[-1].argmax(1), number))
-        run.logits.append(outputs["logits"])
-        run.seconds.append(seconds)
-    return run
+def _with_step(trial: Trial, step: Step) -> Trial:
+    return dataclasses.replace(trial, work=dataclasses.replace(trial.work, step=step))
 
 
-def _on_device(task: Generation, prompts: Tensors, prefill: Executable, decode: Executable) -> Run:
-    return _greedy(task, prompts, run_once(prefill, prompts)[0], decode, lambda batch: run_once(decode, batch))
-
-
-def _on_reference(task: Generation, prompts: Tensors, prefill: Reference, decode: Reference) -> Run:
-    return _greedy(task, prompts, prefill.run(prompts), decode, lambda batch: (decode.run(batch), 0.0))
-
-
-def _generate_and_compare(trial: Trial, task: Generation, prefill: Checker, decode: Checker) -> None:
-    feed, report, rules = trial.work.feed, trial.report, prefill.rules
+def _generate_and_compare(trial: Trial, task: Generation, padding: Padding, prefill: Checker, decode: Checker) -> None:
+    feed, report, new_tokens = trial.work.feed, trial.report, task.spec.new_tokens
     report.stage("run", "Generating")
-    batches, texts, with_nan = feed.batches_in(1), [], 0
-    comparisons: list[Comparison] = []
-    for done, (prompts, indices) in enumerate(zip(feed.source().open(), batch_indices(feed, batches)), start=1):
-        own = _on_device(task, prompts, prefill.program, decode.program)
-        expected = own if trial.device.is_reference else None
-        if prefill.reference and decode.reference:
-            expected = _on_reference(task, prompts, prefill.reference, decode.reference)
-            if all(each.passed for each in comparisons):
-                comparisons += _compare(trial, task, prompts, own, expected, prefill, decode)
-        for row in range(len(indices)):
-            sides = (printable(task.text(side.tokens[row].tolist())) if side else None for side in (own, expected))
-            texts.append(dict(zip(COLUMNS, (printable(task.prompt(prompts, row)), *sides))))
-        with_nan += any(each.isnan().any() for each in own.logits)
+    references = (prefill.reference, decode.reference) if prefill.reference and decode.reference else None
+    parity = Parity(*references, decode.program, prefill.rules) if references else None
+    batches, with_nan = feed.batches_in(1), 0
+    texts: list[Texts] = []
+    for done, (batch, indices) in enumerate(zip(feed.source().open(), batch_indices(feed, batches)), start=1):
+        by_row: dict[int, Texts] = {}
+        for prompts, rows in padding(batch):
+            own = on_device(task, prompts, prefill.program, decode.program, new_tokens)
+            expected = own if trial.device.is_reference else None
+            if references and parity:
+                expected = on_reference(task, prompts, *references, new_tokens)
+                parity.compare(own)
+            by_row.update({row: _texts(task, row, own, expected) for row in rows})
+            with_nan += any(each.isnan().any() for each in own.logits)
+        texts += [by_row[row] for row in range(len(indices))]
         report.progress("Generating", done, batches)
     _record_texts(trial, texts)
     report.check("no_nan", Check(not with_nan, with_nan, 0, "NaN in logits" if with_nan else None))
-    (decode if prefill.reference else prefill).record("parity", conclude(comparisons, rules) if comparisons else None)
+    if parity:
+        _finish_parity(trial, task, padding, parity, prefill, decode)
+    else:
+        (decode if prefill.reference else prefill).record("parity", None)
 
 
-def _compare(
-    trial: Trial, task: Generation, prompts: Tensors, own: Run, expected: Run, prefill: Checker, decode: Checker
-) -> list[Comparison]:
-    assert prefill.reference
-    assert decode.reference
-    found = compare_prefill(own.prefilled, prefill.reference, prefill.rules, prompts)
-    if not all(each.passed for each in found):
-        trial.checks.failed_step = prefill.reference.step
-        return found
-    fed = [task.decode_batch(prompts, tokens, n) for n, tokens in enumerate(expected.tokens.T[:-1], start=1)]
-    agreed = int((own.tokens == expected.tokens).all(0).cumprod(0).sum())
-    own_logits = dict(enumerate(own.logits[1 : agreed + 1]))
-    found += compare_decoding(decode.program, decode.reference, decode.rules, cache_of(own.prefilled), fed, own_logits)
-    if not all(each.passed for each in found):
-        trial.checks.failed_step = decode.reference.step
-    return found
+def _finish_parity(
+    trial: Trial, task: Generation, padding: Padding, parity: Parity, prefill: Checker, decode: Checker
+) -> None:
+    """Adds short prompts, since after a long one 16-bit rounding can hide a wrong position or a lost token."""
+    prompts, _ = padding(task.first_tokens(trial.work.feed.first_batch(), SHORT_PROMPT))[0]
+    own = on_device(task, prompts, prefill.program, decode.program, min(task.spec.new_tokens, SHORT_TEXT))
+    parity.compare(own, f" (prompts cut to {SHORT_PROMPT} tokens)")
+    trial.checks.failed_step = parity.failed_step
+    decode.record("parity", parity.finding())
 
 
-def _record_texts(trial: Trial, texts: Sequence[dict[str, str | None]]) -> None:
+def _texts(task: Generation, row: int, own: Run, expected: Run | None) -> Texts:
+    sides = (printable(task.text(side.tokens[row].tolist())) if side else None for side in (own, expected))
+    return dict(zip(COLUMNS, (printable(task.prompt(own.prompts, row)), *sides)))
+
+
+def _record_texts(trial: Trial, texts: Sequence[Texts]) -> None:
     with csv_writer(trial.folder / "generated.csv", COLUMNS) as writer:
         writer.writerows(map(spreadsheet_cell, each.values()) for each in texts)
     trial.report.send(Update(evidence="ran", generated=list(texts[:KEPT_IN_RESULT])))
@@ -130,8 +103,9 @@ def _record_texts(trial: Trial, texts: Sequence[dict[str, str | None]]) -> None:
 
 def _check_layers(trial: Trial, decoding: Trial, prefill: Checker, decode: Checker) -> None:
     for (name, of_prefill), (_, of_decode) in zip(prefill.isolated_findings(), decode.isolated_findings()):
-        if of_decode.check.passed is False and of_prefill.check.passed is not False:
-            trial.checks.failed_step = trial.checks.failed_step or decoding.work.step
+        for program, finding in ((trial, of_prefill), (decoding, of_decode)):
+            if finding.check.passed is False:
+                trial.checks.failed_step = trial.checks.failed_step or program.work.step
         trial.checks.record(name, of_both_programs(of_prefill, of_decode, prefill.rules))
 
 
@@ -139,6 +113,6 @@ def _time(decoding: Trial, task: Generation, prefill: Executable, decode: Execut
     decoding.report.progress("Timing")
     first_token = statistics.median(run_once(prefill, prompts)[1] for _ in range(TIMED_PREFILLS))
     decoding.report.send(Update(metrics={"time_to_first_token_ms": 1000 * first_token}))
-    if seconds := _on_device(task, prompts, prefill, decode).seconds:
+    if seconds := on_device(task, prompts, prefill, decode, task.spec.new_tokens).seconds:
         record_step_times(decoding, seconds, rate="tokens_per_s")
         time_reference(decoding)

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from runner.errors import InvalidInput, raising
 from runner.step import Step, Tensors, snapshot
@@ -19,6 +20,7 @@ from runner.tasks.text import Encoded, TextTask
 
 CACHE = "kv_cache"  # the prefix of the cache's tensors, as outputs of prefill and as buffers in decoding
 CACHE_KEYWORDS = ("past_key_values", "cache_params", "cache")  # models differ in what they call it
+OPTIONAL_KEYWORDS = ("position_ids", "logits_to_keep")  # given only to a model that names them
 
 
 class _WithCache(nn.Module):
@@ -28,22 +30,52 @@ class _WithCache(nn.Module):
         self._accepted = set(inspect.signature(network.forward).parameters)
         self._keyword = next((name for name in CACHE_KEYWORDS if name in self._accepted), CACHE_KEYWORDS[0])
 
-    def last_logits(self, cache: Any, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor) -> Tensor:
-        optional = {"position_ids": position_ids, "logits_to_keep": 1}
-        keywords = {self._keyword: cache, **{key: value for key, value in optional.items() if key in self._accepted}}
-        return self.network(input_ids=input_ids, attention_mask=attention_mask, use_cache=True, **keywords).logits[
-            :, -1
-        ]
+    def logits(self, **keywords: Any) -> Tensor:
+        keywords = {key: x for key, x in keywords.items() if key in self._accepted or key not in OPTIONAL_KEYWORDS}
+        return self.network(**keywords).logits
+
+    def next_logits(self, cache: Any, inputs: Tensors, token: Tensor | None = None) -> Tensor:
+        """Those that follow the token at the index `token`, or the last."""
+        kept = 1 if token is None else token
+        logits = self.logits(**inputs, **{self._keyword: cache}, use_cache=True, logits_to_keep=kept)
+        if token is not None and "logits_to_keep" not in self._accepted:
+            logits = logits.index_select(1, token)
+        return logits[:, -1]
 
 
 class Prefill(_WithCache):
     filled_layout: list[dict[str, Any]]  # of the cache after a call
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor) -> Tensors:
-        cache = self.cache.assemble(lambda slot: input_ids.new_zeros(slot.shape, dtype=slot.dtype), input_ids.device)
-        logits = self.last_logits(cache, input_ids, attention_mask, position_ids)
+    def forward(self, last_token: Tensor | None = None, **inputs: Tensor) -> Tensors:
+        """`last_token` is given where the padding is on the right."""
+        ids = inputs["input_ids"]
+        if not self.cache.has_recurrence:  # ALiBi takes the number of keys from the mask
+            inputs["attention_mask"] = functional.pad(inputs["attention_mask"], (0, self.cache.length - ids.shape[1]))
+        cache = self.cache.assemble(lambda slot: ids.new_zeros(slot.shape, dtype=slot.dtype), ids.device)
+        logits = self.next_logits(cache, inputs, last_token)
         self.filled_layout, tensors = self.cache.take_apart()
         return {"logits": logits, **{f"{CACHE}.{name}": x for name, x in tensors.items()}}
+
+    @torch.no_grad()
+    def alone(self, tokens: Tensor, count: int) -> Tensor:
+        """The logits that follow the last `count` tokens of one text, without padding and without a cache."""
+        ids = tokens[None]
+        with raising(InvalidInput, "the model fails in eager PyTorch on a text without padding"):
+            logits = self.logits(
+                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=count
+            )
+        return logits[0, -count:]
+
+    def decoder(self, outputs: Tensors) -> Decode:
+        """It goes on from the `outputs` of the last call, and shares this module's weights."""
+        if not any(x.is_floating_point() for x in cache_of(outputs).values()):
+            raise InvalidInput("the model does not use the static cache of transformers")
+        network, cache = copy.copy(self.network), copy.deepcopy(self.cache)
+        network._modules = {**network._modules, CACHE: (state := nn.Module())}
+        for name, x in snapshot(cache_of(outputs)).items():
+            state.register_buffer(name.partition(".")[2], x)
+        cache.layout = self.filled_layout
+        return Decode(network, cache)
 
 
 class Decode(_WithCache):
@@ -51,16 +83,16 @@ class Decode(_WithCache):
 
     next_layout: list[dict[str, Any]]
 
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, cache_position: Tensor
-    ) -> Tensors:
+    def forward(self, cache_position: Tensor, **inputs: Tensor) -> Tensors:
         state = getattr(self.network, CACHE)
 
         def tensor_of(slot: Slot) -> Tensor:
             return cache_position.clone() if slot.is_counter else getattr(state, slot.name)
 
-        cache = self.cache.assemble(tensor_of, input_ids.device)
-        logits = self.last_logits(cache, input_ids, attention_mask, position_ids)
+        cache = self.cache.assemble(tensor_of, cache_position.device)
+        if not self.cache.has_attention:  # a recurrent layer would multiply the new token by the whole mask
+            del inputs["attention_mask"]
+        logits = self.next_logits(cache, inputs)
         self.next_layout, tensors = self.cache.take_apart()
         for name, x in tensors.items():
             if x is not getattr(state, name):  # the model has replaced it, and has not written into it
@@ -71,15 +103,11 @@ class Decode(_WithCache):
 class Generation(TextTask):
     sample_texts = PROMPTS
 
-    @property
-    def cache_length(self) -> int:
-        return self.spec.sequence_length + self.spec.new_tokens
-
     def wrap(self, network: nn.Module) -> nn.Module:
         ends = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
         self._end_ids = [ends] if isinstance(ends, int) else ends or []
         with raising(InvalidInput, "transformers has no static cache for this model"):
-            return Prefill(network, KvCache(network.config, self.cache_length))
+            return Prefill(network, KvCache(network.config, self.spec.sequence_length + self.spec.new_tokens)).eval()
 
     def encode(self, text: str) -> list[Encoded]:
         if len(tokens := self.tokenizer.encode(text)) > (limit := self.spec.sequence_length):
@@ -87,45 +115,48 @@ class Generation(TextTask):
         return [Encoded(tokens)] if tokens else []
 
     def example(self, encoded: Encoded, generator: np.random.RandomState) -> Tensors:
-        """Padded on the left, so that all prompts end at the same place in the cache."""
-        padding = self.spec.sequence_length - len(encoded.tokens)
-        example = {key: x.roll(padding) for key, x in super().example(encoded, generator).items()}
-        return {**example, "position_ids": (example["attention_mask"].cumsum(0) - 1).clamp(min=0)}
+        return self._left_padded(encoded.tokens)
+
+    def first_tokens(self, batch: Tensors, count: int) -> Tensors:
+        """The data's batch with each prompt cut to `count` tokens."""
+        rows = [self._left_padded(prompt_tokens(batch, row)[:count].tolist()) for row in range(len(batch["input_ids"]))]
+        return {key: torch.stack([row[key] for row in rows]) for key in batch}
+
+    def _left_padded(self, tokens: Sequence[int]) -> Tensors:
+        ids, mask = (x.roll(-len(tokens)) for x in (self.padded(tokens), self.padded([1] * len(tokens), 0)))
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(0) - 1).clamp(min=0)}
 
     def decode_batch(self, prompts: Tensors, tokens: Tensor, number: int) -> Tensors:
         """The batch that feeds each row's new token of this number, counted from 1."""
-        mask = torch.zeros(len(tokens), self.cache_length, dtype=torch.int64)
-        mask[:, : self.spec.sequence_length] = prompts["attention_mask"]
-        mask[:, self.spec.sequence_length :][:, :number] = 1
-        positions = prompts["position_ids"][:, -1:] + number
-        place = torch.tensor(self.spec.sequence_length + number - 1)
-        return {
-            "input_ids": tokens[:, None],
-            "attention_mask": mask,
-            "position_ids": positions,
-            "cache_position": place,
-        }
+        end = int(prompts["last_token"]) + 1 if "last_token" in prompts else self.spec.sequence_length
+        mask = functional.pad(prompts["attention_mask"], (0, self.spec.new_tokens))
+        mask[:, end : end + number] = 1
+        batch = {"input_ids": tokens[:, None], "attention_mask": mask, "cache_position": torch.tensor(end + number - 1)}
+        if "position_ids" in prompts:
+            batch["position_ids"] = prompts["position_ids"][:, -1:] + number
+        return batch
 
+    @torch.no_grad()
     def decode_step(self, prefill: Step) -> Step:
         """It shares the weights of `prefill`. Its sample and its initial cache follow the sample's prompts."""
         module: Any = prefill.module
-        with torch.no_grad():
-            outputs = module(**snapshot(prefill.sample))
-        if not (tensors := cache_of(outputs)) or not any(x.is_floating_point() for x in tensors.values()):
-            raise InvalidInput("the model does not use the static cache of transformers")
-        network, cache = copy.copy(module.network), copy.deepcopy(module.cache)
-        network._modules = {**network._modules, CACHE: (state := nn.Module())}
-        for name, x in snapshot(tensors).items():
-            state.register_buffer(name.partition(".")[2], x)
-        cache.layout = module.filled_layout
+        outputs = module(**snapshot(prefill.sample))
         sample = self.decode_batch(prefill.sample, outputs["logits"].argmax(1), 1)
-        step = dataclasses.replace(prefill, module=Decode(network, cache), sample=sample)
-        tried: Any = step.copy().module
-        with raising(InvalidInput, "the model fails in eager PyTorch when it decodes"), torch.no_grad():
-            tried(**snapshot(sample))
-        if tried.next_layout != cache.layout:
-            raise InvalidInput("the model's cache is not static: a shape or a number in it changes with each token")
-        return step
+        return dataclasses.replace(prefill, module=module.decoder(outputs), sample=sample)
+
+    @torch.no_grad()
+    def generate_eagerly(self, prefill: Step, prompts: Tensors) -> Tensor:
+        """The logits by row and new token. It refuses a model that cannot decode with static shapes."""
+        module: Any = prefill.module
+        outputs = module(**snapshot(prompts))
+        decode, logits = module.decoder(outputs), [outputs["logits"]]
+        for number in range(1, max(self.spec.new_tokens, 2)):
+            batch = self.decode_batch(prompts, logits[-1].argmax(1), number)
+            with raising(InvalidInput, "the model fails in eager PyTorch when it decodes"):
+                logits.append(decode(**batch)["logits"])
+            if decode.next_layout != decode.cache.layout:
+                raise InvalidInput("the model's cache is not static: a shape or a number in it changes with each token")
+        return torch.stack(logits, 1)
 
     def text(self, tokens: Sequence[int]) -> str:
         """Up to the first token that ends a text."""
@@ -133,7 +164,11 @@ class Generation(TextTask):
         return self.tokenizer.decode(tokens[:end])
 
     def prompt(self, prompts: Tensors, row: int) -> str:
-        return self.tokenizer.decode(prompts["input_ids"][row][prompts["attention_mask"][row] == 1].tolist())
+        return self.tokenizer.decode(prompt_tokens(prompts, row).tolist())
+
+
+def prompt_tokens(prompts: Tensors, row: int) -> Tensor:
+    return prompts["input_ids"][row][prompts["attention_mask"][row] == 1]
 
 
 def cache_of(tensors: Tensors) -> Tensors:

@@ -49,6 +49,9 @@ class KvCache:
         for layer in self._cache.layers:
             if full := WITHOUT_WINDOW.get(type(layer).__name__):
                 layer.__class__, layer.max_cache_len = getattr(transformers.cache_utils, full), length
+        self.length = length
+        self.has_attention = any(hasattr(layer, "max_cache_len") for layer in self._cache.layers)
+        self.has_recurrence = any(hasattr(layer, "recurrent_states") for layer in self._cache.layers)
         self._cache.update = functools.partial(_update, self._cache)
         self.layout = self.take_apart()[0]  # for each layer, its attributes
 
@@ -70,9 +73,10 @@ class KvCache:
 
 
 def _update(cache: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, *rest: Any, **keywords: Any) -> Any:
-    """Under autocast, new keys and values are narrower than the cache, which has the type of the weights."""
     layer = cache.layers[layer_idx]
-    if layer.keys is not None:
+    if hasattr(layer, "cumulative_length"):  # it is raised in place, but a model may hold on to the old count
+        layer.cumulative_length = layer.cumulative_length.clone()
+    if layer.keys is not None:  # under autocast the new ones are narrower than the cache
         key_states, value_states = key_states.to(layer.keys.dtype), value_states.to(layer.values.dtype)
     return type(cache).update(cache, key_states, value_states, layer_idx, *rest, **keywords)
 

@@ -27,6 +27,8 @@ MODELS = {
     ),
     **{name: Plugin("timm", "runner.models.timm_zoo.Timm", {"name": name}) for name in ("test_resnet", "test_vit")},
 }
+# Rotary positions, with weights of two types; a recurrent state; padding on the right.
+LANGUAGE_MODELS = [("llama", "float32"), ("llama", "bfloat16"), ("mamba", "float32"), ("bart", "float32")]
 
 
 @pytest.fixture(params=[(name, each) for name in DEVICES for each in PRECISIONS], ids="-".join)
@@ -75,6 +77,14 @@ def test_training(run, model):
     passed = run(Mode("train", steps=6), MODELS[model])
     assert passed >= {"parity", "layers", "update", "repeatable", "loss_decreased"}
     assert ("randomness" in passed) == (model == "every_dropout")
+
+
+@pytest.mark.parametrize(("name", "dtype"), LANGUAGE_MODELS)
+def test_generation(run, name, dtype):
+    pytest.importorskip("transformers")
+    keys = {"name": name, "task": "causal_lm", "shrink": True, "args": {"dtype": dtype}}
+    passed = run(Mode("generate", steps=4), Plugin("hf", "runner.models.hf.Transformers", keys))
+    assert passed >= {"parity", "layers", "repeatable", "no_nan"}
 
 
 @pytest.mark.parametrize("device", ["cpu", BACKEND])

@@ -3,10 +3,18 @@
 import pytest
 import torch
 
+from runner.checks.generation import of_both_programs
+from runner.checks.judging import Finding, Rules, Subject, compare, conclude
+from runner.checks.padding import choose_padding
+from runner.checks.rounding import FORMATS
 from runner.checks.zero_init import randomize_zero_init
+from runner.data import DataRequest
+from runner.datasets.samples import Samples
 from runner.models.hf import Transformers
 from runner.step import Step
+from runner.tasks import task_of
 from runner.tasks.causal_lm import PROMPTS
+from runner.tasks.padding import on_the_left, on_the_right
 from runner.tasks.tokenizers import ByteTokenizer
 from tests.checks.support import TRAIN, blamed, simulated
 from tests.hf.support import altered, saved, tiny
@@ -15,21 +23,56 @@ from tests.support import command, failure, matches, passes, read_result, run_jo
 GENERATE = ("mode=generate", "mode.steps=4")
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gemma3_text", "jamba"])
-def test_the_text_is_that_of_transformers_own_generate(name):
-    """Among these are learned positions, sliding windows that the prompts outgrow, and recurrent layers."""
-    result = passes(*tiny(name, "mode=generate", "mode.steps=6", "mode.layers=false", "device=cpu", "batch_size=8"))
-    model = Transformers(name, shrink=True)
+def network_of(name):
+    """With the weights that a job gives it, and its tokenizer."""
+    model = Transformers(name, task="causal_lm", shrink=True)
     torch.manual_seed(0)
     network = model.build(None, False).eval()
     randomize_zero_init(Step(Logits(network), {"input_ids": torch.ones(1, 2).long()}, root="network"))
-    tokenizer, ends = ByteTokenizer(model.inputs.tokens), network.generation_config.eos_token_id
+    return network, ByteTokenizer(model.inputs.tokens)
+
+
+def generated_on_the_host(name):
+    return passes(*tiny(name, "model.task=causal_lm", "mode=generate", "mode.steps=6", "device=cpu", "batch_size=8"))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom", "mistral", "gemma3_text", "jamba", "mamba", "bart"])
+def test_the_text_is_that_of_transformers_own_generate_for_the_prompt_alone(name):
+    """Among these are learned positions, ALiBi, sliding windows that the prompts outgrow, and recurrent layers."""
+    result = generated_on_the_host(name)
+    network, tokenizer = network_of(name)
+    plain = {"do_sample": False, "use_cache": True, "forced_eos_token_id": None}
     for prompt, generated in zip(PROMPTS, result.generated, strict=True):
         ids = torch.tensor([tokenizer.encode(prompt)])
-        new = network.generate(ids, attention_mask=ids >= 0, max_new_tokens=6, do_sample=False, use_cache=True)[
-            0, len(prompt) :
-        ]
-        assert (generated["prompt"], generated["text"]) == (prompt, tokenizer.decode(new[new != ends].tolist()))
+        new = network.generate(ids, attention_mask=ids >= 0, max_new_tokens=6, **plain)[0, len(prompt) :]
+        text = tokenizer.decode(new[new != network.generation_config.eos_token_id].tolist())
+        assert (generated["prompt"], generated["text"]) == (prompt, text)
+    assert any("one length" in warning for warning in result.warnings) == (name == "bart")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "padding"),
+    [
+        ("roberta", "float32", on_the_right),  # its first position is not 0
+        ("blenderbot-small", "bfloat16", on_the_right),  # rounding could hide what the padding does to it
+        ("inkling_text", "float32", on_the_left),  # it reads the cache's length before a write, and uses it after
+        ("doge", "float32", on_the_left),  # it chooses among equal scores, which is no effect of the padding
+    ],
+)
+def test_the_padding_follows_what_the_model_computes(name, dtype, padding):
+    model = Transformers(name, task="causal_lm", shrink=True, args={"dtype": dtype})
+    inputs = task_of(model.inputs).for_generation(4)
+    task, dataset = task_of(inputs), Samples(DataRequest(inputs, False, 2, 1, 0))
+    torch.manual_seed(0)
+    step = Step(task.wrap(model.build(None, False)), dataset.batch([0, 1]), root=task.root)
+    assert choose_padding(task, step, dataset) is padding
+
+
+def test_prompts_padded_on_the_right_are_compiled_and_checked():
+    keys = tiny("bart", "model.task=causal_lm", "mode=generate", "mode.steps=3", "mode.layers=false")
+    result = matches(*keys, "device=onnxruntime")
+    assert [each["prompt"] for each in result.generated] == list(PROMPTS)
+    assert all(each["text"] == each["reference_text"] for each in result.generated)
 
 
 class Logits(torch.nn.Module):
@@ -58,6 +101,36 @@ def test_the_command_shows_both_texts_and_the_speed():
 def test_a_fault_in_the_caches_position_is_caught(arithmetic):
     reason = failure("parity", *tiny("llama", *GENERATE), *altered("cache_one_place_late", arithmetic)).reason
     assert ("kv_cache" in reason or "logits" in reason, "decoding step 1" in reason) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "ForgetsItsWrites",
+        "CommitsOnlyWhenRead",
+        "AttendsBeforeItWrites",
+        "PositionOneTooLow",
+        "FrozenPosition",
+        "FrozenCachePosition",
+        "FrozenMask",
+    ],
+)
+def test_a_stale_cache_or_a_wrong_position_is_caught_under_autocast_after_a_long_prompt(fault):
+    """Rounded to bfloat16, the angles of such positions are mostly noise."""
+    device = ("device=torch", "device._target_=tests.plugins.decoding.WrongDecoding", f"+device.fault={fault}")
+    prompt = ("data=text", f"data.text={'the cat sat on a mat ' * 12}", "model.sequence_length=256")
+    keys = tiny("llama", "mode=generate", "mode.steps=3", "mode.layers=false", *prompt)
+    assert "in decoding step" in failure("parity", *keys, *device, "device.precision=bf16").reason
+
+
+@pytest.mark.parametrize("program", ["prefill", "decoding"])
+def test_a_check_that_ran_on_one_program_alone_has_not_passed(program):
+    rules, same = Rules(FORMATS["fp32"]), {Subject("layer", "x"): torch.ones(3).detach}
+    findings = dict.fromkeys(["prefill", "decoding"], conclude(compare(same, same, (), rules), rules))
+    assert of_both_programs(*findings.values(), rules).check.passed
+    findings[program] = Finding.not_run("it does not compile")
+    check = of_both_programs(*findings.values(), rules).check
+    assert (check.passed, check.due, check.reason) == (None, True, f"in {program}, it does not compile")
 
 
 def test_a_small_fault_in_decoding_alone_is_caught_in_16_bits():
@@ -90,6 +163,7 @@ def test_the_cache_follows_the_devices_precision_and_place(keys):
     [
         (("model=linear",), "needs a causal language model"),
         (tiny("bert"), "model.task=causal_lm"),
+        (tiny("gpt_neo"), "does not give the logits of a prompt alone"),  # it counts its window from the cache's end
         (tiny("llama", "data=text", "data.text=too long", "model.sequence_length=4"), "has 8 tokens"),
     ],
 )
