@@ -138,7 +138,7 @@ class _Pickler(pickle._Pickler):
     """A module may keep a token as an attribute. Only the pickler that is written in Python shows strings to us."""
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        super().save(SECRETS.scrub_code(obj) if type(obj) is str else obj, save_persistent_id)
+        super().save(SECRETS.scrub_code(obj) if type(obj) is str else obj, save_persistent_id)  # type: ignore[misc]
 
 
 def _pickled(harness: dict[str, Any]) -> bytes:

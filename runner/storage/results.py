@@ -169,7 +169,7 @@ def read_tensors(folder: Path) -> list[dict[str, str]]:
     with raising(InvalidInput, f"cannot read {path}", ValueError, csv.Error):
         if missing := {*TENSOR_TEXTS, *TENSOR_FIGURES} - set(reader.fieldnames or ()):
             raise InvalidInput(f"{path} is not as the job wrote it: its first row lacks {listing(missing)}")
-        rows = [{name: cell for name, cell in row.items() if name} for row in reader if row["check"]]
+        rows = [{name: cell for name, cell in row.items() if name} for row in reader if row["result"]]
         for row, name in itertools.product(rows, TENSOR_FIGURES):
             row[name] = row[name] if delimiter == "," else row[name].replace(",", ".")
             float(row[name] or 0)

@@ -1,5 +1,6 @@
 """A sweep's MLflow run, which its jobs' runs are children of. A resumed sweep carries on with the same one."""
 
+import functools
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,8 +59,9 @@ class ParentRun:
             client, _ = open_experiment()
             tags = {"exit_code": exit_code, "mlflow.note.content": note}
             log_batch(client, run, metrics={f"jobs.{outcome}": count for outcome, count in counts.items()}, tags=tags)
-            failure = store_files(lambda: [client.log_artifact(run, str(file)) for file in files])
-            self._failure = self._failure or failure
+            for file in files:
+                failure = store_files(functools.partial(client.log_artifact, run, str(file)))
+                self._failure = self._failure or failure
             client.set_terminated(run, {0: "FINISHED", EXIT_CODES["interrupted"]: "KILLED"}.get(exit_code, "FAILED"))
         return self._failure
 
