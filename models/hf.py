@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import logging
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,8 @@ class Transformers(Model):
         if self.recomputes:
             with raising(InvalidInput, "model.recompute=true is not for this model"):
                 network.gradient_checkpointing_enable({"use_reentrant": False})
-            network.disable_input_require_grads()  # only the reentrant kind needs this hook
+            with suppress(AttributeError):  # only the reentrant kind needs this hook, which not every version adds
+                network.disable_input_require_grads()
         return network
 
     def export(self, network: nn.Module, folder: Path) -> None:
