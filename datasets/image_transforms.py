@@ -23,7 +23,7 @@ def image_transform(inputs: InputSpec, *, augment: bool = False) -> Callable[[Im
     processed = _Processed(inputs.image_processor or _stored_processor(keys), shape)
     if not augment:
         return processed
-    crop_and_flip, jitter, _ = create_transform(shape, is_training=True, separate=True)
+    crop_and_flip, jitter, _ = create_transform((shape[1], shape[2]), is_training=True, separate=True)
     return Compose([crop_and_flip, jitter, processed])
 
 
