@@ -68,7 +68,7 @@ def test_earlier_weights_move_aside_whole():
         ("mode.resume=out", {"checkpoint/state.safetensors", "best.safetensors"}),
         ("mode.resume=out/checkpoint", {"checkpoint/state.safetensors", "best.safetensors"}),
         ("model.checkpoint=out/best.safetensors", {"best.safetensors"}),
-        ("model.checkpoint=out", {"checkpoint/state.safetensors", "best.safetensors", "weights.safetensors"}),
+        ("model.checkpoint=out", {"checkpoint/state.safetensors"}),
     ],
 )
 def test_what_the_job_reads_stays(key, kept):
@@ -81,7 +81,7 @@ def test_what_the_job_reads_stays(key, kept):
 def test_a_job_that_could_overwrite_a_file_of_the_users_is_refused(name):
     write(name, text="{}")
     with pytest.raises(InvalidInput, match=f"{name} was not written by a job"):
-        ownership.require_room(OUT, TRAINING)
+        ownership.require_room(OUT, TRAINING, needed=[OUT / name])
 
 
 def test_a_ledger_reaches_nothing_outside_its_folder():

@@ -7,9 +7,8 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from runner.recomputation import call_under
+from runner.recomputation import RecomputedMode, call_under
 
 
 class Choice(NamedTuple):
@@ -36,7 +35,7 @@ def intercept_choices(module: nn.Module, replace: Callable[[Choice], Tensor]) ->
     module.forward = functools.partial(call_under, functools.partial(_Intercepted, replace), module.forward)
 
 
-class _Intercepted(TorchFunctionMode):
+class _Intercepted(RecomputedMode):
     def __init__(self, replace: Callable[[Choice], Tensor]) -> None:
         super().__init__()
         self._replace = replace

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from runner.recomputation import call_under, under
+from runner.recomputation import RecomputedMode, call_under, is_traced_checkpoint, keeping_modes
 from runner.step import Step
 
 
@@ -47,18 +46,20 @@ def switched_off(module: nn.Module) -> Iterator[None]:
     """Like `without_randomness`, but for the module itself and only within the block."""
     probabilities = _zero_dropouts(module)
     try:
-        with under(_MeanOfDraws):
+        with keeping_modes(), _MeanOfDraws():
             yield
     finally:
         for dropout, probability in probabilities.items():
             dropout.p = probability
 
 
-class _MeanOfDraws(TorchFunctionMode):
+class _MeanOfDraws(RecomputedMode):
     """Works on Python calls, above the level at which any vendor traces."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
+        if is_traced_checkpoint(func):
+            return func(functools.partial(call_under, _MeanOfDraws, args[0]), *args[1:], **kwargs)
         if func in _MEANS:
             kwargs.pop("generator", None)
             return _MEANS[func](*args, **kwargs)

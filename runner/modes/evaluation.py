@@ -33,8 +33,6 @@ class Evaluator:
             trial.report.send(Evaluated(int(each["step"]), {name: x for name, x in each.items() if name != "step"}))
         if self.history:
             self._take_over_best_weights(Path(str(trial.job.mode.resume)).expanduser())
-        else:
-            (trial.folder / BEST).unlink(missing_ok=True)
 
     def during_training(self, step: int, weights: Tensors) -> None:
         """Keeps the weights, if they are the best so far."""

@@ -48,19 +48,20 @@ def needed_by(plan: Plan, folder: Path) -> list[Path]:
     if _resolved(job.mode.resume) in (folder, (folder / CHECKPOINT).parent, folder / CHECKPOINT):
         needed += [folder / CHECKPOINT, folder / BEST]
     if _resolved(job.weights.checkpoint) == folder:
-        needed += [folder / name for name in TRAINED]
+        needed.append(folder / CHECKPOINT)
     return needed
 
 
 def require_room(folder: Path, outputs: Iterable[str], needed: Collection[Path] = ()) -> None:
-    """Refuse a job that would overwrite a file of the user's. `needed` are its inputs, which it may go on with."""
+    """Refuse a job that would overwrite a file of the user's. It may go on with a checkpoint among `needed`."""
     ours = written(folder)
     previous = [f"{PREVIOUS}/{name}" for name in _weights_among(ours)]
     for name in _files(folder, previous):
         if _is_needed(folder / name, needed):
             raise InvalidInput(f"newer weights would replace {folder / name}, which this job reads. Copy it elsewhere")
     for name in sorted(_files(folder, [*(set(outputs) - {SHARED}), *previous]) - ours):
-        if (folder / name).is_file() and not _is_needed(folder / name, needed):
+        is_continued = name in (CHECKPOINT, BEST) and _is_needed(folder / name, needed)
+        if (folder / name).is_file() and not is_continued:
             raise InvalidInput(
                 f"{folder / name} was not written by a job, and this one could overwrite it. "
                 "Move it, or choose another hydra.run.dir"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import runner
+from runner.errors import ExportError
 from tests.export.harness import SGD, assert_step_matches, compiled, run, step_of
 from tests.plugins.recomputing import model
 
@@ -16,6 +17,11 @@ def test_the_recomputation_uses_the_current_weights(part, reentrant):
 
 def test_the_legacy_exporter_gives_the_same_gradients():
     assert_step_matches(step_of(*model()), "legacy", steps=10)
+
+
+def test_the_legacy_exporter_refuses_a_buffer_that_changes_twice():
+    with pytest.raises(ExportError, match=r"in module 'norm'.*changes this buffer again"):
+        compiled(step_of(*model("normalized")), "legacy")
 
 
 def trained(*arguments, **options):
@@ -42,3 +48,12 @@ def test_every_check_runs_and_passes(part, reentrant):
     assert checked.evidence == "matched", str(checked)
     assert checked.checks["layers"].passed
     assert checked.checks["randomness"].passed or part != "random"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_randomness_is_off_in_a_checkpoint_that_torch_compiles(reentrant):
+    checked = runner.check(
+        *model("random", use_reentrant=reentrant), device="torch", compiler="aot_eager", optimizer=SGD
+    )
+    assert checked, str(checked)

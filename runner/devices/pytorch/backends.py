@@ -12,6 +12,7 @@ import torch
 
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.host.imports import resolve
+from runner.recomputation import keeping_modes
 
 # The keys of these caches leave out the compiler's own code, such as a lowering that the user has registered.
 # The caches of kernels and of autotuning stay on, since their key is the generated source.
@@ -55,7 +56,7 @@ def compiled(function: Callable[..., Any], backend: Any, options: dict[str, Any]
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    with ExitStack() as stack:
+    with keeping_modes(), ExitStack() as stack:
         for name, settings in SETTINGS.items():
             config = importlib.import_module(name)
             if known := {key: value for key, value in settings.items() if hasattr(config, key)}:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from runner.recomputation import RecomputedMode
 
 # Only ever traced, so they have shapes and a derivative but no kernel. The operands are those of `recurrent.Lstm`.
 _library = torch.library.Library("runner", "DEF")
@@ -38,7 +39,7 @@ torch.library.register_autograd(
 )
 
 
-class WholeLstmLayers(TorchFunctionMode):
+class WholeLstmLayers(RecomputedMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Packed sequences and projections, which ONNX's operator lacks, are left to be unrolled.
         if func is torch.lstm and not isinstance(args[1], Tensor) and args[1][0].shape == args[1][1].shape:

@@ -35,7 +35,7 @@ from runner.export.graph import Unsupported
 from runner.export.program import DATA_DEPENDENT, cannot_export
 from runner.export.randomness import Draw
 from runner.origins import Origin, OriginTracker, is_user_code
-from runner.recomputation import under
+from runner.recomputation import keeping_modes
 from runner.step import Step
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
@@ -76,7 +76,8 @@ def trace(step: Step) -> Trace:
         with (
             _reparametrize_module(step.module, state),
             labeller,
-            under(WholeLstmLayers),
+            keeping_modes(),
+            WholeLstmLayers(),
             labeller.origins.following(),
             torch.set_grad_enabled(step.training),
         ):

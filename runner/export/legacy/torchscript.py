@@ -113,7 +113,7 @@ class _Traced(nn.Module):
         names = {id(tensor): name for name, tensor in step.weights().items()}
         stored = self.state_dict(keep_vars=True)
         self.weights = {key: names[id(tensor)] for key, tensor in stored.items() if id(tensor) in names}
-        self.marker = _Marker(OriginTracker(step.model), step.training)
+        self.marker = _Marker(step)
         self.outputs: list[str] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -133,9 +133,10 @@ class _Traced(nn.Module):
 class _Marker(TorchFunctionMode):
     """Opens a numbered scope around each torch call. The exporter keeps scopes in the names of its nodes."""
 
-    def __init__(self, origins: OriginTracker, training: bool) -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__()
-        self.origins, self._training = origins, training
+        self.origins, self._training = OriginTracker(step.model), step.training
+        self._buffers = set(map(id, step.model.buffers()))
         self.calls: list[Call] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -152,11 +153,19 @@ class _Marker(TorchFunctionMode):
                 cause = "the exporter keeps only its forward method, so the gradient could be another"
                 raise cannot_export("legacy", "an autograd.Function", self.origins.origin(), cause)
             return func(*args, **kwargs)  # a scope in here crashes the exporter
+        if self._changes_a_buffer_twice(func, args):
+            cause = "eager PyTorch changes this buffer again as a checkpoint recomputes, and the graph would not"
+            raise cannot_export("legacy", func.__name__, self.origins.origin(), cause)
         if func in DETACHES:
             return self._detached(args[0])
         with self._scope(func.__name__, tracked=torch.is_grad_enabled()):
             rewritten = self._rewritten(func, args, kwargs)
             return func(*args, **kwargs) if rewritten is None else rewritten
+
+    def _changes_a_buffer_twice(self, func: Any, args: Any) -> bool:
+        in_checkpoint = self._training and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        writes = re.fullmatch(r"[a-z_0-9]*[a-z0-9]_|__i(add|sub|mul)__|__setitem__", func.__name__)
+        return bool(in_checkpoint and writes and id(args[0]) in self._buffers)
 
     def _rewritten(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func not in REWRITES:
