@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from runner.errors import InvalidInput, listing
 
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, lines: Iterable[str], delimiter: str, *, quotes: bool = True) -> Iterator[Row]:
     """Those that are not empty. Reading is strict, because a stray quote would swallow the rows after it."""
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=True)
     line = 1
     try:

@@ -128,12 +128,8 @@ class Text(Tokenized):
         super().__init__(request, lambda: (each for each in passages() if each.label or not self.classes))
         columns = sorted({table.column for table in tables.values() if table.column})
         self.description = f"{root} ({', '.join(columns)})" if columns else str(root)
-        if (
-            task.takes_pairs
-            and request.training
-            and self._examples
-            and not any(e.encoded.target for e in self._examples)
-        ):
+        has_targets = any(example.encoded.target for example in self._examples)
+        if task.takes_pairs and request.training and self._examples and not has_targets:
             raise InvalidInput(f"{root} has no targets to learn: they follow a tab, or are in the column 'target'")
 
     def _take_classes(self, counts: Counter[str | None], root: Path) -> None:
