@@ -16,7 +16,7 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.storage.files import csv_writer, spreadsheet_cell
 from runner.tasks.base import Classes, ScoredRow
-from runner.tasks.classification import loss_of, scores_of
+from runner.tasks.classification import REGRESSION, loss_of, scores_of
 
 KEPT_IN_RESULT = 1000
 _GUESS = ("index", "label", "probability")
@@ -37,26 +37,30 @@ class Predictions:
             if len(self.kept) < KEPT_IN_RESULT:
                 self.kept.append({"input": name, "target": target, "top5": top5, "reference_top5": reference_top5})
             for rank, entry in enumerate(top5):
-                beside = reference_top5[rank].values() if reference_top5 else [None] * len(entry)
-                self._writer.writerow(map(spreadsheet_cell, [name, target, rank + 1, *entry.values(), *beside]))
+                beside = _cells(reference_top5[rank]) if reference_top5 else [None] * len(_GUESS)
+                self._writer.writerow(map(spreadsheet_cell, [name, target, rank + 1, *_cells(entry), *beside]))
             if target is not None:
                 self._count += 1
                 self._sums["top1_accuracy"] += top5[0]["index"] == target
                 self._sums["top5_accuracy"] += any(entry["index"] == target for entry in top5)
-                self._sums["loss"] += float(
-                    loss_of(logits[row][None].float(), torch.tensor([target]), self._problem_type)
-                )
+                loss = loss_of(logits[row][None].float(), torch.tensor([target]), self._problem_type)
+                self._sums["loss"] += float(loss)
 
     def metrics(self) -> dict[str, float]:
         return {name: total / self._count for name, total in self._sums.items()} if self._count else {}
 
     def _top(self, logits: Tensor) -> list[dict[str, Any]]:
         indices = logits.topk(min(TOP, len(logits))).indices
-        probabilities = scores_of(logits.float(), self._problem_type)[indices]
+        scores = scores_of(logits.float(), self._problem_type)[indices]
+        field = "score" if self._problem_type == REGRESSION else "probability"
         return [
-            {"index": index, "label": printable(self._classes.labels[index]), "probability": probability}
-            for index, probability in zip(indices.tolist(), probabilities.tolist())
+            {"index": index, "label": printable(self._classes.labels[index]), "probability": None, field: score}
+            for index, score in zip(indices.tolist(), scores.tolist())
         ]
+
+
+def _cells(guess: dict[str, Any]) -> list[Any]:
+    return [guess["index"], guess["label"], guess.get("score", guess["probability"])]
 
 
 @contextmanager

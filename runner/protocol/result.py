@@ -102,6 +102,7 @@ class DataProvenance(TypedDict, total=False):
     evaluated_on: str
     skipped: list[str]
     preprocessing: dict[str, Any]
+    tokenizer: str  # its folder or hub id, or "bytes" for a model that has none
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
     for rank, entry in enumerate(prediction["top5"]):
         middle, probability = top + ROW * (rank + 0.5), entry["probability"]
         write(BARS_LEFT - MARGIN, middle, entry["label"][:24], "rm")
-        write(CANVAS[0] - MARGIN, middle, wording.percent(probability), "rm")
+        write(CANVAS[0] - MARGIN, middle, wording.score(entry), "rm")
         pen.rectangle((BARS_LEFT, middle - BAR_HEIGHT / 2, _x(probability), middle + BAR_HEIGHT / 2), BLUE)
         if entry["index"] in reference:
             x = _x(reference[entry["index"]])

@@ -143,8 +143,13 @@ def input_name(prediction: dict[str, Any]) -> str:
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
+def score(entry: dict[str, Any]) -> str:
+    """That of a regression is no percentage."""
+    return number(entry["score"]) if "score" in entry else percent(entry["probability"])
+
+
 def guess(entry: dict[str, Any]) -> str:
-    return f"{entry['label']} {percent(entry['probability'])}"
+    return f"{entry['label']} {score(entry)}"
 
 
 def ranks(prediction: dict[str, Any]) -> list[tuple[str, str]]:

@@ -186,6 +186,8 @@ def _data_provenance(model: Model, feed: Feed, step: Step, evaluation: Feed | No
     data["skipped"] = sorted({*feed.dataset.skipped, *(evaluation.dataset.skipped if evaluation else ())})
     if model.inputs.preprocessing:
         data["preprocessing"] = model.inputs.preprocessing
+    if model.inputs.tokens:
+        data["tokenizer"] = model.inputs.tokens.source or "bytes"
     return data
 
 

@@ -16,6 +16,7 @@ from runner.datasets.samples import Samples
 from runner.errors import InvalidInput
 from runner.model import InputSpec
 from runner.models.hf import Transformers
+from runner.reports import wording
 from runner.tasks import task_of
 from tests.hf.support import saved
 from tests.support import ROOT, colour_folders, matches, passes
@@ -73,7 +74,8 @@ def test_a_manifest_can_name_nothing_but_an_image_processor():
 
 def assert_shown_as_by_the_pipeline(prediction, task, folder, given):
     theirs = transformers.pipeline(task, str(folder))(given, top_k=5)
-    assert [guess["probability"] for guess in prediction["top5"]] == pytest.approx([x["score"] for x in theirs], 1e-4)
+    scores = [guess.get("score", guess["probability"]) for guess in prediction["top5"]]
+    assert scores == pytest.approx([each["score"] for each in theirs], 1e-4)
     return [guess["label"] for guess in prediction["top5"]], [each["label"] for each in theirs]
 
 
@@ -120,6 +122,11 @@ def test_a_text_classifier_is_shown_as_by_the_pipeline(head):
     [prediction] = passes(*saved(CLASSIFIER, "bert", **head), *TEXT).predictions
     ours, theirs = assert_shown_as_by_the_pipeline(prediction, "text-classification", "saved", "the cat sat")
     assert ours == [label.removeprefix("LABEL_") for label in theirs]
+
+
+def test_a_regression_is_shown_as_no_percentage():
+    [guess] = passes(*saved(CLASSIFIER, "bert", **HEADS[2]), *TEXT).predictions[0]["top5"]
+    assert wording.guess(guess) == f"0 {guess['score']:.3g}"
 
 
 @pytest.mark.parametrize("head", HEADS[1:])

@@ -72,10 +72,12 @@ def test_tied_weights_that_are_stored_apart_stay_apart():
     assert fingerprint(exported) == fingerprint(safetensors.torch.load_file(loaded.folder / "weights.safetensors"))
 
 
-def test_the_source_of_random_weights_says_so():
+def test_the_result_says_when_weights_are_random_and_tokens_are_bytes():
     keys = (*saved("AutoModelForCausalLM", "llama"), "device=cpu", "mode.steps=1")
     for change in ("model.pretrained=false", "model.shrink=true"):
         assert passes(*keys, change).provenance["weights"]["source"] == "random"
+    assert passes(*keys).provenance["data"]["tokenizer"] == str(Path("saved").absolute())
+    assert passes(*keys, "model.shrink=true").provenance["data"]["tokenizer"] == "bytes"
     assert Transformers("gpt2").pretrained_source == "random"
 
 

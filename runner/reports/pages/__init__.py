@@ -30,6 +30,15 @@ def _environment() -> "jinja2.Environment":
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    filters = (wording.number, wording.percent, wording.known, wording.moment, wording.status, charts.sparkline, link)
+    filters = (
+        wording.number,
+        wording.percent,
+        wording.score,
+        wording.known,
+        wording.moment,
+        wording.status,
+        charts.sparkline,
+        link,
+    )
     environment.filters |= {each.__name__: each for each in filters}
     return environment
