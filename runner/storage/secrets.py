@@ -31,7 +31,7 @@ _MODELS_TOKEN = re.compile(
     re.IGNORECASE,
 )
 _NAMED_LITERAL = re.compile(
-    r"""(?P<name>\w+)['"\]]*\s*(:\s*str\s*)?[=:]\s*(?P<quote>['"])(?P<value>[^'"\\\n]+)(?P=quote)"""
+    r"""\b(?P<name>\w+)['"\]]*\s*(:\s*str\s*)?[=:]\s*(?P<quote>['"])(?P<value>[^'"\\\n]+)(?P=quote)"""
 )
 _IN_URI = re.compile(
     r"(?<=://)[^/\s:@]*:(?P<password>[^/\s]+)(?=@)|(?<=://)(?P<token>[^/\s:@]+)(?=@)"

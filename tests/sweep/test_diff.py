@@ -155,3 +155,10 @@ def test_speed_is_judged_by_the_ratio_to_eager_pytorch(diff, new, exit_code):
 @pytest.mark.parametrize(("step_ms", "exit_code"), [(9.0, 0), (90.0, 1)])
 def test_after_a_run_on_a_busy_machine_speed_is_judged_by_the_step_time(diff, step_ms, exit_code):
     assert diff([paired(24, step_ms=30.0)], [paired(2.9, step_ms=step_ms)])[0] == exit_code
+
+
+@pytest.mark.parametrize(("score", "exit_code"), [(-3.0001, 0), (-3.5, 1)])
+def test_a_regression_heads_score_can_drift(diff, score, exit_code):
+    old, new = guessing(None), guessing(None)
+    old.predictions[0]["top5"][0]["score"], new.predictions[0]["top5"][0]["score"] = -3.0, score
+    assert diff([old], [new])[0] == exit_code

@@ -185,10 +185,10 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
     if "eval_loss" not in new.metrics:  # after training, every run has weights of its own
         for before, after in zip(old.predictions, new.predictions, strict=False):
             best, ranked = before["top5"][0], after["top5"]
-            was = best["probability"]
-            now = next((guess["probability"] for guess in ranked if guess["index"] == best["index"]), 0)
-            if was is not None and now is not None and abs(now - was) > limit * was:
-                yield f"the probability of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
+            figure = "score" if "score" in best else "probability"  # a regression has a score
+            was, now = best[figure], next((guess.get(figure) for guess in ranked if guess["index"] == best["index"]), 0)
+            if was is not None and now is not None and abs(now - was) > limit * abs(was):
+                yield f"the {figure} of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     for was_said, said in zip(old.generated, new.generated, strict=False):
         if in_float32 and was_said["text"] != said["text"]:  # in 16 bits, a near tie often changes the text
             yield f"the text after {said['prompt']!r} went from {was_said['text']!r} to {said['text']!r}"
