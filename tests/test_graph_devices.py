@@ -42,6 +42,12 @@ def test_iree_compiles_once_for_a_file_and_for_all_weights(monkeypatch):
     assert matches(*LINEAR, "device=iree", "seed=1", "mode.layers=false").cache_hit
 
 
+def test_a_flag_with_dashes_reaches_irees_compiler():
+    job = (*LINEAR, "device=iree", "mode=compile")
+    passes(*job, "device.options.iree-opt-level=O3")
+    assert "'fastest'" in run_job(*job, "device.options.iree-opt-level=fastest").message
+
+
 def test_a_rebuilt_iree_of_the_same_version_is_asked_again(monkeypatch, tmp_path):
     def compiler(script):
         tool.write_text(f"#!/bin/sh\n{script}\n")

@@ -84,7 +84,9 @@ class Iree(GraphDevice):
     def cause_of(self, error: Exception) -> str:
         """The first line says only that the tool failed. Its diagnostics follow."""
         # The rest of a line is the operation's MLIR, which differs from one model to the next.
-        found = re.search(r"(?:error|LLVM ERROR): (?:loc\(.*?\): )?(.+?)(?:: %|$)|(Assertion .+)", str(error), re.M)
+        found = re.search(
+            r"(?:error|LLVM ERROR|^iree-compile): (?:loc\(.*?\): )?(.+?)(?:: %|$)|(Assertion .+)", str(error), re.M
+        )
         if code := re.search(r"Error code: (-\d+)", str(error)):
             return f"iree-compile was killed by signal {code[1][1:]}" + (f": {found[1] or found[2]}" if found else "")
         return (found[1] or found[2])[:400] if found else super().cause_of(error)
