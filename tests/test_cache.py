@@ -10,7 +10,7 @@ import pytest
 import runner
 from runner.executables.cache import Cache
 from tests.plugins.tiny import classifier
-from tests.support import custom, matches, run_job
+from tests.support import custom, matches, passes, run_job
 
 JOB = (*custom("convnet"), "mode=train", "mode.steps=3")
 MODEL = """
@@ -83,6 +83,34 @@ def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
 def test_two_factories_that_differ_only_while_traced_have_their_own_verdicts():
     jobs = [(*custom(factory), "mode.layers=false") for factory in ("plain_when_traced", "other_when_traced")]
     assert [run_job(*job).verdict for job in (*jobs, *jobs)] == ["passed", "failed"] * 2
+
+
+PLUG_IN = """
+from runner.devices.onnxruntime import OnnxRuntime
+
+class First(OnnxRuntime):
+    run_time_keys = ()
+
+class Second(First):
+    pass
+"""
+
+
+def test_another_class_an_edit_of_an_installed_one_a_variable_or_a_file_among_the_options_misses(monkeypatch):
+    def hits(*keys):
+        job = ("model=linear", "mode=compile", "device._target_=installed.First", "device.options.tuning=tuning.txt")
+        return passes(*job, *keys).cache_hit
+
+    Path("site-packages").mkdir()
+    Path("site-packages/installed.py").write_text(PLUG_IN)
+    Path("tuning.txt").write_text("1")
+    monkeypatch.syspath_prepend(Path("site-packages").absolute())
+    assert [hits(), hits()] == [False, True]
+    assert not hits("device._target_=installed.Second")
+    assert not hits("device.env.TUNING=2")
+    for file in ("tuning.txt", "site-packages/installed.py"):
+        Path(file).write_text("2")
+        assert not hits(), file
 
 
 def test_a_program_that_the_device_cannot_save_costs_a_warning(monkeypatch):

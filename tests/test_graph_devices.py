@@ -107,6 +107,17 @@ def test_a_device_without_float64_runs_such_a_model_in_float32_and_says_so(devic
     assert "cast from float64 to float32" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "optimizer", [{"name": "sgd", "lr": 0.01}, {"name": "adamw", "lr": 0.01, "max_grad_norm": 1.0}]
+)
+def test_a_float64_model_trains_in_float64_on_onnxruntime(optimizer):
+    layers = torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 2)
+    model, sample = torch.nn.Sequential(*layers).double(), torch.randn(6, 4).double()
+    assert runner.check(model, sample, device="onnxruntime", optimizer=optimizer).evidence == "matched"
+    with runner.compile(model, sample, device="onnxruntime") as step:
+        torch.testing.assert_close(step(sample), model(sample), rtol=1e-12, atol=1e-12)
+
+
 @pytest.mark.parametrize(("device", "package"), [("openvino", "openvino"), ("iree", "iree-base-compiler")])
 def test_a_missing_extra_says_what_to_install(monkeypatch, device, package):
     monkeypatch.setattr("runner.host.imports.importlib.util.find_spec", lambda name: None)

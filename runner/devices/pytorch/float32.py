@@ -10,7 +10,6 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 import torch
 
 Values = Tuple[Any, ...]  # of a switch, and then of each of its flags
-HAS_FLAGS = hasattr(torch.backends, "fp32_precision")
 INHERITED = "none"  # the flag follows a more general one, such as torch.backends.fp32_precision
 
 
@@ -22,7 +21,8 @@ class Switch:
 
     def __init__(self, get: Callable[[], Any], set_: Callable[[Any], None], flags: Sequence[str]) -> None:
         self._get, self._set = get, set_
-        self._owners: list[Any] = [operator.attrgetter(name)(torch.backends) for name in flags if HAS_FLAGS]
+        has_flags = hasattr(torch.backends, "fp32_precision")
+        self._owners: list[Any] = [operator.attrgetter(name)(torch.backends) for name in flags if has_flags]
 
     def read(self) -> Values:
         try:
@@ -71,7 +71,7 @@ def declared(device_type: str = "cpu", *, tf32: bool = False) -> Iterator[None]:
         for switch in wanted:
             stack.callback(switch.write, switch.read())
         # torch's own tracers save the flags and write them back, which would make an inherited value their own.
-        if HAS_FLAGS and torch.backends.fp32_precision != INHERITED:
+        if getattr(torch.backends, "fp32_precision", INHERITED) != INHERITED:
             stack.enter_context(torch.backends.flags(INHERITED))
         for switch, values in wanted.items():
             switch.require(*values)
