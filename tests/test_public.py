@@ -28,9 +28,10 @@ KEYS = {
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
-    "model.layers model.hidden model.heads data.text data.vocab",
-    "model=hf model.name=llama model.args.a=1 mode=generate": "model.task model.shrink model.trust_remote_code",
-    "mode=train data=images data.path=.": "rerun mode.eval_every data.augment data.labels",
+    "model.layers model.hidden model.heads data.text data.vocab data.column",
+    "model=hf model.name=llama model.args.a=1 mode=generate": "model.task model.shrink model.trust_remote_code "
+    "model.recompute",
+    "mode=train data=images data.path=.": "rerun objective mode.eval_every data.augment data.labels",
     "model=mnist_fp8": "model.checkpoint_key model.fp8 model.scale_metric model.scale data.path",
     "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1 "
     "device.compile_keywords",

@@ -93,5 +93,9 @@ def _cache_file(job: Job, num_classes: int | None) -> Path | None:
         return None
     # The main environment's versions, so that the workers of all vendors share one entry.
     key = [job.model.target, job.model.options, num_classes, job.weights.pretrained, job.seed, job.main_versions]
+    name = str(job.model.options.get("name") or "")
+    if name and (folder := Path(name.split("local-dir:")[-1]).expanduser()).is_dir():  # it may be written anew
+        files = sorted(file for file in folder.iterdir() if file.is_file())
+        key.append([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     return Path(job.weights.cache_dir, f"{job.model.name}-{digest[:16]}.safetensors")

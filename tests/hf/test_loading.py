@@ -131,3 +131,14 @@ def test_a_model_beyond_the_memory_is_refused_before_it_is_built(monkeypatch):
     assert result.exit_code == 2
     assert "take 27 GB" in result.message
     assert "model.shrink=true" in result.message
+
+
+def test_kept_initial_weights_do_not_outlive_the_folders():
+    def doubled(model):
+        model.lm_head.weight.data *= 2
+        return model
+
+    job = (*saved("AutoModelForCausalLM", "llama"), "device=cpu", "model.cache_dir=kept")
+    passes(*job)
+    saved("AutoModelForCausalLM", "llama", doubled)
+    assert passes(*job).provenance["weights"]["sha256"] == fingerprint(safetensors.torch.load_file(WEIGHTS))

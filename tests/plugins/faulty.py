@@ -38,7 +38,7 @@ class Faulty(Device):
 
 class FaultyExecutable(EagerExecutable):
     def __init__(self, step, device):
-        super().__init__(step, autocast={"bf16": torch.bfloat16, "fp16": torch.float16}.get(device.arithmetic))
+        super().__init__(step, arithmetic=device.arithmetic)
         self.device = device
 
     def call(self, batch, rate, randomness):
