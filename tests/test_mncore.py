@@ -135,6 +135,25 @@ def test_a_constant_rate_needs_no_scheduler(install, monkeypatch):
     assert ours == pytest.approx(eager, rel=1e-4)
 
 
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        return {"y": x * self.calls.add_(1)}
+
+
+def test_an_integer_buffer_is_set_even_if_it_cannot_be_read_back(install, monkeypatch):
+    monkeypatch.setenv("MLSDK_DOUBLE_LACKS", "integer_buffers")
+    install()
+    batch = {"x": torch.ones(1)}
+    with runner.compile(Counting(), batch, device="pfvm") as step:
+        assert [step(batch)["y"].item() for _ in range(2)] == [1, 2]
+        step.load_state_dict({"calls": torch.tensor(0)})
+        assert step(batch)["y"].item() == 1
+
+
 def test_further_keywords_reach_compile(install):
     install()
     result = matches(*CONVNET, "device=pfvm", "device.compile_keywords.export_kwargs.use_fx2onnx=true")

@@ -118,7 +118,8 @@ class _Registered(HostDriven):
         registered = {**self.step.weights(), **slots}
         counters = {name: torch.full_like(x, state.step) for name, x in slots.items() if name.endswith(COUNTER)}
         for name, value in {**state.weights, **state.slots, **counters}.items():
-            if not torch.equal(registered[name], value):
+            # The host's copy of an integer buffer may be stale even now.
+            if not (value.is_floating_point() and torch.equal(registered[name], value)):
                 assign(registered, {name: value})
                 self._send(registered[name], value)
         self.step_number = state.step
