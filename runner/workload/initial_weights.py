@@ -92,6 +92,7 @@ def _cache_file(job: Job, num_classes: int | None) -> Path | None:
     if job.weights.cache_dir is None or job.model is None:
         return None
     # The main environment's versions, so that the workers of all vendors share one entry.
+    key: list[object]
     key = [job.model.target, job.model.options, num_classes, job.weights.pretrained, job.seed, job.main_versions]
     name = str(job.model.options.get("name") or "")
     if name and (folder := Path(name.split("local-dir:")[-1]).expanduser()).is_dir():  # it may be written anew

@@ -119,10 +119,7 @@ class _Traced(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         with torch.enable_grad(), self.marker, self.marker.origins.following():
             results = self.module(**dict(zip(self.step.sample, tensors, strict=True)))
-        nodes = torch._C._get_tracing_state().graph().findAllNodes("prim::Constant")
-        tensors = (node for node in nodes if node.hasAttribute("value") and node.kindOf("value") == "t")
-        with untraced():
-            self.constants = [(node.scopeName(), node.t("value")) for node in tensors]
+        self.constants = _constants_so_far()
         if self.stops:
             raise _Stopped
         buffers = dict(self.step.model.named_buffers())
@@ -196,6 +193,13 @@ class _Marker(TorchFunctionMode):
         named = (operator[1] or operator[2]) if operator else "the code"
         alike = (call for call in self.calls if call.function.strip("_") in named or named in call.function)
         return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.origins.module)))
+
+
+def _constants_so_far() -> list[tuple[str, Tensor]]:
+    graph: Any = torch._C._get_tracing_state().graph()
+    nodes = [node for node in graph.findAllNodes("prim::Constant") if node.hasAttribute("value")]
+    with untraced():
+        return [(node.scopeName(), node.t("value")) for node in nodes if node.kindOf("value") == "t"]
 
 
 def _in_autograd_function() -> bool:
