@@ -26,7 +26,7 @@ test-oldest: $(INSTALLED) .venvs/oldest
 test-lowest: $(INSTALLED) .venvs/lowest
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_lowest.py
 
-# In the GPU machine's own Python, which needs only torch, timm, safetensors and pytest.
+# In the GPU machine's own Python, which needs only torch, timm, transformers, safetensors and pytest.
 test-gpu:
 	$(PYTHON) -m pytest -ra --override-ini=addopts= --confcutdir=tests/gpu tests/gpu
 
@@ -44,9 +44,9 @@ test-slurm: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers $(ROWS)
 
-# Takes about an hour on two cores.
+# Takes an hour or more on two cores. OPTIONS chooses a part, as in OPTIONS='--formats bf16 --models bert_tiny'.
 bench-faults: $(INSTALLED)
-	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.faults $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
