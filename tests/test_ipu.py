@@ -78,12 +78,12 @@ def test_a_file_is_compiled_without_an_ipu_and_runs_on_one(install, weights):
     assert [options["offline"] for options in compiled_with()] == [21]
     install(IPUS=2)
     expected = passes(*TRAIN, "device=cpu").losses
-    assert matches(executable, "model=custom", "mode.steps=6", "device.index=1").losses == pytest.approx(expected)
+    assert matches(executable, *CONVNET[:2], "mode.steps=6", "device.index=1").losses == pytest.approx(expected)
     if weights:
         assert passes(executable, "mode.steps=6").losses == pytest.approx(expected)
     assert len(compiled_with()) == 1
     install(VERSION="3.3.0")
-    assert "compiled with poptorch 3.4.0, not 3.3.0" in run_job(executable, "model=custom").message
+    assert "compiled with poptorch 3.4.0, not 3.3.0" in run_job(executable, *CONVNET[:2]).message
 
 
 def test_the_cache_spares_every_compile_and_the_vendors_profile_is_attached():

@@ -224,7 +224,9 @@ def test_a_checkpoint_goes_to_the_device_and_comes_back_unless_the_exporter_hide
 
 def test_trained_weights_come_back_for_saving_and_evaluation(install):
     install()
-    data = ("data=images", f"data.path={colour_folders('colours')}", "batch_size=5")
+    colour_folders("colours/train")
+    colour_folders("colours/val", seed=1)
+    data = ("data=images", "data.path=colours", "batch_size=5")
     result = matches(*CONVNET, *data, "device=mncore2", "mode=train", "mode.epochs=8", "mode.min_accuracy=0.99")
     matches(*CONVNET, *data, f"model.checkpoint={result.folder}/weights.safetensors", "mode.min_accuracy=0.99")
 

@@ -70,6 +70,8 @@ def check(given: CheckInput) -> Finding:
         # The optimizer is right if its state agrees with the gradients that the device really computes.
         with given.compile(plain := with_plain_sgd(step, rules.format), "update", "") as executable:
             own = {**gradients, **next(read_steps(executable, plain)).gradients}
+        if not 0 < _norm(own) < math.inf:
+            return finding
         with given.compile(step, "update", "") as executable:
             again = conclude(_compare_stages(executable, step, stages, own, rules), rules)
         if again.check.passed:
@@ -99,7 +101,7 @@ def _compare_stages(
     executable: Executable, step: Step, stages: list[Stage], gradients: Tensors, rules: Rules
 ) -> list[Comparison]:
     host = _HostOptimizer(step)
-    full_norm = math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients.values()))
+    full_norm = _norm(gradients)
 
     def compare_stage(stage: Stage, factor: float) -> list[Comparison]:
         """A function, so that its copies of the state are freed before the next stage makes its own."""
@@ -125,6 +127,10 @@ def _compare_stages(
         if not all(each.passed for each in comparisons):
             break
     return comparisons
+
+
+def _norm(gradients: Tensors) -> float:
+    return math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients.values()))
 
 
 class _HostOptimizer:

@@ -93,9 +93,10 @@ def test_a_device_that_runs_out_of_memory_gets_smaller_parts(monkeypatch):
     assert (layers.passed, "parts" in layers.notes[-1]) == (True, True)
 
 
-def test_a_tapped_program_that_does_not_compile_is_not_run_and_the_job_goes_on(monkeypatch):
+def test_a_tapped_program_that_does_not_compile_fails_the_job_after_its_steps(monkeypatch):
     refusing_taps(monkeypatch, RuntimeError("too many outputs"), beyond=0)
-    result = matches(*TRAIN, *awkward("model"), *simulated("fp32"))
+    result = run_job(*TRAIN, *awkward("model"), *simulated("fp32"))
+    assert (result.exit_code, result.evidence) == (1, "ran")
     assert (result.checks["layers"].passed, len(result.losses)) == (None, 3)
     assert "too many outputs" in result.checks["layers"].reason
     assert any("layers was not run" in warning for warning in result.warnings)

@@ -4,7 +4,7 @@ import pytest
 import torch._functorch.config
 
 from tests.checks.support import TRAIN, blamed
-from tests.support import failure, matches, passes, run_job
+from tests.support import failure, matches, run_job
 
 
 def reported(name):
@@ -39,8 +39,7 @@ def test_torchs_layer_norm_fails_in_bfloat16():
 
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
 def test_state_in_python_is_never_matched(mode):
-    result = passes(*reported("python_state"), *mode)
-    assert (result.evidence, "keeps state in Python" in result.checks["parity"].reason) == ("ran", True)
+    assert "keeps state in Python" in failure("require", *reported("python_state"), *mode).reason
 
 
 @pytest.mark.parametrize("cache", ["cache", "null"])

@@ -127,8 +127,7 @@ def test_sums_in_a_varying_order_are_repeatable_but_a_race_is_not(mode):
 
 
 def test_outputs_that_ignore_the_input_prove_nothing():
-    result = passes(*custom("deaf"))
-    assert (result.evidence, result.checks["parity"].passed) == ("ran", None)
+    assert "do not depend on the input" in failure("require", *custom("deaf")).reason
 
 
 def test_a_tolerance_replaces_the_limit_and_the_result_says_so():
@@ -147,9 +146,10 @@ def test_a_random_model_is_checked_on_the_same_program_where_the_device_has_a_sw
 
 
 def test_randomness_that_cannot_be_switched_off_is_reported():
-    result = passes(*custom("stubbornly_random"), "mode=train", "device=faulty")
+    result = run_job(*custom("stubbornly_random"), "mode=train", "device=faulty")
+    assert result.checks["loss_decreased"].passed
     assert "cannot be switched off" in result.checks["parity"].reason
-    assert result.evidence == "ran"
+    assert (result.exit_code, result.evidence) == (1, "ran")
 
 
 @pytest.mark.parametrize("seed", range(3))

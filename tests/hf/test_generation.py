@@ -183,7 +183,9 @@ def with_tied_experts():
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
 @pytest.mark.parametrize("change", ["later_of_equal_experts", "earlier_of_equal_experts"])
 def test_a_tie_between_experts_is_no_fault(change, mode):
-    layers = passes(*with_tied_experts(), "data=synthetic", *mode, *altered(change)).checks["layers"]
+    """Such ties leave parity nothing to judge in inference."""
+    job = (*with_tied_experts(), "data=synthetic", *mode, *altered(change), "mode.require=ran")
+    layers = passes(*job).checks["layers"]
     assert (layers.passed, layers.median_limit < 2e-4) == (True, True)
 
 

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.checks.choices import Choice
 from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.devices.pytorch.executable import backward_nodes
 from runner.step import Step, Tensors, snapshot
 
 Key = Union[Place, str]  # a tap, or a weight by its name
@@ -59,7 +60,11 @@ def find_taps(step: Step) -> dict[Key, Node]:
     """Returns the taps in the order of the forward pass. It leaves hooks in `step`, so pass a copy."""
     hooks = _TapFinder(step)
     with torch.set_grad_enabled(step.training), _Watch(hooks.note_operator):
-        step.module(**snapshot(step.sample))
+        outputs = step.module(**snapshot(step.sample))
+    if step.training:  # a device may refuse a parameter that gets no gradient
+        behind_loss = backward_nodes(outputs["loss"])
+        for place, function in hooks.functions.items():
+            hooks.nodes[place].has_gradient &= function in behind_loss
     for name, buffer in step.model.named_buffers():
         if name in hooks.nodes:
             hooks.nodes[name].parents = hooks.sources_of([buffer]) - {name}
@@ -109,6 +114,7 @@ class _TapFinder(BoundaryHooks):
     def __init__(self, step: Step) -> None:
         super().__init__(step.module, with_choices=True)
         self.nodes: dict[Key, Node] = {}
+        self.functions: dict[Place, Any] = {}  # each tap's node in autograd's graph
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
         self._homes: dict[StorageWeakRef, Key] = {}
         self._sources: dict[StorageWeakRef, set[Key]] = {}
@@ -142,6 +148,7 @@ class _TapFinder(BoundaryHooks):
         self._copying = True
         copy, self._copying = x.clone(), False
         self._add(place, node, copy)
+        self.functions[place] = copy.grad_fn
         return copy
 
     def note_operator(self, operands: list[Tensor], results: list[Tensor]) -> None:

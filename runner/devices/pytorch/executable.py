@@ -134,13 +134,17 @@ class EagerExecutable(HostDriven):
 
 def runs_python(loss: torch.Tensor) -> bool:
     """Whether the backward pass has an autograd.Function in it."""
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in backward_nodes(loss))
+
+
+def backward_nodes(loss: torch.Tensor) -> set[Any]:
     pending: list[Any] = [loss.grad_fn]
     seen = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
+    return seen
 
 
 def torch_optimizer(step: Step) -> torch.optim.Optimizer:
