@@ -14,7 +14,7 @@ from tests.test_torch_device import WAVES, backend
 @pytest.mark.parametrize("device", ["device=iree", "device=openvino", "device=openvino device.precision=bf16"])
 def test_it_conforms(device):
     result = run_job(*device.split(), "mode=conformance")
-    if "has no bfloat16" in str(result.message):
+    if "has no bf16" in str(result.message):
         pytest.skip(result.message)
     assert (result.verdict, result.evidence) == ("passed", "matched"), result.message
     assert {name for name, check in result.checks.items() if not check.passed} == {"replicas", "device_iterations"}
@@ -39,6 +39,6 @@ def test_the_listed_faults_are_still_there(script):
 def test_llama_matches(device, mode):
     """In generation some rows of the attention are all padding, which must not give NaN in 16 bits."""
     result = run_job(*tiny("llama"), *device.split(), f"mode={mode}", "mode.steps=3")
-    if "has no bfloat16" in str(result.message):
+    if "has no bf16" in str(result.message):
         pytest.skip(result.message)
     assert (result.verdict, result.evidence) == ("passed", "matched"), result.message
