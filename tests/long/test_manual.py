@@ -11,9 +11,9 @@ import pytest
 from tests.support import ROOT, colour_folders, write_digits
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These need hardware, a server, Google's records or a placeholder filled in. Other tests run those of own models.
+# These need hardware, a server, Optuna, Google's records or a placeholder filled in. Other tests run own models.
 NOT_HERE = re.compile(
-    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom|MINE"
+    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom|MINE|optuna"
 )
 # A command that would take minutes runs with these values in place of its own.
 SHORTENED = {
@@ -23,6 +23,8 @@ SHORTENED = {
     "mnist_fp8": "model.scale_metric=amax data.path=digits mode.epochs=30",
     "distilgpt2": "mode.layers=false mode.steps=4",
     "model.shrink": "model.name=mixtral mode.steps=3 mode.layers=false",
+    "model.lora": "model.name=llama",
+    "reviews.csv": "model.name=bert",
     "bert_base": "model=bert_tiny",
 }
 
@@ -42,6 +44,7 @@ def test_each_command_passes(page):
     for folder in ("photos", "flowers", "val"):
         colour_folders(folder, each=3)
     write_digits("digits")
+    Path("reviews.csv").write_text("sentence,label\n" + "A fine film,good\nDull and slow,bad\n" * 8)
     env = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     env |= {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}", "PYTHONPATH": str(ROOT)}
     for line in commands(page):
