@@ -50,7 +50,7 @@ def test_validation_lowers_and_says_that_nothing_ran(model):
     assert done.returncode == 0, done.stdout
     result = read_result()
     assert (result["evidence"], result["losses"], result["checks"]) == ("lowered", [], {})
-    assert done.stdout.rstrip().endswith("nothing was executed")
+    assert "nothing was executed" in done.stdout.splitlines()[-1]
     assert "cirh." in next(Path("out/compile").rglob("cirh.mlir")).read_text()
 
 
