@@ -12,9 +12,9 @@ import safetensors.torch
 from runner.reports.sweep import commands
 from runner.storage.results import read_result, write_result
 from runner.storage.weights import fingerprint
+from tests.locate.test_locate import reproduce
 from tests.support import ROOT, command, matches, passes
 from tests.sweep.support import each, results
-from tests.test_locate import reproduce
 
 STORED = ROOT / "tests" / "stored"
 SECOND = STORED / "2496531"

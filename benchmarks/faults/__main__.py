@@ -8,11 +8,11 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 
-from benchmarks.faults.kinds import KINDS, SCALES
 from benchmarks.faults.models import MODELS
 from benchmarks.faults.peers import RULES
 from benchmarks.faults.trials import OURS, PARITY, Outcome, Trial, run_trial
 from runner.config.plan import STEADY_MALLOC
+from tests.plugins.fault_kinds import KINDS, SCALES
 
 CORRECT_SEEDS = 3
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import same
 
-from benchmarks.faults.device import FaultyExecutable
 from runner.data import BatchSource
 from runner.step import Step, Tensors
+from tests.plugins.with_fault import FaultyExecutable
 
 STEPS = 2  # as in dynamo's suite
 AUTOCAST = {"bf16": torch.bfloat16, "mncore_half": torch.float16}  # the nearest that eager PyTorch has

@@ -9,8 +9,6 @@ from pathlib import Path
 import torch
 
 from benchmarks.faults import peers
-from benchmarks.faults.device import Fault, FaultyExecutable, Site
-from benchmarks.faults.kinds import DROPOUT, KINDS, Kind
 from benchmarks.faults.models import MODELS
 from runner.checks.isolated import OUTSIDE
 from runner.checks.zero_init import zero_init_replacements
@@ -20,6 +18,8 @@ from runner.protocol.result import COMPARISONS
 from runner.step import Step, Tensors, assign
 from runner.storage.results import read_tensors
 from runner.workload import prepare
+from tests.plugins.fault_kinds import DROPOUT, KINDS, Kind
+from tests.plugins.with_fault import Fault, FaultyExecutable, Site
 from tests.support import plan, run_job
 
 OURS, PARITY = "`runner`", "its `parity` alone"
@@ -63,7 +63,7 @@ def run_trial(trial: Trial) -> Outcome | None:
         return None
     if fault:
         keys = {"kind": trial.kind, "module": f"'{fault.site.module}'", "operator": fault.site.operator}
-        device += ["device._target_=benchmarks.faults.device.WithFault", *(f"+device.{k}={v}" for k, v in keys.items())]
+        device += ["device._target_=tests.plugins.with_fault.WithFault", *(f"+device.{k}={v}" for k, v in keys.items())]
 
     # The peers compare with dropout off, as they must.
     calm = FaultyExecutable(without_randomness(step), trial.arithmetic, None if kind in DROPOUT else fault)

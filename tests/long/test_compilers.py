@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.hf.support import tiny
+from tests.devices.test_torch_device import WAVES, backend
+from tests.models.hf.support import tiny
 from tests.support import ROOT, command, read_result, run_job
-from tests.test_torch_device import WAVES, backend
 
 
 @pytest.mark.parametrize("device", ["device=iree", "device=openvino", "device=openvino device.precision=bf16"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.test_locate import locate_a_random_fault, reproduce
+from tests.locate.test_locate import locate_a_random_fault, reproduce
 
 MODELS = [
     ("model=resnet18", "model.pretrained=false"),

@@ -1,4 +1,4 @@
-"""Small models written after public bug reports. tests/test_reported.py has the right outcome of each."""
+"""Small models written after public bug reports. tests/checks/test_reported.py has the right outcome of each."""
 
 import torch
 from torch import nn

@@ -13,7 +13,7 @@ import transformers
 
 from runner.models.hf import Transformers
 from runner.storage.weights import read_weights
-from tests.hf.support import WORDS, saved, tiny
+from tests.models.hf.support import WORDS, saved, tiny
 from tests.support import matches, passes, run_job
 
 TEXT = ("device=cpu", "data=text", "data.text=the cat sat on")

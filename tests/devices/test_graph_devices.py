@@ -18,9 +18,9 @@ from runner.api.devices import find_device
 from runner.devices.onnxruntime import providers
 from runner.errors import DeviceUnavailable, normalized_message
 from runner.executables import archive
+from tests.devices.test_torch_device import standalone
 from tests.plugins.tiny import classifier
 from tests.support import TINY_RESNET, custom, matches, passes, run_job
-from tests.test_torch_device import standalone
 
 LINEAR = ("model=linear", "model.input_shape=[4]", "model.num_classes=3")
 

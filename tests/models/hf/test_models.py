@@ -14,7 +14,7 @@ from runner.datasets.synthetic import Synthetic
 from runner.models.hf import Transformers
 from runner.storage.results import read_sweep
 from tests.checks.support import TRAIN, simulated
-from tests.hf.support import WORDS, saved, tiny
+from tests.models.hf.support import WORDS, saved, tiny
 from tests.support import command, matches, passes, run_job
 
 ON_CPU = ("device=cpu",)

@@ -1,4 +1,4 @@
-"""The tests' simulated device, with one fault in it."""
+"""The simulated device, with one fault in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.faults.kinds import KINDS, Call, Kind
 from runner.errors import Phase
 from runner.origins import OriginTracker
 from runner.protocol.job import DeviceSettings
 from runner.step import Step, Tensors
+from tests.plugins.fault_kinds import KINDS, Call, Kind
 from tests.plugins.simulated import ARITHMETICS, Simulated, SimulatedExecutable
 
 

@@ -11,9 +11,9 @@ from runner.devices import replicas
 from runner.errors import InvalidInput
 from runner.models.bert import BertForPretraining, Size
 from runner.protocol.job import Mode
+from tests.models.test_bert import RECORDS, REQUEST, BertRecords, write_records
 from tests.processes import free_port
 from tests.support import command, custom, finish, matches, passes, plan, read_result, run_job, start
-from tests.test_bert import RECORDS, REQUEST, BertRecords, write_records
 
 # Its micro-batches have different numbers of masked words. SGD, since Adam would hide a wrongly scaled gradient.
 BERT = (*RECORDS, "mode=train", "model.dropout=0", "mode.steps=4", "optimizer=sgd", "optimizer.lr=0.1")

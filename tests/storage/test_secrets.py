@@ -7,8 +7,8 @@ import torch
 
 from runner.executables import archive
 from runner.storage.secrets import Secrets, is_secret
+from tests.locate.test_locate import planted
 from tests.support import command, passes, run_job
-from tests.test_locate import planted
 
 FACTORY = """
 import torch

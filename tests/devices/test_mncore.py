@@ -10,7 +10,7 @@ import torch
 import runner
 from runner.devices.mncore import sdk
 from runner.protocol.job import LEGACY_EXPORTER_VARIABLE
-from tests.hf.support import tiny
+from tests.models.hf.support import tiny
 from tests.plugins.tiny import classifier
 from tests.support import DOUBLES, TINY_RESNET, colour_folders, custom, matches, passes, plan, run_job
 

@@ -17,7 +17,7 @@ from runner.tasks.causal_lm import PROMPTS
 from runner.tasks.padding import on_the_left, on_the_right
 from runner.tasks.tokenizers import ByteTokenizer
 from tests.checks.support import TRAIN, blamed, simulated
-from tests.hf.support import altered, saved, tiny
+from tests.models.hf.support import altered, saved, tiny
 from tests.support import command, failure, matches, passes, read_result, run_job
 
 GENERATE = ("mode=generate", "mode.steps=4")

@@ -11,7 +11,7 @@ import transformers
 
 from runner.models.hf import Transformers
 from runner.storage.weights import fingerprint
-from tests.hf.support import saved, tiny
+from tests.models.hf.support import saved, tiny
 from tests.support import passes, run_job
 
 WEIGHTS = "saved/model.safetensors"

@@ -24,7 +24,7 @@ from runner.errors import InvalidInput
 from runner.model import InputSpec, TextSpec, TokenSpec
 from runner.storage.checkpoint import IN_BLOCKS, METADATA_KEY
 from runner.tasks.tokenizers import ByteTokenizer
-from tests.hf.support import WORDS, saved, tiny
+from tests.models.hf.support import WORDS, saved, tiny
 from tests.support import passes, run_job
 
 TEXTS = ['He said "hi", twice.', "two\nlines; naïve", "007"]

@@ -18,7 +18,7 @@ from runner.model import InputSpec
 from runner.models.hf import Transformers
 from runner.reports import wording
 from runner.tasks import task_of
-from tests.hf.support import saved
+from tests.models.hf.support import saved
 from tests.support import ROOT, colour_folders, matches, passes
 
 PHOTO = ROOT / "datasets/photos/cat.jpg"
