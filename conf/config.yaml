@@ -27,6 +27,9 @@ known_failures: null
 objective: null
 tags: {}
 
+reference:
+  device: cpu
+
 device:
   python: null
   activate: null

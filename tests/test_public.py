@@ -24,7 +24,7 @@ KEYS = {
     "device=iree": "device.target",
     "device=openvino": "device.target",
     "device=onnxruntime": "device.provider_libraries device.provider_options",
-    "device=ipu": "device.ipu_version",
+    "device=ipu": "device.ipu_version reference.device",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+from runner.config import command_line
 from runner.reports.sweep import commands
 from runner.storage.results import read_result, write_result
 from runner.storage.weights import fingerprint
@@ -37,6 +38,19 @@ def test_a_result_opens_whole(sweep):
 
     write_result(read_result(first / "result.json"), Path("again.json"))
     assert holds(*(json.loads(file.read_text()) for file in (Path("again.json"), first / "result.json")))
+
+
+def folder_name(*overrides):
+    with command_line.first_job(command_line.parse(["-m", *overrides])) as first:
+        return first.hydra.sweep.subdir
+
+
+@pytest.mark.parametrize(("sweep", "job"), [(STORED / "sweep", JOB), (SECOND / "tagged", MODEL)])
+def test_a_new_key_changes_a_folders_name_only_if_it_is_not_at_its_default(sweep, job):
+    stored = results("seed", sweep)[0]["folder"].name
+    for same in ([], ["reference.device=cpu"], ["reference.device=null"]):
+        assert folder_name(*job, *same) == stored
+    assert folder_name(*job, "reference.device=cuda") != stored
 
 
 def test_weights_load(first):

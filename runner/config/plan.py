@@ -24,7 +24,7 @@ from runner.config.declarations import PRELOAD, without_declarations
 from runner.config.executable_keys import typed_keys
 from runner.errors import InvalidInput, describe, suggest
 from runner.protocol import job as protocol
-from runner.protocol.job import Job, Plugin
+from runner.protocol.job import ADDED_DEFAULTS, Job, Plugin
 from runner.protocol.result import decisive_settings
 from runner.storage.secrets import Secrets
 
@@ -102,6 +102,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         ),
         stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,
+        reference_device=config.reference.device,
         model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
         weights=protocol.WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
         fp8=protocol.Fp8(model.scale_metric, model.scale) if model.fp8 else None,
@@ -171,7 +172,8 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, 
 def _job_folder(root: DictConfig) -> str:
     """Named by the config and not by the job's number, so that a resumed sweep finds it again."""
     config = plain_config(root, root.hydra.runtime.choices)
-    digest = hashlib.sha256(json.dumps(decisive_settings(config), sort_keys=True).encode()).hexdigest()
+    settings = {key: value for key, value in decisive_settings(config).items() if value != ADDED_DEFAULTS.get(key)}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     chosen = config["choice"]
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
     if config.get("executable"):  # the file determines the model, mode and device

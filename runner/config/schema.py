@@ -35,6 +35,15 @@ _KEY_TYPES = pydantic.TypeAdapter(dict[str, KeyType])
 EnvironmentValue = Annotated[str, pydantic.BeforeValidator(lambda x: str(x).lower() if isinstance(x, bool) else x)]
 
 
+def _torch_device(name: Any) -> str:
+    """Only its form: whether torch has such a device is for the worker to say."""
+    if name is None:
+        return "cpu"
+    if not (isinstance(name, str) and re.fullmatch(r"[a-z_]+(:(0|[1-9][0-9]*))?", name)):
+        raise ValueError(f"{name!r} is no torch device, such as cpu, cuda or cuda:1")
+    return name
+
+
 class _PluginConfig(BaseModel):
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
@@ -87,6 +96,10 @@ class DataConfig(SharedDataKeys):
     path: ExistingPath | None = None
 
 
+class ReferenceConfig(BaseModel, extra="forbid"):
+    device: Annotated[str, pydantic.BeforeValidator(_torch_device)]
+
+
 class RunPolicy(BaseModel):
     """How a job is recorded, and what a sweep does with it. These apply to an invalid job too."""
 
@@ -109,6 +122,7 @@ class Config(RunPolicy):
     data: DataConfig
     mode: Mode
     optimizer: Optimizer
+    reference: ReferenceConfig
     batch_size: PositiveInt
     seed: Annotated[int, Field(ge=0, lt=2**32)]
     timeout: PositiveFloat | None

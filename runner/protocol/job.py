@@ -21,6 +21,9 @@ GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast", "retry_failed", "known_failures"}
 INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun", "objective"}
+# The defaults of the keys that an older result may lack. A job's folder is named after such a key only if it has
+# another value, so that a release can add keys and older sweeps still resume.
+ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu"}
 
 
 @dataclass(frozen=True)
@@ -113,20 +116,22 @@ class Symptom:
 class Job:
     device: Plugin
     settings: DeviceSettings
-    stand_in: Plugin | None  # runs the job if the machine has no trace of the device
-    allow_fallback: bool
-    model: Plugin | None  # None where an executable comes without it
-    weights: WeightsSource
-    fp8: Fp8 | None  # of the model's linear layers
-    data: Plugin
-    data_workers: int
     mode: Mode
-    optimizer: Optimizer
-    batch_size: int
-    seed: int
     folder: str
-    import_paths: list[str]
-    main_versions: dict[str, str]  # of the supervisor's environment, whichever interpreter runs the worker
+    stand_in: Plugin | None = None  # runs the job if the machine has no trace of the device
+    allow_fallback: bool = True
+    reference_device: str = "cpu"  # a torch device, for the reference and the replays
+    model: Plugin | None = None  # None where an executable comes without it
+    weights: WeightsSource = field(default_factory=WeightsSource)
+    fp8: Fp8 | None = None  # of the model's linear layers
+    data: Plugin = field(default_factory=lambda: Plugin("synthetic", "runner.datasets.synthetic.Synthetic"))
+    data_workers: int = 0
+    optimizer: Optimizer = field(default_factory=lambda: Optimizer("sgd", lr=0.0))
+    batch_size: int = 1
+    seed: int = 0
+    import_paths: list[str] = field(default_factory=list)
+    # Of the supervisor's environment, whichever interpreter runs the worker.
+    main_versions: dict[str, str] = field(default_factory=dict)
     executable: str | None = None
     cache_dir: str | None = None
     cache_limit_gb: float = 0.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator, Literal, Mapping, TypedDict
 
 from runner.errors import Phase, Stage, Verdict
-from runner.protocol.job import INCIDENTAL
+from runner.protocol.job import ADDED_DEFAULTS, INCIDENTAL
 
 FORMAT = 1
 
@@ -113,6 +113,7 @@ class Provenance:
     platform: str | None = None
     threads: int | None = None
     arithmetic: str | None = None
+    reference_device: str | None = None  # where the reference ran
     weights: WeightsProvenance | None = None
     data: DataProvenance | None = None
     seed: int | None = None
@@ -198,9 +199,10 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def decisive_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that identify a job. A null counts as absent, so that a release can add keys."""
+    """The settings that identify a job. A key that is null or absent has its default."""
     settings = settings_of({key: value for key, value in config.items() if key != "tags"})
-    return {key: value for key, value in settings.items() if key not in INCIDENTAL and value is not None}
+    given = {key: value for key, value in settings.items() if key not in INCIDENTAL and value is not None}
+    return {**given, **{key: value for key, value in ADDED_DEFAULTS.items() if key not in given}}
 
 
 def without_non_finite(value: Any) -> Any:

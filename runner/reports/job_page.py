@@ -39,6 +39,7 @@ def write(result: Result, folder: Path) -> None:
         title=wording.title_in_sweep(result),
         verdict=wording.verdict_line(result),
         sensitivity=wording.sensitivity(result),
+        reference_device=Provenance.of(result).reference_device,
         not_shown=_not_shown(result),
         wrong_layers=list(wrong.values()),
         worst=rows[:TENSORS_SHOWN],

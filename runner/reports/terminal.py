@@ -11,7 +11,7 @@ from rich.text import Text
 
 from runner.errors import listing
 from runner.protocol.job import DEVICE_MODES
-from runner.protocol.result import Result
+from runner.protocol.result import Provenance, Result
 from runner.reports import wording
 from runner.reports.controls import without_controls
 from runner.storage.results import RESULT
@@ -54,6 +54,8 @@ def summarize(result: Result, folder: Path) -> None:
         out.print("  ".join([*figures, *["cache_hit"] * result.cache_hit]), end="\n\n")
     if sensitivity := wording.sensitivity(result):
         out.print(sensitivity, soft_wrap=True)
+    if reference_device := Provenance.of(result).reference_device:
+        out.print(f"Reference: eager PyTorch on {reference_device}", soft_wrap=True)
     if result.profile:
         out.print(f"Profile: {shown(folder / 'profile')}", soft_wrap=True)
     if result.executable:

@@ -8,6 +8,7 @@ import pytest
 from runner import __version__
 from runner.config import command_line
 from runner.errors import InvalidInput
+from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
 from tests.support import ROOT, command, plan, read_result
 from tests.sweep.support import results
 
@@ -79,6 +80,18 @@ def test_a_key_may_have_a_dash():
     assert (made.job.settings.options, made.resolved["tags"]) == ({"iree-opt-level": "O3"}, {"build-id": "7"})
 
 
+@pytest.mark.parametrize(("typed", "expected"), [("cuda", "cuda"), ("cuda:1", "cuda:1"), ("null", "cpu")])
+def test_the_references_device_reaches_the_worker(typed, expected):
+    job = plan(f"reference.device={typed}").job
+    assert Job.from_json(job.to_json()).reference_device == expected
+
+
+def test_a_job_needs_only_its_device_mode_and_folder():
+    job = Job(Plugin("cpu", "a.B"), DeviceSettings(), Mode("infer"), "out")
+    assert Job.from_json(job.to_json()) == job
+    assert job.reference_device == plan().job.reference_device == "cpu"
+
+
 def test_open_ended_keys_need_no_plus():
     made = plan("device.env.A=1", "device.env.B=x,y", "device.options={level:2}", "device.options.deep.er=true")
     assert (made.launch.env["A"], made.launch.env["B"]) == ("1", "x,y")
@@ -96,6 +109,8 @@ def test_open_ended_keys_need_no_plus():
         ("batch_size=true", "batch_size=true: it should be a number"),
         ("optimizer.lr=false", "optimizer.lr=false: it should be a number"),
         ("tracking=maybe", "tracking=maybe"),
+        ("reference.device=1", "reference.device: 1 is no torch device"),
+        ("reference.device=cuda:x", "such as cpu, cuda or cuda:1"),
         ("mode.steps=0", "mode.steps=0: it should be greater than 0"),
         ("mode.exporter=dynamo", "'fx2onnx' or 'legacy'"),
         ("optimizer.lr=-1", "optimizer.lr=-1"),

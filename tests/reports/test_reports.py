@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from runner.protocol.result import Check, Placement, Result
-from runner.reports import markdown, pictures, terminal
+from runner.reports import job_page, markdown, pictures, terminal
 from runner.storage.files import atomically
 
 AWKWARD = "[red]<b>$\\x$|*a*"
@@ -36,6 +36,16 @@ def test_users_text_stays_text_and_a_failed_stand_in_is_labelled_too(capsys, tmp
     pictures.draw(result, tmp_path)
     assert Path("loss.png").exists()
     assert Path("top5_0.png").exists()
+
+
+@pytest.mark.parametrize("provenance", [{}, {"reference_device": "cuda:1"}])
+def test_the_references_device_is_shown_if_the_result_names_it(provenance, capsys, tmp_path):
+    result = awkward_result()
+    result.provenance = provenance
+    terminal.summarize(result, tmp_path)
+    job_page.write(result, tmp_path)
+    for text in (capsys.readouterr().out, (tmp_path / job_page.FILE).read_text()):
+        assert ("Reference: eager PyTorch on cuda:1" in text) == bool(provenance)
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):

@@ -227,6 +227,7 @@ def _speed_ups_compare(old: Result, new: Result) -> bool:
     return (
         all(result.metrics.get(name, 0) > 0 for result in (old, new) for name in SPEED_UP_METRICS)
         and old.versions.get("torch") == new.versions.get("torch")
+        and len({Provenance.of(result).reference_device or "cpu" for result in (old, new)}) == 1
         and old.metrics["reference_step_ms"] <= (1 + MACHINE_NOISE) * new.metrics["reference_step_ms"]
     )
 
