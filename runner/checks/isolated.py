@@ -12,10 +12,10 @@ from typing import Callable, ContextManager, Iterator
 import torch
 
 from runner.checks.judging import Finding, Rules, worst_first
-from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import JobError, listing
+from runner.formats import Format
 from runner.host.memory import spill
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, Step, Tensors

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from runner.checks.measuring import Measurement, measure, ratio
-from runner.checks.rounding import Format
 from runner.errors import Phase, listing
+from runner.formats import Format
 from runner.protocol.result import Check
 
 Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update"]

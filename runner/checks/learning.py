@@ -13,10 +13,11 @@ import torch
 
 from runner.checks.judging import NOISE_MULTIPLES, Finding, Observed, Rules, Subject, compare, conclude
 from runner.checks.reference import Reference, RoundedExecutable
-from runner.checks.rounding import Format, Rounding, roundings
+from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
+from runner.formats import Format
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import State, Step, Tensors

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from runner.checks.judging import Comparison, Observed, Rules, Subject, compare
 from runner.checks.reference import on_the_host
-from runner.checks.rounding import FORMATS, Rounding, format_of, roundings
+from runner.checks.rounding import Rounding, format_of, roundings
 from runner.data import Dataset
 from runner.errors import InvalidInput
+from runner.formats import FORMATS
 from runner.step import Step, Tensors
 from runner.tasks.generation import Generation, prompt_tokens
 from runner.tasks.padding import Padding, Prompts, on_the_left, on_the_right

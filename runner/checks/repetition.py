@@ -10,10 +10,11 @@ import torch
 
 from runner.checks.judging import Finding, Observed, Rules, Subject, compare, conclude
 from runner.checks.reference import Reference
-from runner.checks.rounding import Format, Rounding, roundings
+from runner.checks.rounding import Rounding, roundings
 from runner.checks.step_parity import RATES, StepView
 from runner.data import BatchSource
 from runner.devices.base import Executable
+from runner.formats import Format
 from runner.host.memory import page_out
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check

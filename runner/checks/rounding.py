@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Any, Iterator
 
 import torch
@@ -13,35 +12,11 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.devices.base import Arithmetic
+from runner.formats import FORMATS, HALF_TYPES, Format
 from runner.step import Step
 
 FLOAT32_MANTISSA = 23
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
-
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    bits: int  # of the mantissa, without the hidden bit
-    floor: float = 0.0  # a relative error that a few roundings in one direction explain, as of a constant factor
-    smallest: float = 0.0  # the least number above zero, where values of a model may fall below it
-    block: int = 1  # this many operands of a product share one exponent, and have no hidden bit
-
-    @property
-    def is_narrow(self) -> bool:
-        """About 16 bits wide, so that rounding sets most limits."""
-        return self.floor > 0
-
-
-FORMATS: dict[Arithmetic, Format] = {
-    "fp32": Format("fp32", 20),  # float32 devices differ in the order of their sums, which costs about three bits
-    "mncore_single": Format("MN-Core's pseudo-single", 16, block=8),
-    "tf32": Format("tf32", 10, 1.5e-3),
-    "fp16": Format("fp16", 10, 1.5e-3, 2.0**-24),
-    "mncore_half": Format("MN-Core's half", 9, 3e-3, 2.0**-30, block=16),
-    "bf16": Format("bf16", 7, 1e-2),
-}
-HALF_TYPES = {torch.float16: FORMATS["fp16"], torch.bfloat16: FORMATS["bf16"]}
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
 _CONVOLUTIONS = ("convolution", "convolution_backward")

@@ -14,12 +14,13 @@ import torch
 
 from runner.checks.isolated import with_plain_sgd
 from runner.checks.judging import Comparison, Observed, Rules, Subject, compare, worst_first
-from runner.checks.rounding import FORMATS, roundings
+from runner.checks.rounding import roundings
 from runner.devices.base import Span
 from runner.devices.graph import executable
 from runner.errors import ExportError, Phase
 from runner.export.graph import Array, origin_of
 from runner.export.program import BATCH, STATE
+from runner.formats import FORMATS
 from runner.locate import standalone
 from runner.locate.examiner import Examiner, Finding, Question
 from runner.locate.parts import Part

@@ -15,10 +15,10 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map
 
 from runner.checks.judging import Rules
-from runner.checks.rounding import FORMATS
 from runner.devices.base import Device, Span
 from runner.devices.pytorch import Torch, backends
 from runner.errors import Phase
+from runner.formats import FORMATS
 from runner.locate import parts, standalone
 from runner.locate.examiner import Examiner, Finding
 from runner.locate.harness import INPUT, OUTPUT, SLOT, numbered

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import math
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.formats import FORMATS, Format
 from runner.protocol.job import Fp8
 
 LARGEST_SCALE = 31
@@ -17,26 +18,9 @@ GRADIENT_HEADROOM = 3  # bits by which a gradient's scale stays below its metric
 HISTOGRAM_REACH = 48  # in powers of two, above and below 1
 Rounder = Callable[[Tensor], Tensor]
 
-
-@dataclass(frozen=True)
-class Format:
-    mantissa_bits: int
-    lowest_exponent: int  # of a normal number
-    highest_exponent: int
-
-    @property
-    def largest(self) -> float:
-        return (2 - 2.0**-self.mantissa_bits) * 2.0**self.highest_exponent
-
-    def round(self, x: Tensor) -> Tensor:
-        """To the nearest number of the format, ties to even. Beyond its range it saturates."""
-        x = x.clamp(-self.largest, self.largest)
-        # An inexact logarithm does no harm: next to a power of two, both grids round to that power.
-        spacing = 2 ** (x.abs().clamp(min=2.0**self.lowest_exponent).log2().floor() - self.mantissa_bits)
-        return (x / spacing).round() * spacing
-
-
-E4M3, E5M2, FLOAT16 = Format(3, -7, 7), Format(2, -15, 15), Format(10, -14, 15)
+E4M3 = Format("1.4.3", 3, smallest=2.0**-10, largest=240.0)
+E5M2 = Format("1.5.2", 2, smallest=2.0**-17, largest=57344.0)
+FLOAT16 = FORMATS["fp16"]
 
 
 def amax_scale(x: Tensor, fp8: Format) -> Tensor:
@@ -52,8 +36,9 @@ def mse_scale(x: Tensor, fp8: Format) -> Tensor:
     shares = torch.zeros_like(exponents).scatter_add(0, bins.long(), (magnitudes > 0).to(x.dtype)) / len(magnitudes)
 
     scales = torch.arange(1 - LARGEST_SCALE, LARGEST_SCALE + 1, dtype=x.dtype, device=x.device)
-    underflows = exponents + scales[:, None] < fp8.lowest_exponent - fp8.mantissa_bits
-    overflow = (2**exponents - 2 ** (fp8.highest_exponent - scales[:, None])).clamp(min=0)
+    underflows = exponents + scales[:, None] < math.log2(fp8.smallest)
+    highest_exponent = math.floor(math.log2(fp8.largest))
+    overflow = (2**exponents - 2 ** (highest_exponent - scales[:, None])).clamp(min=0)
     # Rounding within the range costs next to nothing, and the same at every scale. Without it, ties are exact.
     costs = (shares * torch.where(underflows, 2**exponents, overflow).square()).sum(1)
     cheapest = (costs == costs.min()).to(x.dtype)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from runner.checks.judging import Rules, Subject, compare, conclude
 from runner.checks.measuring import CHUNK, measure
-from runner.checks.rounding import FORMATS, Rounding
+from runner.checks.rounding import Rounding
+from runner.formats import FORMATS
 
 RULES = Rules(FORMATS["fp32"])
 

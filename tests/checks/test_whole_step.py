@@ -9,8 +9,9 @@ from runner.checks import judging
 from runner.checks.inference_parity import _ranked_alike
 from runner.checks.learning import _could_hide_the_fall, loss_decreased
 from runner.checks.reference import RoundedExecutable
-from runner.checks.rounding import FORMATS, Rounding
+from runner.checks.rounding import Rounding
 from runner.devices.pytorch.executable import EagerExecutable
+from runner.formats import FORMATS
 from tests.checks.support import awkward, planted, simulated
 from tests.support import TINY_RESNET, custom, failure, matches, passes, run_job
 

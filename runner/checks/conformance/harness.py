@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.checks.judging import Observed, Rules, Subject, compare, conclude
-from runner.checks.rounding import FORMATS, Rounding, roundings
+from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable, Outcome
 from runner.errors import JobError
+from runner.formats import FORMATS
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import Step, Tensors, snapshot
 from runner.tasks.classification import Classifier

@@ -16,9 +16,10 @@ from runner.checks.layers.hooks import CHOICE, Place
 from runner.checks.layers.program import Tapped, TappedProgram
 from runner.checks.layers.replay import Replay
 from runner.checks.layers.taps import Key, Node, Part, elements, find_taps, split
-from runner.checks.rounding import HALF_TYPES, Float64, roundings
+from runner.checks.rounding import Float64, roundings
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
+from runner.formats import HALF_TYPES
 from runner.host.limits import total_bytes
 from runner.host.memory import release_free_memory
 from runner.step import Step, assign

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from runner.checks.judging import Comparison, Subject
 from runner.checks.measuring import CHUNK, measure
-from runner.checks.rounding import Format
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.pytorch.executable import EagerExecutable
+from runner.formats import Format
 from runner.host.memory import page_out, spill
 from runner.protocol.optimizer import Schedule
 from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name

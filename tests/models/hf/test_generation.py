@@ -6,10 +6,10 @@ import torch
 from runner.checks.generation import of_both_programs
 from runner.checks.judging import Finding, Rules, Subject, compare, conclude
 from runner.checks.padding import choose_padding
-from runner.checks.rounding import FORMATS
 from runner.checks.zero_init import randomize_zero_init
 from runner.data import DataRequest
 from runner.datasets.samples import Samples
+from runner.formats import FORMATS
 from runner.models.hf import Transformers
 from runner.step import Step
 from runner.tasks import task_of
