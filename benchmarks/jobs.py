@@ -1,21 +1,17 @@
 """The rows of `benchmarks.peers` about whole commands: the time to a verdict, memory, and how steady timings are."""
 
 import functools
-import io
 import json
 import shutil
 import statistics
-import subprocess
-import tarfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks import sweep
-from benchmarks.measuring import ROOT, compare, job, python, seconds, show
+from benchmarks.measuring import compare, job, python, seconds, show
 
-WHOLE_STEP_ONLY = "8a3717b"  # the last release without the checks `layers`, `update` and `randomness`
 FIVE_LINES = """
 import onnxruntime, timm, torch
 model, x = timm.create_model("resnet18", pretrained=True).eval(), torch.randn(8, 3, 224, 224)
@@ -32,20 +28,14 @@ PAIRS, JOBS_IN_EACH = 5, 2
 
 
 def verdict() -> None:
-    archive = subprocess.run(["git", "archive", WHOLE_STEP_ONLY], cwd=ROOT, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall("release", filter="data")
-
-    def wall(root: Path, *arguments: str) -> float:
+    def wall(*arguments: str) -> float:
         shutil.rmtree("cache", ignore_errors=True)
-        return seconds(lambda: python(*arguments, root=root, as_a_user=True))
+        return seconds(lambda: python(*arguments, as_a_user=True))
 
-    roots = {"now": ROOT, WHOLE_STEP_ONLY: Path("release").absolute()}
     for keys in ([], ["device=mncore2", "mode=train"]):
-        command = ("-m", "runner", *keys, "hydra.run.dir=out")
-        sides = {side: functools.partial(wall, root, *command) for side, root in roots.items()}
+        sides = {"`runner`": functools.partial(wall, "-m", "runner", *keys, "hydra.run.dir=out")}
         if not keys:
-            sides["a five-line script"] = functools.partial(wall, ROOT, "-c", FIVE_LINES)
+            sides["a five-line script"] = functools.partial(wall, "-c", FIVE_LINES)
             for side in sides.values():
                 side()  # makes the store and the bytecode
         compare(f"`{' '.join(['python -m runner', *keys])}`, cold cache", "s", sides, rounds=5)
