@@ -31,7 +31,8 @@ def test_the_main_job_is_recorded_and_served():
 
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
     run = client.get_run(result["mlflow_run_id"])
-    assert (run.info.status, "STAND-IN" in run.info.run_name) == ("FINISHED", True)
+    assert run.info.status == "FINISHED"
+    assert "STAND-IN" in run.info.run_name
     tags = {"stand_in": "true", "check.parity": "passed", "version.torch": result["versions"]["torch"]}
     assert tags.items() <= run.data.tags.items()
     assert {
@@ -69,7 +70,8 @@ def test_a_failed_check_exits_1_and_a_nan_stays_out_of_json_and_metrics(mlflow):
     result = read_result()
     assert (result["verdict"], result["losses"], status_of(result, mlflow)) == ("failed", [None], "FAILED")
     data = mlflow.get_run(result["mlflow_run_id"]).data
-    assert ("loss" in data.metrics, data.tags["non_finite.loss"]) == (False, "nan")
+    assert "loss" not in data.metrics
+    assert data.tags["non_finite.loss"] == "nan"
 
 
 @pytest.mark.slow

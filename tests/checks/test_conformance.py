@@ -42,7 +42,8 @@ def test_a_wrong_device_fails(fault, failing):
 )
 def test_a_missing_sdk_exits_3_with_what_to_install(device, advice):
     result = run_job(f"device={device}", "mode=check")
-    assert (result.exit_code, advice in result.message) == (3, True)
+    assert result.exit_code == 3
+    assert advice in result.message
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,8 @@ def test_a_missing_sdk_exits_3_with_what_to_install(device, advice):
 )
 def test_an_address_is_validated_before_the_sdk_is_even_imported(override):
     result = run_job("device=cerebras", "device.mgmt_address=localhost:1", f"device.{override}", "mode=check")
-    assert (result.exit_code, override.partition("=")[0] in result.message) == (2, True)
+    assert result.exit_code == 2
+    assert override.partition("=")[0] in result.message
 
 
 @pytest.mark.slow
@@ -73,6 +75,8 @@ def test_the_devices_command_says_what_is_usable_and_why_not():
     done = command("devices", "--config-dir", str(PLUGINS), *names, COLUMNS="400", **variables)
     rows = {line.split()[0]: re.split(r"\s{2,}", line.strip())[1:] for line in done.stdout.splitlines()[2:]}
     assert (done.returncode, [rows[name][0] for name in names]) == (0, ["yes", "yes", "no", "no"])
-    assert ("poptorch 3.4.0" in rows["ipu"][1], "device_iterations" in rows["ipu"][2]) == (True, True)
-    assert ("no MLSDK" in rows["mncore2"][1], "executables" in rows["mncore2"][2]) == (True, True)
+    assert "poptorch 3.4.0" in rows["ipu"][1]
+    assert "device_iterations" in rows["ipu"][2]
+    assert "no MLSDK" in rows["mncore2"][1]
+    assert "executables" in rows["mncore2"][2]
     assert "cannot start the worker with absent" in rows["cerebras_cpu"][1]

@@ -61,7 +61,8 @@ def test_a_tensor_that_cannot_be_judged_is_listed_and_the_others_count():
     reruns = [{"clear": expected["clear"], "noisy": noise(50, seed=2)}]
     actual = {**expected, "noisy": noise(50, seed=3)}
     check = judged(actual, expected, reruns)
-    assert (check.passed, "output noisy" in check.notes[0]) == (True, True)
+    assert check.passed is True
+    assert "output noisy" in check.notes[0]
     assert judged({**actual, "clear": expected["clear"] * 1.01}, expected, reruns).passed is False
 
 

@@ -90,7 +90,8 @@ def refusing_taps(monkeypatch, error, beyond):
 def test_a_device_that_runs_out_of_memory_gets_smaller_parts(monkeypatch):
     refusing_taps(monkeypatch, RuntimeError("Out of memory on tile 3"), beyond=14_000)
     layers = matches(*TRAIN, *awkward("model"), *simulated("fp32")).checks["layers"]
-    assert (layers.passed, "parts" in layers.notes[-1]) == (True, True)
+    assert layers.passed is True
+    assert "parts" in layers.notes[-1]
 
 
 def test_a_tapped_program_that_does_not_compile_fails_the_job_after_its_steps(monkeypatch):
@@ -111,7 +112,9 @@ def test_it_can_be_skipped():
 @pytest.mark.parametrize("exporter", ["fx2onnx", "legacy"])
 def test_a_real_compiler_passes_within_float32s_floor(exporter):
     layers = matches(*TRAIN, *awkward("model"), f"mode.exporter={exporter}").checks["layers"]
-    assert (layers.passed, layers.largest_error < 1e-5, layers.median_limit < 3e-4) == (True, True, True)
+    assert layers.passed is True
+    assert layers.largest_error < 1e-5
+    assert layers.median_limit < 3e-4
 
 
 def test_locate_follows_a_fault_that_parity_cannot_see():

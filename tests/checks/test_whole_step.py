@@ -122,7 +122,8 @@ def test_sums_in_a_varying_order_are_repeatable_but_a_race_is_not(mode):
     model = ("model=timm", "model.name=mobilenetv3_small_050", "model.pretrained=false", "batch_size=2")
     device = (*simulated("bf16"), "device._target_=tests.plugins.simulated.Unordered")
     check = run_job(*model, *device, f"mode={mode}", "mode.steps=1", "mode.layers=false").checks["repeatable"]
-    assert (check.passed, check.largest_error > 1e-3) == (True, True)
+    assert check.passed is True
+    assert check.largest_error > 1e-3
     racing = ("device=faulty", "device.precision=bf16", "device.fault=race", "device.factor=500")
     assert run_job(*custom("convnet"), *racing, f"mode={mode}").checks["repeatable"].passed is False
 

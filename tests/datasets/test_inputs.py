@@ -69,7 +69,9 @@ def test_a_damaged_image_stops_the_run_or_is_counted_and_listed(name):
     damaged.write_bytes(Path(clean, "red/0.png").read_bytes()[: 900 if name == "cut.png" else 0])
     job = (*CONVNET, "model.num_classes=3", "data=images")
     stopped = run_job(*job, "data.path=damaged")
-    assert (stopped.exit_code, name in stopped.message, "top1_accuracy" in stopped.metrics) == (2, True, False)
+    assert stopped.exit_code == 2
+    assert name in stopped.message
+    assert "top1_accuracy" not in stopped.metrics
     skipped, expected = passes(*job, "data.path=damaged", "data.on_error=skip"), passes(*job, "data.path=clean")
     assert (skipped.metrics["skipped_files"], skipped.metrics["loss"]) == (1, expected.metrics["loss"])
     assert skipped.warnings[0].startswith("1 of 13 files")
@@ -90,7 +92,8 @@ def test_a_flat_val_folder_is_no_class():
     Path("photos").mkdir()
     Path(colour_folders("colours"), "red").rename("photos/val")
     result = passes(*CONVNET, "data=images", "data.path=photos")
-    assert (len(result.predictions), result.warnings, "top1_accuracy" in result.metrics) == (4, [], False)
+    assert (len(result.predictions), result.warnings) == (4, [])
+    assert "top1_accuracy" not in result.metrics
     Path("colours").rename("photos/train")
     trained = passes(*CONVNET, "data=images", "data.path=photos", "mode=train", "mode.epochs=3")
     assert {each["label"] for each in trained.predictions[0]["top5"]} == {"blue", "green"}

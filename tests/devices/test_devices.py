@@ -78,7 +78,8 @@ def test_options_with_dots_in_their_names_reach_the_compiler(monkeypatch):
     run_job("model=linear", "device=inductor", "device.options.triton.cudagraphs=true")
     assert given == [{"triton.cudagraphs": True}]
     refused = run_job("model=linear", "device.options.session.disable_cpu_ep_fallback=1")
-    assert (refused.verdict, "fallback" in refused.message) == ("error", True)
+    assert refused.verdict == "error"
+    assert "fallback" in refused.message
 
 
 @needs_another_provider

@@ -122,7 +122,8 @@ def test_a_float64_model_trains_in_float64_on_onnxruntime(optimizer):
 def test_a_missing_extra_says_what_to_install(monkeypatch, device, package):
     monkeypatch.setattr("runner.host.imports.importlib.util.find_spec", lambda name: None)
     result = run_job(*LINEAR, f"device={device}")
-    assert (result.exit_code, f"pip install {package}" in result.message) == (3, True)
+    assert result.exit_code == 3
+    assert f"pip install {package}" in result.message
 
 
 def test_each_device_gets_its_own_rewrites():
@@ -187,7 +188,8 @@ def test_a_plug_in_library_is_registered_and_its_device_is_chosen(monkeypatch):
     matches(*LINEAR, "device.provider_libraries=libplugin.so", "mode=train")
     assert registered == [("libplugin", str(Path("libplugin.so").absolute()))]
     absent = run_job(*LINEAR, "device.provider_libraries=libplugin.so", "device.providers=NewExecutionProvider")
-    assert (absent.exit_code, "offers no device" in absent.message) == (3, True)
+    assert absent.exit_code == 3
+    assert "offers no device" in absent.message
     providers.register.cache_clear()
 
 

@@ -107,7 +107,8 @@ def test_integer_buffers_are_constants_of_the_program():
 def test_replicas_come_in_powers_of_two(install):
     install(IPUS=4)
     result = run_job(*TRAIN, "device=ipu", "mode.replicas=3")
-    assert (result.exit_code, "powers of two" in result.message) == (2, True)
+    assert result.exit_code == 2
+    assert "powers of two" in result.message
 
 
 def test_options_reach_the_sdk():

@@ -115,7 +115,8 @@ def test_another_class_an_edit_of_an_installed_one_a_variable_or_a_file_among_th
 
 def test_a_program_that_the_device_cannot_save_costs_a_warning(monkeypatch):
     monkeypatch.setattr("runner.devices.onnxruntime.executable.OnnxExecutable.save", lambda *_, **__: 1 / 0)
-    assert ("is not cached" in matches(*JOB).warnings[0], entries()) == (True, [])
+    assert "is not cached" in matches(*JOB).warnings[0]
+    assert entries() == []
 
 
 @pytest.mark.parametrize("damage", [lambda content: content[:500], lambda content: content.replace(b"Relu", b"Tanh")])
@@ -124,7 +125,9 @@ def test_a_damaged_entry_is_rebuilt(damage):
     for entry in entries():
         entry.write_bytes(damage(entry.read_bytes()))
     rebuilt = matches(*JOB)
-    assert (rebuilt.cache_hit, "compiled anew" in rebuilt.warnings[0], matches(*JOB).cache_hit) == (False, True, True)
+    assert rebuilt.cache_hit is False
+    assert "compiled anew" in rebuilt.warnings[0]
+    assert matches(*JOB).cache_hit is True
 
 
 def test_it_keeps_what_was_used_last_and_clears_what_a_kill_left():
@@ -160,4 +163,5 @@ def test_jobs_that_store_load_and_evict_at_once_never_see_a_part(caplog):
 
     with ThreadPoolExecutor(4) as pool:
         assert any(list(pool.map(job, range(40))))
-    assert ("cache" in caplog.text, len(entries()) <= 1) == (False, True)
+    assert "cache" not in caplog.text
+    assert len(entries()) <= 1

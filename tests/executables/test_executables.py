@@ -47,7 +47,8 @@ def no_tracing(monkeypatch):
 def test_the_round_trip_preset_and_a_file_without_its_models_code():
     assert command("experiment=export_reload", "hydra.run.dir=out").returncode == 0
     result = read_result()
-    assert (result["checks"]["reload"]["passed"], result["losses"][-1] < 0.05) == (True, True)
+    assert result["checks"]["reload"]["passed"] is True
+    assert result["losses"][-1] < 0.05
 
     Path("mine.py").write_text("import torch\ndef net(): return torch.nn.Linear(10, 10)")
     model = ("model=custom", "model.factory=mine.net", "model.input_shape=[10]", "batch_size=1")
@@ -57,7 +58,8 @@ def test_the_round_trip_preset_and_a_file_without_its_models_code():
     done = command("executable=写真/model.exec", "device.threads=2", "optimizer.lr=0.1", "hydra.run.dir=out")
     result = read_result()
     assert (done.returncode, result["model"], result["mode"], result["evidence"]) == (0, "mine.net", "train", "ran")
-    assert (result["checks"]["parity"]["passed"], result["losses"][-1] < 0.05) == (None, True)
+    assert result["checks"]["parity"]["passed"] is None
+    assert result["losses"][-1] < 0.05
     assert (result["provenance"]["threads"], result["config"]["optimizer"]["name"]) == (2, "adamw")
 
 
@@ -97,7 +99,8 @@ def test_a_live_training_executable_goes_on_with_its_momentum_dropout_and_data()
     assert first.losses + second.losses == passes(*job, "mode.steps=11").losses
     assert {each["label"] for each in second.predictions[0]["top5"]} > {"red", "green", "blue"}
     refused = run_job(f"executable={first.executable}", *data, "mode.min_accuracy=0.5")
-    assert (refused.verdict, "needs a program for inference" in refused.message) == ("invalid", True)
+    assert refused.verdict == "invalid"
+    assert "needs a program for inference" in refused.message
 
 
 def test_files_pass_between_the_command_line_and_the_api():
@@ -131,11 +134,8 @@ def test_a_typed_key_that_conflicts_is_refused(typed):
 
 def test_a_device_without_executables_says_so_before_compiling():
     result = run_job(*LINEAR, "device=cpu", "mode=compile")
-    assert (result.verdict, result.evidence, "does not support executables" in result.message) == (
-        "invalid",
-        None,
-        True,
-    )
+    assert (result.verdict, result.evidence) == ("invalid", None)
+    assert "does not support executables" in result.message
 
 
 def repacked(edit):

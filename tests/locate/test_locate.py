@@ -138,7 +138,8 @@ def test_the_command_hints_locates_records_and_leaves_a_reproducer_without_secre
     job = ("--config-dir", str(PLUGINS), *CONVNET, *planted("block.1", "backward"), "mode=train", "hydra.run.dir=out")
     assert "Add locate=true" in command(*job, "tracking=false").stdout
     done = command(*job, *private, "device.env.TUNING=1", "locate=true", "mode.compare_steps=3")
-    assert (done.returncode, "Located: block.1 (BatchNorm2d) is wrong by itself" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "Located: block.1 (BatchNorm2d) is wrong by itself" in done.stdout
     assert "Locating: block.0 (Conv2d), 1 of 4 in block" in done.stderr
     result = read_result()
     assert cause(read_stored(Path("out/result.json"))) == "wrong: BatchNorm2d (backward)"

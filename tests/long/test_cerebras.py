@@ -125,4 +125,5 @@ def test_what_a_cluster_would_get_wrong_is_refused(override):
 def test_a_closed_port_exits_3():
     assert command(*cluster(), "mode=check").returncode == 3
     result = read_result()
-    assert ("Connection refused" in result["message"], result["versions"]["cerebras-pytorch"]) == (True, "2.10.0")
+    assert "Connection refused" in result["message"]
+    assert result["versions"]["cerebras-pytorch"] == "2.10.0"

@@ -26,7 +26,8 @@ def test_joblib_runs_four_jobs_at_once_on_a_new_store():
     assert [provenance["beside_other_jobs"] for provenance in each("provenance", found).values()] == [True] * 4
     parent, children = family(MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}"))
     assert children == dict.fromkeys(each("mlflow_run_id", found).values(), "FINISHED")
-    assert (parent.info.status, "4 passed" in Path("out/report.md").read_text()) == ("FINISHED", True)
+    assert parent.info.status == "FINISHED"
+    assert "4 passed" in Path("out/report.md").read_text()
 
 
 @pytest.mark.usefixtures("mlflow")

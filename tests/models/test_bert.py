@@ -205,7 +205,8 @@ def test_masks_in_a_sentence_are_filled_beside_the_reference(vocab):
     result = matches(*vocab, "data.text=The [MASK] sat, the [MASK]s.")
     assert [p["input"][-9:] for p in result.predictions] == ["(token 2)", "(token 6)"]
     assert result.predictions[0]["top5"][0]["index"] == result.predictions[0]["reference_top5"][0]["index"]
-    assert (result.checks["top5"].passed, "loss" in result.metrics) == (True, False)
+    assert result.checks["top5"].passed is True
+    assert "loss" not in result.metrics
 
 
 @pytest.mark.parametrize(

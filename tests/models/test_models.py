@@ -143,7 +143,8 @@ def test_a_model_without_a_head_gets_no_top5(monkeypatch):
     config = dataclasses.replace(timm.get_pretrained_cfg("test_vit"), num_classes=0)
     monkeypatch.setitem(timm.models._registry._model_pretrained_cfgs, "test_vit", config)
     result = matches("model=timm", "model.name=test_vit", "model.pretrained=false", "batch_size=2")
-    assert (result.predictions, "top5" in result.checks) == ([], False)
+    assert result.predictions == []
+    assert "top5" not in result.checks
 
 
 def test_a_model_that_brings_its_batch_has_its_true_size_recorded():

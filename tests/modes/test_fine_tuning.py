@@ -37,7 +37,8 @@ def test_the_best_weights_are_kept_and_the_curve_is_in_mlflow(mlflow):
     assert [(point.step + 1, point.value) for point in curve] == [
         (e["step"], e["eval_loss"]) for e in result["evaluations"]
     ]
-    assert ([each["step"] for each in result["evaluations"]], metrics["best_step"] < 14) == ([4, 8, 12, 14], True)
+    assert [each["step"] for each in result["evaluations"]] == [4, 8, 12, 14]
+    assert metrics["best_step"] < 14
     best = passes(*TUNING, "mode=infer", "model.checkpoint=out/best.safetensors")
     assert best.metrics["loss"] == pytest.approx(metrics["best_eval_loss"], rel=1e-4)
     assert "data:image/jpeg" in Path("out/report.html").read_text()

@@ -58,7 +58,8 @@ def test_averaged_weights_are_pointed_out_and_can_be_chosen():
     assert [each.provenance["weights"]["sha256"] for each in (default, chosen)] == [
         *map(fingerprint, (plain, averaged))
     ]
-    assert ("state_dict_ema; model.checkpoint_key chooses" in default.warnings[0], chosen.warnings) == (True, [])
+    assert "state_dict_ema; model.checkpoint_key chooses" in default.warnings[0]
+    assert chosen.warnings == []
     assert "Did you mean state_dict_ema" in run_job(*JOB, "model.checkpoint_key=statedict_ema").message
     assert "name that with model.checkpoint" in run_job(*JOB[:-1], "model.checkpoint_key=state_dict").message
 

@@ -47,7 +47,8 @@ def test_a_worker_killed_for_memory_keeps_what_it_had_found():
     os.kill(hanging_processes()[0], signal.SIGKILL)
     assert finish(process).returncode == 4
     result = read_result()
-    assert ("lower batch_size" in result["message"], result["provenance"]["weights"]["source"]) == (True, "random")
+    assert "lower batch_size" in result["message"]
+    assert result["provenance"]["weights"]["source"] == "random"
 
 
 @pytest.mark.slow
@@ -89,7 +90,8 @@ def test_a_checkpoint_and_a_result_go_elsewhere_if_their_folder_is_full(monkeypa
 def test_a_folder_that_cannot_be_written_is_named_before_any_work():
     Path("file").touch()
     done = command(*TRAIN, "hydra.run.dir=file/out")
-    assert (done.returncode, "Traceback" in done.stderr) == (4, False)
+    assert done.returncode == 4
+    assert "Traceback" not in done.stderr
     assert re.search(r"file/out: .*set hydra.run.dir", done.stderr)
 
 
@@ -97,7 +99,9 @@ def test_weights_that_cannot_be_had_are_never_replaced_by_random_ones(monkeypatc
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     for model in (["model=resnet18"], ["model=bert_tiny", "model.pretrained=true"]):
         result = run_job(*model)
-        assert (result.exit_code, "model.checkpoint" in result.message, result.evidence) == (2, True, None)
+        assert result.exit_code == 2
+        assert "model.checkpoint" in result.message
+        assert result.evidence is None
 
 
 @pytest.mark.slow
@@ -124,7 +128,8 @@ def test_a_sweep_that_no_server_heard_is_recorded_later_and_keeps_no_secret(mlfl
     down["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     runs = [command(*job, "hydra.sweep.dir=out", **down), command("sync", "out", **down), command("sync", "out")]
     assert [done.returncode for done in runs] == [2, 4, 0]
-    assert ("python -m runner sync" in runs[0].stderr, runs[2].stdout) == (True, "Recorded 2 jobs; MLflow had 0.\n")
+    assert "python -m runner sync" in runs[0].stderr
+    assert runs[2].stdout == "Recorded 2 jobs; MLflow had 0.\n"
     assert command("sync", ".").stdout == "Recorded 0 jobs; MLflow had 2.\n"
 
     results = [read_result(file.parent) for file in Path("out").glob("*/result.json")]

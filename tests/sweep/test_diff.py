@@ -92,7 +92,8 @@ def test_other_weights_or_hardware_are_warned_of_and_excuse_what_they_explain(di
 @pytest.mark.parametrize(("options", "exit_code"), [((), 0), (("--noise=0.1",), 1)])
 def test_a_slowdown_within_the_machines_noise_is_listed_but_not_counted(diff, options, exit_code):
     found, printed = diff([made_up()], [made_up(metrics={"step_ms_p50": 150.0})], *options)
-    assert (found, "Slower (1)" in printed) == (exit_code, True)
+    assert found == exit_code
+    assert "Slower (1)" in printed
 
 
 def test_a_key_that_one_side_lacks_is_warned_of(diff):

@@ -60,7 +60,9 @@ def test_a_jobs_story(verdicts, commits, state, story):
     [job] = History(
         {Path(each).absolute(): read_sweep(Path(each).absolute())[0] for each in weeks(verdicts, commits)}
     ).jobs
-    assert (job.state, story in job.story, bool(story)) == (state, True, bool(job.story))
+    assert job.state == state
+    assert story in job.story
+    assert bool(story) == bool(job.story)
 
 
 def test_the_first_releases_sweep_comes_first(visit):
@@ -68,7 +70,8 @@ def test_the_first_releases_sweep_comes_first(visit):
     assert commands.history([*weeks("pf", ["a", "<img src=x>"]), "old"]) == 0
     page = visit("history.html")
     assert page.locator("#sweeps tbody th").all_inner_texts() == ["old", "week1", "week2"]
-    assert ("from a to <img src=x>" in page.locator("#stories").inner_text(), page.locator("img").count()) == (True, 0)
+    assert "from a to <img src=x>" in page.locator("#stories").inner_text()
+    assert page.locator("img").count() == 0
     page.get_by_label("no verdict").uncheck()
     assert page.locator("#jobs tbody tr:visible").count() == 1
 
@@ -155,4 +158,5 @@ def test_the_manuals_ci_recipe_leads_to_the_wrong_layer(visit, monkeypatch):
     assert page.locator("#wrong tbody tr").inner_text().split()[:2] == ["head", "backward"]
     assert page.locator("#layers .wrong circle").count() == 1
     repeated = subprocess.run(["sh", "-c", page.inner_text("#command")], capture_output=True, text=True, check=False)
-    assert (repeated.returncode, "head" in repeated.stdout) == (1, True)
+    assert repeated.returncode == 1
+    assert "head" in repeated.stdout

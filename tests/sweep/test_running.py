@@ -29,7 +29,8 @@ def test_a_pass_a_failure_an_abort_and_a_hang(mlflow):
     ]
     assert "left]" in done.stderr
     assert done.stdout.splitlines()[-1] == "4 jobs: 1 passed, 1 failed, 1 crashed, 1 timeout."
-    assert (found["abort"]["crash"]["signal"], "in hang" in found["hang"]["crash"]["stack"]) == ("SIGABRT", True)
+    assert found["abort"]["crash"]["signal"] == "SIGABRT"
+    assert "in hang" in found["hang"]["crash"]["stack"]
     assert_gone(hanging_processes())
 
     parent, children = family(mlflow)
@@ -153,7 +154,8 @@ def test_a_job_that_reaches_a_schedulers_time_limit_goes_on_from_its_checkpoint(
     process.send_signal(signal.SIGUSR2)
     assert finish(process).returncode == 130
     [stopped] = results("seed").values()
-    assert (stopped["verdict"], 0 < len(stopped["losses"]) < 2000) == ("interrupted", True)
+    assert stopped["verdict"] == "interrupted"
+    assert 0 < len(stopped["losses"]) < 2000
 
     Path("slow").unlink()
     assert command(*FAULTY, *keys, "tracking=false").returncode == 0

@@ -100,7 +100,8 @@ def test_the_command_shows_both_texts_and_the_speed():
 @pytest.mark.parametrize("arithmetic", ["fp32", "bf16"])
 def test_a_fault_in_the_caches_position_is_caught(arithmetic):
     reason = failure("parity", *tiny("llama", *GENERATE), *altered("cache_one_place_late", arithmetic)).reason
-    assert ("kv_cache" in reason or "logits" in reason, "decoding step 1" in reason) == (True, True)
+    assert "kv_cache" in reason or "logits" in reason
+    assert "decoding step 1" in reason
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,8 @@ def test_a_tie_between_experts_is_no_fault(change, mode):
     """Such ties leave parity nothing to judge in inference."""
     job = (*with_tied_experts(), "data=synthetic", *mode, *altered(change), "mode.require=ran")
     layers = passes(*job).checks["layers"]
-    assert (layers.passed, layers.median_limit < 2e-4) == (True, True)
+    assert layers.passed is True
+    assert layers.median_limit < 2e-4
 
 
 @pytest.mark.parametrize("arithmetic", ["fp32", "bf16"])

@@ -121,11 +121,9 @@ def test_code_from_a_repository_runs_only_on_request():
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     Path("saved/config.json").write_text(json.dumps(config))
     refused = run_job(*keys, *ON_CPU)
-    assert (refused.exit_code, "model.trust_remote_code=true" in refused.message, Path("ran").exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert refused.exit_code == 2
+    assert "model.trust_remote_code=true" in refused.message
+    assert not Path("ran").exists()
     done = command(*keys, *ON_CPU, "model.trust_remote_code=true", "tracking=false", HF_MODULES_CACHE="modules")
     assert (done.returncode, Path("ran").exists()) == (0, True), done.stdout
 
@@ -166,4 +164,5 @@ def test_bad_input_is_named(keys, complaint):
 def test_without_transformers_the_job_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     result = run_job(*tiny("llama"))
-    assert (result.exit_code, "pip install transformers" in result.message) == (3, True)
+    assert result.exit_code == 3
+    assert "pip install transformers" in result.message
