@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import nullcontext
 from typing import Any, Mapping, Sequence
 
 from torch import Tensor, nn
@@ -11,7 +12,10 @@ from runner.errors import InvalidInput, describe
 from runner.host.imports import resolve
 from runner.model import InputSpec, Model
 from runner.step import tensors_only
+from runner.storage.old_pickles import old_class_paths
 from runner.tasks.outputs import named_outputs
+
+REPRODUCER = "repro.make"  # the factory in a reproducer's script, which unpickles a module
 
 
 class Custom(Model):
@@ -34,9 +38,12 @@ class Custom(Model):
         return self._module if num_classes == self.num_classes else self._call(num_classes)[0]
 
     def _call(self, num_classes: int | None) -> tuple[nn.Module, dict[str, Tensor] | None]:
-        sized = num_classes is not None and "num_classes" in inspect.signature(self._factory).parameters
+        args = dict(self._args)
+        if num_classes is not None and "num_classes" in inspect.signature(self._factory).parameters:
+            args["num_classes"] = num_classes
         try:
-            made: Any = self._factory(**{**self._args, **({"num_classes": num_classes} if sized else {})})
+            with old_class_paths() if self._name == REPRODUCER else nullcontext():
+                made: Any = self._factory(**args)
         except Exception as error:
             raise InvalidInput(f"{self._name}() raised {describe(error)}") from error
         if isinstance(made, nn.Module):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,8 +54,11 @@ class InputSpec:
 
     @property
     def task_name(self) -> str:
-        by_fields = "bert_pretraining" if self.text else "classification" if self.batch is None else "generic"
-        return self.task or by_fields
+        if self.task:
+            return self.task
+        if self.text:
+            return "bert_pretraining"
+        return "classification" if self.batch is None else "generic"
 
     @property
     def of_classifier(self) -> bool:
@@ -85,9 +87,3 @@ class Model(ABC):
 
     def export(self, network: nn.Module, folder: Path) -> None:  # noqa: B027
         """Write trained weights into the output folder in the form that another library loads."""
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Classifier":  # which PopTorch's programs of release 0.1.0 name here, in their pickles
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("runner.tasks.classification").Classifier

@@ -1,18 +1,27 @@
 """What earlier releases stored still opens. tests/stored/README.md says how it was made."""
 
+import functools
 import importlib
 import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 from runner.config import command_line
+from runner.executables.model_exec import ExecutableFile
+from runner.models.custom import Custom
+from runner.protocol.job import Fp8
 from runner.reports.sweep import commands
+from runner.storage.old_pickles import old_class_paths
 from runner.storage.results import read_result, write_result
 from runner.storage.weights import fingerprint
+from runner.tasks.classification import Classifier
+from runner.workload.fp8 import LinearFP8
 from tests.locate.test_locate import reproduce
 from tests.support import ROOT, command, matches, passes
 from tests.sweep.support import each, results
@@ -48,9 +57,15 @@ def folder_name(*overrides):
 @pytest.mark.parametrize(("sweep", "job"), [(STORED / "sweep", JOB), (SECOND / "tagged", MODEL)])
 def test_a_new_key_changes_a_folders_name_only_if_it_is_not_at_its_default(sweep, job):
     stored = results("seed", sweep)[0]["folder"].name
-    for same in ([], ["reference.device=cpu"], ["reference.device=null"]):
+    for same in ([], ["reference.device=cpu"], ["reference.device=null"], ["mode.layers=true"], ["mode.layers=null"]):
         assert folder_name(*job, *same) == stored
-    assert folder_name(*job, "reference.device=cuda") != stored
+    for other in ("reference.device=cuda", "mode.layers=false"):
+        assert folder_name(*job, other) != stored
+
+
+def test_a_folder_that_was_named_after_a_default_is_found_again():
+    Path("out", stored := "linear-infer-onnxruntime-a8d914e562d7").mkdir(parents=True)  # as 2496531 named it
+    assert folder_name(*MODEL, "mode.layers=true", "hydra.sweep.dir=out") == stored
 
 
 def test_weights_load(first):
@@ -125,10 +140,36 @@ def test_a_sweep_is_reported_and_resumes_into_the_same_folders(mlflow):
     [
         ("runner.fp8", "LinearFP8", "runner.workload.fp8"),
         ("runner.job", "Fp8", "runner.protocol.job"),
-        ("runner.optimizer", "Schedule", "runner.protocol.optimizer"),
-        ("runner.weights", "WeightsFile", "runner.storage.weights"),
         ("runner.model", "Classifier", "runner.tasks.classification"),
     ],
 )
-def test_a_pickle_finds_a_class_that_has_moved(module, name, home):
-    assert pickle.loads(f"c{module}\n{name}\n.".encode()) is getattr(importlib.import_module(home), name)
+def test_a_pickle_finds_a_class_that_has_moved_only_where_old_files_are_read(module, name, home):
+    pickled = f"c{module}\n{name}\n.".encode()
+    with old_class_paths():
+        assert pickle.loads(pickled) is getattr(importlib.import_module(home), name)
+    with pytest.raises((ModuleNotFoundError, AttributeError)):
+        pickle.loads(pickled)
+
+
+def test_a_reproducers_own_script_loads_classes_by_their_old_paths(monkeypatch, request):
+    shutil.copytree(STORED / "repro", "old")
+    harness = torch.load("old/module.pt", weights_only=False)
+    harness["module"] = LinearFP8(harness["module"], Fp8("amax", 0))
+    with monkeypatch.context() as then, old_class_paths():
+        then.setattr(LinearFP8, "__module__", "runner.fp8")
+        then.setattr(Fp8, "__module__", "runner.job")
+        torch.save(harness, "old/module.pt")
+    monkeypatch.setattr(sys, "path", [str(Path("old").absolute()), *sys.path])
+    for name in ("repro", "alone"):
+        request.addfinalizer(functools.partial(sys.modules.pop, name, None))
+    module = Custom("repro.make", ()).build(None, pretrained=False)
+    assert LinearFP8 in map(type, module.modules())
+
+
+def test_a_device_loads_an_old_executable_with_the_old_paths():
+    class Unpickling:
+        def load(self, step, saved, folder):
+            return pickle.loads(b"crunner.model\nClassifier\n.")
+
+    file = ExecutableFile.unpack(STORED / "format1.exec", Path("unpacked"))
+    assert file.load(Unpickling(), file.step(), Path()) is Classifier

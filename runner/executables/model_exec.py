@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, signature, snapshot, with_unread_weights
 from runner.storage.checkpoint import flat_tensors, state_from
 from runner.storage.files import SCRATCH
+from runner.storage.old_pickles import old_class_paths
 from runner.storage.secrets import SECRETS
 from runner.storage.weights import WeightsFile, describe_mismatch
 
@@ -88,8 +90,9 @@ class ExecutableFile:
         with reading_manifest(path):
             sample, weights = skeleton.zeros(manifest.inputs), skeleton.zeros(manifest.weights)
             listed = weights if manifest.has_weights else {name: weights[name] for name in state.weights}
-            faults = describe_mismatch(state.weights, listed, "the manifest")
-            if faults := faults or describe_mismatch(stored or sample, sample, "it"):
+            if faults := describe_mismatch(state.weights, listed, "the manifest"):
+                raise ValueError(faults)
+            if stored and (faults := describe_mismatch(stored, sample, "it")):
                 raise ValueError(faults)
         return cls(path, folder, manifest, state, {key: stored.get(key, blank) for key, blank in sample.items()})
 
@@ -113,12 +116,14 @@ class ExecutableFile:
 
     def load(self, device: Device, step: Step, folder: Path) -> Executable:
         """With the step's weights. Its optimizer is fresh."""
+        then = self.manifest.device.versions
         try:
-            return device.load(step, self.folder / PROGRAM, folder)
+            with old_class_paths() if then.get("runner") == "0.1.0" else nullcontext():  # PopTorch keeps a pickle
+                return device.load(step, self.folder / PROGRAM, folder)
         except JobError:
             raise
         except Exception as error:
-            then, now = self.manifest.device.versions, device.versions()
+            now = device.versions()
             changed = [f"{name} {then.get(name)}, not {now[name]}" for name in now if then.get(name) != now[name]]
             cause = f". It was compiled with {' and '.join(changed)}" if changed else ""
             raise InvalidInput(f"{self.path} does not load: {describe(error)}{cause}") from error
