@@ -22,7 +22,7 @@ locate: false
 tracking: true
 fail_fast: false
 retry_failed: false
-rerun: null
+rerun: false
 known_failures: null
 objective: null
 tags: {}
@@ -76,7 +76,7 @@ mode:
   eval_batch_size: null
   min_accuracy: null
   tolerance: null
-  layers: null
+  layers: true
   require: null
   checkpoint_every: null
   resume: null

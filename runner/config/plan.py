@@ -172,14 +172,22 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, 
 def _job_folder(root: DictConfig) -> str:
     """Named by the config and not by the job's number, so that a resumed sweep finds it again."""
     config = plain_config(root, root.hydra.runtime.choices)
-    settings = {key: value for key, value in decisive_settings(config).items() if value != ADDED_DEFAULTS.get(key)}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     chosen = config["choice"]
     name = f"{config['model'].get('name') or chosen['model']}-{chosen['mode']}-{chosen['device']}"
     if config.get("executable"):  # the file determines the model, mode and device
         name = Path(str(config["executable"])).stem
     name = Secrets().scrub(name)  # only a URI's password, since the name must not depend on the environment
-    return f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)[:100].lstrip('.')}-{digest[:12]}"
+    name = re.sub(r"[^-.0-9A-Za-z]", "_", name)[:100].lstrip(".")
+
+    settings = {key: value for key, value in decisive_settings(config).items() if value != ADDED_DEFAULTS.get(key)}
+    folder = f"{name}-{_digest(settings)}"
+    older = f"{name}-{_digest({'mode.layers': True} | settings)}"  # up to 0.2.0, if the job had typed that default
+    sweep = Path(root.hydra.sweep.dir)
+    return older if (sweep / older).exists() and not (sweep / folder).exists() else folder
+
+
+def _digest(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _chosen(choices: Mapping[str, str]) -> dict[str, str]:

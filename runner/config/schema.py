@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from runner.config.declarations import TYPES, AbsolutePath, ExistingPath, KeyType
 from runner.errors import InvalidInput, suggest
-from runner.protocol.job import Mode, Plugin, ScaleMetric
+from runner.protocol.job import ADDED_DEFAULTS, Mode, Plugin, ScaleMetric
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import flattened
 
@@ -37,8 +37,6 @@ EnvironmentValue = Annotated[str, pydantic.BeforeValidator(lambda x: str(x).lowe
 
 def _torch_device(name: Any) -> str:
     """Only its form: whether torch has such a device is for the worker to say."""
-    if name is None:
-        return "cpu"
     if not (isinstance(name, str) and re.fullmatch(r"[a-z_]+(:(0|[1-9][0-9]*))?", name)):
         raise ValueError(f"{name!r} is no torch device, such as cpu, cuda or cuda:1")
     return name
@@ -108,7 +106,7 @@ class RunPolicy(BaseModel):
     tracking: bool = True
     fail_fast: bool = False
     retry_failed: bool = False
-    rerun: bool | None = None
+    rerun: Annotated[bool, pydantic.BeforeValidator(lambda value: value or False)] = False
     known_failures: str | None = None
     objective: str | None = None
     tags: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], EnvironmentValue | None] = {}
@@ -136,6 +134,16 @@ class Config(RunPolicy):
         """By dotted key."""
         declared = {group: getattr(self, group).declared_types for group in PLUGIN_GROUPS}
         return {f"{group}.{name}": kind for group, types in declared.items() for name, kind in types.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_the_default(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key, default in ADDED_DEFAULTS.items():
+            group, name = key.split(".")
+            keys = values.get(group, {})
+            if isinstance(keys, dict) and keys.get(name) is None:
+                values = values | {group: keys | {name: default}}
+        return values
 
     @model_validator(mode="after")
     def _epochs_are_passes_over_the_data(self) -> Self:

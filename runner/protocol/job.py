@@ -23,7 +23,7 @@ INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast",
 INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun", "objective"}
 # The defaults of the keys that an older result may lack. A job's folder is named after such a key only if it has
 # another value, so that a release can add keys and older sweeps still resume.
-ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu"}
+ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu", "mode.layers": True}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Mode:
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0, "lt": 1})  # a tensor of zeros is off by 1
-    layers: bool | None = None  # None: true
+    layers: bool = True
     require: Literal["matched", "ran"] | None = None  # None: `matched`, wherever there is something to compare with
     checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: by the clock; 0: never
     resume: str | None = None
@@ -163,7 +163,21 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
-        parts: dict[str, Any] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
-        parts.update(settings=DeviceSettings, weights=WeightsSource, fp8=Fp8, mode=Mode, optimizer=Optimizer)
-        parts["symptom"] = Symptom
-        return cls(**{**fields, **{key: part(**fields[key]) for key, part in parts.items() if fields[key]}})
+        for name, part in _PARTS_OF_A_JOB.items():
+            if fields[name] is not None:
+                fields[name] = part(**fields[name])
+        return cls(**fields)
+
+
+_PARTS_OF_A_JOB: dict[str, type] = {
+    "device": Plugin,
+    "settings": DeviceSettings,
+    "mode": Mode,
+    "stand_in": Plugin,
+    "model": Plugin,
+    "weights": WeightsSource,
+    "fp8": Fp8,
+    "data": Plugin,
+    "optimizer": Optimizer,
+    "symptom": Symptom,
+}

@@ -8,7 +8,8 @@ import pytest
 from runner import __version__
 from runner.config import command_line
 from runner.errors import InvalidInput
-from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
+from runner.protocol.job import ADDED_DEFAULTS, DeviceSettings, Job, Mode, Plugin
+from runner.protocol.result import settings_of
 from tests.support import ROOT, command, plan, read_result
 from tests.sweep.support import results
 
@@ -84,6 +85,15 @@ def test_a_key_may_have_a_dash():
 def test_the_references_device_reaches_the_worker(typed, expected):
     job = plan(f"reference.device={typed}").job
     assert Job.from_json(job.to_json()).reference_device == expected
+
+
+@pytest.mark.parametrize(("typed", "expected"), [("true", True), ("false", False), ("null", True)])
+def test_a_boolean_has_two_values_and_null_is_its_default(typed, expected):
+    assert plan(f"mode.layers={typed}", "rerun=null").job.mode.layers is expected
+
+
+def test_the_defaults_that_folder_names_leave_out_are_those_of_the_config():
+    assert ADDED_DEFAULTS.items() <= settings_of(plan().resolved).items()
 
 
 def test_a_job_needs_only_its_device_mode_and_folder():
