@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import signal
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Callable
@@ -15,10 +12,10 @@ import torch
 
 from runner.devices.base import Device
 from runner.errors import JobError, describe
+from runner.launching import start_child
 from runner.protocol.job import Job
-from runner.storage.files import SCRATCH, unnamed_file
+from runner.storage.files import SCRATCH
 
-BOOT = Path(__file__).parent.parent / "worker" / "boot.py"
 REQUEST, ANSWER = "request.pt", "answer.pt"
 
 
@@ -30,13 +27,13 @@ def call(job: Job, seconds: float | None, function: Callable[..., Any], *argumen
     """Returns `function(device, *arguments)`. The process stays in the worker's group, so it ends with the worker."""
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=job.folder) as folder:
         torch.save((function, arguments), Path(folder, REQUEST))
-        own = dataclasses.replace(job, folder=folder)
-        with Path(os.devnull).open("w") as events, unnamed_file(own.to_json()) as given:
-            command = [sys.executable, str(BOOT), str(events.fileno()), "candidate", str(given.fileno())]
+        with start_child(dataclasses.replace(job, folder=folder), "candidate") as child:
             try:
-                status = subprocess.run(command, pass_fds=[events.fileno(), given.fileno()], timeout=seconds).returncode
-            except subprocess.TimeoutExpired:
-                raise Died("timeout") from None
+                if not child.has_ended(within=seconds):
+                    raise Died("timeout")
+            finally:
+                child.kill()
+        status = child.returncode
         if not Path(folder, ANSWER).exists():
             raise Died(signal.Signals(-status).name if status < 0 else str(status))
         error, result = torch.load(Path(folder, ANSWER), weights_only=False)

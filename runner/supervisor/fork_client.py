@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 from runner.config.plan import Launch
+from runner.launching import WorkerProcess
 from runner.supervisor.signals import POLL_S, Interruption
-from runner.supervisor.spawn import BOOT, Channels, Worker
+from runner.supervisor.spawn import Channels, Worker
 
 KEPT = 4  # parents, one for each environment in use; each holds torch in memory
 LEAST_IMPORT_S = 60.0  # a short timeout is meant for the job, not for the imports
@@ -27,7 +28,8 @@ def fork(launch: Launch, task: str, channels: Channels, interruption: Interrupti
         return None
     key = json.dumps([launch.env, launch.import_paths, launch.preload], sort_keys=True)
     for _ in range(2):  # the second time with a new parent in place of a dead one
-        parent = _parents[key] = _parents.pop(key) if key in _parents else _Parent(launch, interruption)
+        parent = _parents.pop(key, None) or _Parent(launch, interruption)
+        _parents[key] = parent  # now the last, so that the one that was idle longest is stopped first
         if len(_parents) > KEPT:
             _parents.pop(next(iter(_parents))).stop()
         if not parent.was_ready:  # a spawned worker will show what is wrong, if anything is
@@ -48,20 +50,15 @@ class _Parent:
     def __init__(self, launch: Launch, interruption: Interruption) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    launch.interpreter,
-                    *BOOT,
-                    str(theirs.fileno()),
-                    "warm",
-                    " ".join(launch.preload),
-                    *launch.import_paths,
-                ],
+            self._process = WorkerProcess(
+                [launch.interpreter],
+                "warm",
+                [theirs.fileno()],
+                " ".join(launch.preload),
+                *launch.import_paths,
                 env=launch.environment(),
-                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         deadline = time.monotonic() + max(launch.timeout or math.inf, LEAST_IMPORT_S)

@@ -1,13 +1,12 @@
 """Starting a worker in a new interpreter."""
 
-import subprocess
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from runner.config.plan import Launch
 from runner.errors import DeviceUnavailable
+from runner.launching import WorkerProcess
 
-BOOT = ("-u", "-X", "faulthandler", str(Path(__file__).parent.parent / "worker" / "boot.py"))
 ACTIVATION_FAILED, NOT_FOUND = 78, 127
 # The script and the command arrive as arguments, so the shell never parses them.
 ACTIVATE = f'_script=$1 _worker=("${{@:2}}"); set --; . "$_script" || exit {ACTIVATION_FAILED}; exec "${{_worker[@]}}"'
@@ -32,34 +31,25 @@ class Worker(Protocol):
     def has_ended(self, within: float = 0) -> bool: ...
 
 
-class Spawned(subprocess.Popen[bytes]):
-    def has_ended(self, within: float = 0) -> bool:
-        try:
-            self.wait(within)
-        except subprocess.TimeoutExpired:
-            return False
-        return True
-
-
 def spawn(launch: Launch, task: str, channels: Channels) -> Worker:
-    command = [launch.interpreter, *BOOT, str(channels.events), task, str(channels.job)]
+    python = [launch.interpreter]
     if launch.activate:
         script = Path(launch.activate).expanduser().absolute()
         if not script.is_file():
             raise DeviceUnavailable(f"device.activate: there is no file {script}")
-        command = ["bash", "-c", ACTIVATE, "bash", str(script), *command]
+        python = ["bash", "-c", ACTIVATE, "bash", str(script), *python]
     try:
-        return Spawned(
-            command,
+        return WorkerProcess(
+            python,
+            task,
+            [channels.events, channels.job, channels.parent_pipe],
             env=launch.environment(),
-            stdin=subprocess.DEVNULL,
             stdout=channels.stdout,
             stderr=channels.stderr,
-            pass_fds=(channels.events, channels.job, channels.parent_pipe),
             start_new_session=True,
         )
     except OSError as error:
-        raise DeviceUnavailable(f"cannot start the worker with {command[0]}: {error.strerror}") from error
+        raise DeviceUnavailable(f"cannot start the worker with {python[0]}: {error.strerror}") from error
 
 
 def raise_if_activation_failed(launch: Launch, returncode: int | None, stderr: str) -> None:

@@ -1,4 +1,4 @@
-"""The worker's entry point: `python boot.py EVENTS_FD TASK JOB_FD`, under any interpreter.
+"""The worker's entry point: `python boot.py TASK FDS`, under any interpreter. runner/launching.py starts it.
 
 It loads this package from its own files. Putting the package's parent on the path would bring along the rest of
 the supervisor's site-packages, whose torch is not the vendor's.
@@ -19,8 +19,9 @@ if __name__ == "__main__":
 
     from runner.worker import fork_server, main
 
-    channel, task, *arguments = sys.argv[1:]
+    task, inherited, *arguments = sys.argv[1:]
+    fds = [int(fd) for fd in inherited.split(",")]
     if task == "warm":
-        fork_server.serve(int(channel), arguments[0].split(), arguments[1:])
+        fork_server.serve(fds[0], preload=arguments[0].split(), import_paths=arguments[1:])
     else:
-        main.main(int(channel), task, int(arguments[0]))
+        main.main(events_fd=fds[0], task=task, job_fd=fds[1])

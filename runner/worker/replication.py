@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
 from runner.errors import JobError
 from runner.host.imports import resolve
+from runner.launching import WorkerProcess, start_child
 from runner.protocol.job import Job
-from runner.storage.files import unnamed_file
-
-BOOT = Path(__file__).parent / "boot.py"
 
 
 class ReplicaGroup:
     """The replicas stay in the worker's process group, so whatever ends the worker ends them."""
 
     def __init__(self, job: Job, replica_class: str) -> None:
-        self._job, self._on_this_node = job, job.mode.replicas // job.mode.nodes
+        self._job = job
+        self._on_this_node = job.mode.replicas // job.mode.nodes
         self._folder = Path(job.folder, "replicas")
         self._folder.mkdir(exist_ok=True)
         self.rank = job.mode.node_rank * self._on_this_node + job.local_rank
         self.device = resolve(replica_class)(job.settings, **job.device.options)
-        self._peers = [self._start(number) for number in range(1, self._on_this_node) if job.local_rank == 0]
+        self._peers = [self._start(number) for number in range(1, self._on_this_node)] if job.local_rank == 0 else []
 
     def join(self) -> None:
         self.device.open()
@@ -40,13 +36,9 @@ class ReplicaGroup:
         for peer in self._peers:
             peer.wait()
 
-    def _start(self, number: int) -> subprocess.Popen[bytes]:
+    def _start(self, number: int) -> WorkerProcess:
         settings = dataclasses.replace(self._job.settings, index=(self._job.settings.index or 0) + number)
-        job = dataclasses.replace(self._job, settings=settings, local_rank=number)
-        # It reports to nobody; its errors go to the worker's log.
-        with Path(os.devnull).open("w") as events, unnamed_file(job.to_json()) as given:
-            command = [sys.executable, "-u", str(BOOT), str(events.fileno()), "run", str(given.fileno())]
-            return subprocess.Popen(command, pass_fds=[events.fileno(), given.fileno()])
+        return start_child(dataclasses.replace(self._job, settings=settings, local_rank=number), "run")
 
     def _require_peers(self) -> None:
         for number, peer in enumerate(self._peers, start=self.rank + 1):
