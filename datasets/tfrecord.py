@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import array
+import functools
 import gzip
+import importlib
 import os
 import struct
+import sys
 import tempfile
 import weakref
 import zlib
 from pathlib import Path
-from typing import IO, Iterator
+from typing import IO, Callable, Iterator
 
-from runner.errors import InvalidInput
+from runner.errors import DeviceUnavailable, InvalidInput, raising
 
 from .idx import GZIP_MAGIC
 
@@ -82,20 +85,15 @@ def damaged(path: Path, offset: int, cause: str) -> InvalidInput:
     return InvalidInput(f"{path}, the record at offset {offset}: {cause}")
 
 
-def _crc_of_byte(crc: int) -> int:
-    for _ in range(8):
-        crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
-    return crc
-
-
-_CRC32C = [_crc_of_byte(byte) for byte in range(256)]
+@functools.cache
+def _crc32c() -> Callable[[bytes], int]:
+    advice = "Install it: pip install google-crc32c"
+    with raising(DeviceUnavailable, f"{sys.executable} cannot check TFRecords", advice=advice):
+        return importlib.import_module("google_crc32c").value
 
 
 def masked_crc(content: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in content:
-        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
+    crc = _crc32c()(content)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import struct
+import sys
 import uuid
 from pathlib import Path
 
@@ -124,6 +125,15 @@ def test_swapped_rows_fail_top5():
 def test_the_checksum_is_crc32c():
     unmasked = (tfrecord.masked_crc(b"123456789") - 0xA282EAD8) & 0xFFFFFFFF
     assert (unmasked << 15 | unmasked >> 17) & 0xFFFFFFFF == 0xE3069283  # the algorithm's published check value
+
+
+def test_records_need_their_extra(monkeypatch):
+    write_records(2)
+    tfrecord._crc32c.cache_clear()
+    monkeypatch.setitem(sys.modules, "google_crc32c", None)
+    result = run_job(*RECORDS, "device=cpu")
+    assert result.exit_code == 3
+    assert "pip install google-crc32c" in result.message
 
 
 @pytest.mark.parametrize("path", ["records", "records/*.tfrecord"])
