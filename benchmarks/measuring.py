@@ -28,20 +28,24 @@ def compare(work: str, unit: str, sides: Mapping[str, Callable[[], float]], roun
 
 def in_turn(sides: Iterable[str], number: int) -> list[str]:
     """Every other round goes backwards, so that no side always follows the same one."""
-    return list(sides)[:: -1 if number % 2 else 1]
+    return list(sides)[::-1] if number % 2 else list(sides)
 
 
 def show(work: str, unit: str, figures: Mapping[str, list[float]]) -> None:
     first = next(iter(figures.values()))
     for number, (name, own) in enumerate(figures.items()):
         ratio = statistics.median(theirs / ours for theirs, ours in zip(first, own, strict=True))
-        spread = f"{statistics.median(own):.4g} {unit}" + (f" ({min(own):.4g} to {max(own):.4g})" if own[1:] else "")
-        print(f"| {'' if number else work} | {name} | {spread} | {f'{ratio:.2f}' if number else ''} |", flush=True)
+        figure = f"{statistics.median(own):.4g} {unit}"
+        if len(own) > 1:
+            figure += f" ({min(own):.4g} to {max(own):.4g})"
+        cells = (work, name, figure, "") if number == 0 else ("", name, figure, f"{ratio:.2f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def step_ms(step: Callable[[], object], steps: int) -> Callable[[], float]:
     """The median of a few calls, after two that warm it up."""
-    step(), step()
+    for _ in range(2):
+        step()
     return lambda: 1000 * statistics.median(seconds(step) for _ in range(steps))
 
 
@@ -60,7 +64,8 @@ def python(*arguments: str, as_a_user: bool = False, may_fail: bool = False) -> 
     env = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
     env |= {"PYTHONPATH": str(ROOT), "RUNNER_CACHE_DIR": "cache"}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
-    if done.returncode not in (0, int(may_fail)):
+    accepted = (0, 1) if may_fail else (0,)
+    if done.returncode not in accepted:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout
 

@@ -43,13 +43,9 @@ def main() -> None:
 
 
 def _report(outcomes: Sequence[Outcome], formats: Sequence[str]) -> None:
-    faulty, correct = (
-        [
-            [each for each in outcomes if each.trial.arithmetic == name and bool(each.site) == planted]
-            for name in formats
-        ]
-        for planted in (True, False)
-    )
+    by_format = [[each for each in outcomes if each.trial.arithmetic == name] for name in formats]
+    faulty = [[each for each in group if each.site] for group in by_format]
+    correct = [[each for each in group if not each.site] for group in by_format]
     _row("Rule", *(f"{name}: {what}" for name in formats for what in ("caught", "false alarms")))
     _row(*["---"] * (1 + 2 * len(formats)))
     for rule in (OURS, PARITY, *RULES):
@@ -60,7 +56,9 @@ def _report(outcomes: Sequence[Outcome], formats: Sequence[str]) -> None:
         _row(f"{OURS}, {what.replace('_', ' ')}", *(cell for share in shares for cell in (share, "")))
     print("\nMissed, or not at the right layer, and false alarms:")
     for each in outcomes:
-        if not each.at_the_right_layer if each.site else OURS in each.accusers:
+        is_missed = each.site and not each.at_the_right_layer
+        is_false_alarm = not each.site and OURS in each.accusers
+        if is_missed or is_false_alarm:
             print(f"- {_described(each)}")
 
 
@@ -68,9 +66,8 @@ def _described(outcome: Outcome) -> str:
     trial, site = outcome.trial, outcome.site
     planted = f"{KINDS[trial.kind or 0].name} in {site.module or 'the model'} ({site.operator})" if site else "correct"
     named = ", ".join(f"{module or 'the model'} {phase}" for module, phase in outcome.named[:3]) or "no layer"
-    return (
-        f"{trial.arithmetic}, {trial.model}, {planted}: {f'blames {named}' if OURS in outcome.accusers else 'passes'}"
-    )
+    verdict = f"blames {named}" if OURS in outcome.accusers else "passes"
+    return f"{trial.arithmetic}, {trial.model}, {planted}: {verdict}"
 
 
 def _share(hits: Iterable[bool]) -> str:

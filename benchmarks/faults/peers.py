@@ -51,10 +51,10 @@ def dynamo(actual: Tensor, name: str, references: References) -> bool:
 def correlation(actual: Tensor, name: str, references: References) -> bool:
     """A tensor that is close in absolute terms passes, since zeros and single numbers have no correlation."""
     expected = references.float32[name]
+    if actual.numel() == 1:
+        return torch.allclose(actual, expected, 1e-2, 1e-2)
     pair = torch.stack([actual.flatten(), expected.flatten()]).double()
-    return torch.allclose(actual, expected, 1e-2, 1e-2 if actual.numel() == 1 else 1e-6) or (
-        actual.numel() > 1 and bool(pair.corrcoef()[0, 1] >= 0.99)
-    )
+    return torch.allclose(actual, expected, 1e-2, 1e-6) or bool(pair.corrcoef()[0, 1] >= 0.99)
 
 
 def allclose(tolerance: float) -> Callable[[Tensor, str, References], bool]:

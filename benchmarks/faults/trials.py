@@ -53,7 +53,8 @@ def run_trial(trial: Trial) -> Outcome | None:
     """None if the model has no operator that this kind of fault would change."""
     kind = None if trial.kind is None else KINDS[trial.kind]
     overrides, optimizer = MODELS[trial.model]
-    optimizer = (kind and kind.optimizer) or optimizer
+    if kind and kind.optimizer:
+        optimizer = kind.optimizer
     job = (*overrides, f"optimizer={optimizer}", "optimizer.weight_decay=0.01", "mode=train", "batch_size=4")
     job += (f"seed={0 if kind else trial.seed}", "mode.steps=1", "mode.checkpoint_every=0", "cache_dir=null")
     step, references = _prepared(job, trial.arithmetic)
@@ -69,12 +70,14 @@ def run_trial(trial: Trial) -> Outcome | None:
     calm = FaultyExecutable(without_randomness(step), trial.arithmetic, None if kind in DROPOUT else fault)
     accusers = peers.accusing(peers.results(calm), references)
     result = run_job(*job, *device)
-    if result.verdict not in ("passed", "failed") or any(
-        result.checks[name].passed is None for name in COMPARISONS[1:]
-    ):
+    finished = result.verdict in ("passed", "failed")
+    if not finished or any(result.checks[name].passed is None for name in COMPARISONS[1:]):
         raise RuntimeError(f"{trial}, {fault}: {result.message} {result.checks}")
     failed = [name for name in COMPARISONS if result.checks[name].passed is False]
-    accusers += [OURS] * bool(failed) + [PARITY] * ("parity" in failed)
+    if failed:
+        accusers.append(OURS)
+    if "parity" in failed:
+        accusers.append(PARITY)
     rows = [row for row in read_tensors(result.folder) if row["result"] == "failed" and row["phase"]]
     shutil.rmtree(result.folder)
     named = {("" if row["module"] == OUTSIDE else row["module"], row["phase"]) for row in rows}

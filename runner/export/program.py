@@ -69,7 +69,7 @@ class Program:
     def _update(self, optimizer: Optimizer, gradients: dict[str, Value]) -> dict[str, Value]:
         """The outputs that it adds. With micro-batches, all but the last only add to a sum of gradients."""
         trainable, count = self.step.trainable(), self.step.micro_batches
-        kept = (*optimizer.slots, *[SUM] * (count > 1))
+        kept = (*optimizer.slots, SUM) if count > 1 else optimizer.slots
         slots = {slot_name(name, slot): trainable[name] for name in gradients for slot in kept}
         state = self.weights | {name: self._declare(STATE + name, like) for name, like in slots.items()}
         sums, outputs = {}, {}

@@ -52,7 +52,8 @@ class BertPretraining(Task):
         return MaskedWords(feed)
 
     def synthetic_example(self, generator: np.random.RandomState) -> Tensors:
-        length = (spec := text_spec(self.inputs)).sequence_length
+        spec = text_spec(self.inputs)
+        length = spec.sequence_length
         features = {
             "input_ids": generator.randint(1, spec.vocabulary_size, length).tolist(),
             "input_mask": [1] * (length - generator.randint(length - spec.mask_tokens) // 4),

@@ -59,11 +59,9 @@ class Prefill(_WithCache):
     @torch.no_grad()
     def alone(self, tokens: Tensor, count: int) -> Tensor:
         """The logits that follow the last `count` tokens of one text, without padding and without a cache."""
-        ids = tokens[None]
+        inputs = {"input_ids": tokens[None], "attention_mask": torch.ones_like(tokens[None])}
         with raising(InvalidInput, "the model fails in eager PyTorch on a text without padding"):
-            logits = self.logits(
-                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, logits_to_keep=count
-            )
+            logits = self.logits(**inputs, use_cache=False, logits_to_keep=count)
         return logits[0, -count:]
 
     def decoder(self, outputs: Tensors) -> Decode:

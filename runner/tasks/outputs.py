@@ -37,7 +37,9 @@ def _has_fields(value: Any) -> bool:
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:
-    return value if isinstance(value, Mapping) else value._asdict() if hasattr(value, "_fields") else vars(value)
+    if isinstance(value, Mapping):
+        return value
+    return value._asdict() if hasattr(value, "_fields") else vars(value)
 
 
 def _names(value: Any, path: str) -> Any:

@@ -139,9 +139,8 @@ class TokenScorer(Scorer):
         rows, length = [], batch["labels"].shape[1]
         for row, index in enumerate(indices):
             labels, name = batch["labels"][row], self.feed.dataset.name(index)
-            self._add(
-                outputs["logits"][row * length :][:length][labels != NO_LABEL].float(), labels[labels != NO_LABEL]
-            )
+            logits, has_label = outputs["logits"][row * length : (row + 1) * length], labels != NO_LABEL
+            self._add(logits[has_label].float(), labels[has_label])
             positions = self._task.shown_positions({key: x[row] for key, x in batch.items()})
             for position in positions:
                 target = None if labels[position] == NO_LABEL else int(labels[position])

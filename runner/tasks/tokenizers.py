@@ -57,9 +57,8 @@ class OwnTokenizer:
         if not self._own.chat_template:
             raise InvalidInput(f"messages need a chat template, and the tokenizer of {self._own.name_or_path} has none")
         with raising(InvalidInput, f"the chat template refuses the messages {messages!r:.100}"):
-            return Conversation(
-                self._own.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
-            )
+            text = self._own.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
+        return Conversation(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._own.decode(list(ids)))

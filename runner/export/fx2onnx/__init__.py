@@ -60,9 +60,8 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
     if refused:
         (first, (origin, cause)), *others = refused.items()
         also = "; ".join(f"{called} in {origin}" for called, (origin, _) in others)
-        raise cannot_export(
-            "fx2onnx", first, origin, cause.rstrip(".") + (f". Nor can it export {also}" if also else "")
-        )
+        remark = f". Nor can it export {also}" if also else ""
+        raise cannot_export("fx2onnx", first, origin, cause.rstrip(".") + remark)
     results = [values[result] for result in traced.graph.find_nodes(op="output")[0].args[0]]
     return [x.stacked() if isinstance(x, Complex) else x for x in results]
 

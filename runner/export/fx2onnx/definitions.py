@@ -90,7 +90,8 @@ def polar(size: Tensor, angle: Tensor) -> Tensor:
 
 def _scan(parts: list[Tensor], dim: int, combine: Callable[[list[Tensor], list[Tensor]], list[Tensor]]) -> list[Tensor]:
     """In about log2(length) rounds. `combine` takes the earlier and the later values."""
-    length, distance = parts[0].shape[dim] if parts[0].ndim else 1, 1
+    length = parts[0].shape[dim] if parts[0].ndim else 1
+    distance = 1
     while distance < length:
         earlier, later = ([x.narrow(dim, start, length - distance) for x in parts] for start in (0, distance))
         combined = zip(parts, combine(earlier, later), strict=True)
@@ -216,9 +217,8 @@ def embedding_bag(
     starts = tokens.new_zeros(len(tokens) + 1).scatter_add(0, offsets.long(), torch.ones_like(offsets).long())
     bags = torch.where(tokens == padding, count, starts.cumsum(0)[:-1] - 1)  # the bag after the last is dropped
     rows = table[tokens] if weights is None else table[tokens] * weights[:, None]
-    pooled = index_reduce(
-        table.new_zeros(count + 1, table.shape[1]), 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    reduction = ("sum", "mean", "amax")[mode]
+    pooled = index_reduce(table.new_zeros(count + 1, table.shape[1]), 0, bags, rows, reduction, include_self=False)
     return pooled[:count], bags, bags, bags  # only torch's own gradient would read the other three
 
 
@@ -238,8 +238,8 @@ def grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *op
         raise Unsupported("a grouped product must not have a bias or another type")
     if offs is None:
         return left @ right
-    length = left.shape[0] if right.ndim == 3 else right.shape[1] if left.ndim == 3 else left.shape[1]
-    places = torch.arange(length)
+    columns = right.shape[1] if left.ndim == 3 else left.shape[1]
+    places = torch.arange(left.shape[0] if right.ndim == 3 else columns)
     inside = (places >= functional.pad(offs[:-1], [1, 0])[:, None]) & (places < offs[:, None])
     if right.ndim == 3:
         return (left.where(inside[:, :, None], 0) @ right).sum(0)

@@ -49,7 +49,7 @@ class WholeLstmLayers(RecomputedMode):
 
 def _stack_of_layers(x: Tensor, initial: Sequence[Tensor], weights: Sequence[Tensor], *options: Any) -> Any:
     has_biases, layers, dropout, training, bidirectional, batch_first = options
-    directions, count = 2 if bidirectional else 1, 4 if has_biases else 2
+    directions, count = (2 if bidirectional else 1), (4 if has_biases else 2)
     x = x.transpose(0, 1) if batch_first else x
     last_states: list[list[Tensor]] = []
     for layer in range(layers):

@@ -59,7 +59,7 @@ class Trace:
 def trace(step: Step) -> Trace:
     weights, trainable = step.weights(), step.trainable()
     buffers = [name for name, _ in step.model.named_buffers()]
-    prefix, homes = f"{step.root}." if step.root else "", _homes(step)
+    prefix, homes = (f"{step.root}." if step.root else ""), _homes(step)
     labeller = _Labeller(OriginTracker(step.model))
     outputs: list[str] = []
     differentiated: list[str] = []
@@ -178,9 +178,8 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 @contextmanager
 def _defined_before_autograd() -> Iterator[None]:
-    definitions = {
-        operator: decomposition_table[operator] for operator in _GRADIENT_FROM_DECOMPOSITION
-    } | BEFORE_AUTOGRAD
+    definitions = {operator: decomposition_table[operator] for operator in _GRADIENT_FROM_DECOMPOSITION}
+    definitions |= BEFORE_AUTOGRAD
     with ExitStack() as stack:
         for operator, definition in definitions.items():
             stack.enter_context(mock.patch.dict(operator.py_kernels, {torch._C.DispatchKey.AutogradCPU: definition}))

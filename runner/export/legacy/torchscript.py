@@ -53,9 +53,8 @@ class Forward:
 
 def export_forward(step: Step) -> Forward:
     if "dynamo" not in inspect.signature(torch.onnx.export).parameters or not hasattr(torch.onnx, "TrainingMode"):
-        raise ExportError(
-            f"torch {torch.__version__} no longer has the TorchScript exporter. Use mode.exporter=fx2onnx"
-        )
+        cause = f"torch {torch.__version__} no longer has the TorchScript exporter"
+        raise ExportError(f"{cause}. Use mode.exporter=fx2onnx")
     traced, file = _Traced(step.copy()), io.BytesIO()  # tracing runs the model, which moves its buffers
     other = _Traced(with_other_values(step), stops=True)
     with seeded(step.seed):

@@ -79,8 +79,10 @@ def resample(node: Node, dy: Value) -> Gradients:
 
     def operator(impulses: Array) -> Array:
         graph = Graph()
-        size = [len(impulses), 1, *dy.shape[2:]]
-        further: list[Any] = [None, None, size] if sizes else [None, scales.static()] if scales else []
+        if sizes:
+            further: list[Any] = [None, None, [len(impulses), 1, *dy.shape[2:]]]
+        else:
+            further = [None, scales.static()] if scales else []
         y = graph.input("x", impulses.shape, impulses.dtype).apply(node.operator, *further, **node.attributes)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

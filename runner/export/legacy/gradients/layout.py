@@ -52,7 +52,8 @@ def take(node: Node, dy: Value) -> Gradients:
     x, starts, stops, axes, steps = operands(node, 5)
     if not dy.size:
         return []
-    axes, steps = axes.static() if axes else range(starts.size), steps.static() if steps else [1] * starts.size
+    axes = axes.static() if axes else range(starts.size)
+    steps = steps.static() if steps else [1] * starts.size
     for start, stop, axis, step in np.transpose([starts.static(), stops.static(), axes, steps]).tolist():
         dy = arrays.spread(dy, axis, range(x.shape[axis])[start:stop:step], x.shape[axis])
     return [dy]

@@ -74,7 +74,8 @@ def classification_loss(node: Node, dy: Value) -> Gradients:
 @differentiates("MatMul")
 def matrix_product(node: Node, dy: Value) -> Gradients:
     a, b = operands(node, 2)
-    left, right = a.reshape(1, -1) if a.rank == 1 else a, b.reshape(-1, 1) if b.rank == 1 else b
+    left = a.reshape(1, -1) if a.rank == 1 else a
+    right = b.reshape(-1, 1) if b.rank == 1 else b
     if right.rank == 2:  # a linear layer: one large product, not one for each sample
         left = left.reshape(-1, left.shape[-1])
     dy = dy.reshape(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
