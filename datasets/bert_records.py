@@ -23,7 +23,8 @@ NOT_RECORDS = (".index", ".json", ".md", ".txt")
 
 class BertRecords(Dataset):
     def __init__(self, request: DataRequest, path: str) -> None:
-        self._spec, self.description = text_spec(request.inputs), path
+        self._spec = text_spec(request.inputs)
+        self.description = path
         self._files = _find(path)
         self._starts = [0]
         for file in self._files:
@@ -45,7 +46,8 @@ class BertRecords(Dataset):
         return f"{file.name}:{number}"
 
     def example(self, index: int) -> Tensors:
-        (file, number), spec = self._locate(index), self._spec
+        file, number = self._locate(index)
+        spec = self._spec
         offset = (records := _records(file)).offsets[number]
         features = records.integers(offset)
         bounds = {"input_ids": spec.vocabulary_size, "masked_lm_ids": spec.vocabulary_size}

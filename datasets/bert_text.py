@@ -33,7 +33,9 @@ class BertText(Dataset):
         vocab: str | None = None,
         column: str | None = None,
     ) -> None:
-        self._spec, self._seed, self._text = text_spec(request.inputs), request.seed, text
+        self._spec = text_spec(request.inputs)
+        self._seed = request.seed
+        self._text = text
         if (path is None) == (text is None) or (text is not None and request.training):
             raise InvalidInput("data=text takes either data.path, a corpus, or in inference data.text, with a [MASK]")
         file = Path(vocab) if vocab else download(self._spec.vocabulary_source, "vocab.txt", "Name it with data.vocab")
@@ -42,7 +44,8 @@ class BertText(Dataset):
         if not self._ids.keys() >= set(SPECIAL) or len(self.vocabulary) > self._spec.vocabulary_size:
             raise InvalidInput(f"{file} must have {listing(SPECIAL)}, among at most {self._spec.vocabulary_size} lines")
         tokenizer = BertWordPieceTokenizer(self._ids)
-        self.description, self._name = path or repr(text), Path(path or "").name
+        self.description = path or repr(text)
+        self._name = Path(path or "").name
         if text is not None:
             self.batch_size, self.repeat_batch = 1, True
             self._passages = [[tokenizer.encode(text).ids]]

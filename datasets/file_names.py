@@ -11,7 +11,8 @@ from .folders import SPLITS, find_files
 
 class FileNames:
     def __init__(self, root: Path, suffixes: Collection[str]) -> None:
-        self.files, self._suffixes = [root] if root.is_file() else find_files(root, suffixes), tuple(suffixes)
+        self.files = [root] if root.is_file() else find_files(root, suffixes)
+        self._suffixes = tuple(suffixes)
         self._folder = root.parent if root.is_file() else root
         self._by_end: dict[tuple[str, ...], list[Path]] = {}
         for file in self.files:
@@ -29,7 +30,8 @@ class FileNames:
         start = next((start for start in range(len(parts)) if parts[start:] in self._by_end), None)
         if start is None:
             return []
-        found, folders = self._by_end[parts[start:]], len(parts) - start - 1
+        found = self._by_end[parts[start:]]
+        folders = len(parts) - start - 1
         if start == 0 or (folders and parts[start] == self._folder.name):
             return found
         if parts[start - 1] in self._own_folders:

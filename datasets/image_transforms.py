@@ -44,7 +44,8 @@ class _Processed:
 
 def _stored_processor(keys: dict[str, Any]) -> Any:
     """That of an executable file, which may name only an image processor of transformers itself."""
-    library, name = import_transformers(), str(keys["image_processor_type"])
+    library = import_transformers()
+    name = str(keys["image_processor_type"])
     kind = getattr(library, name, None)
     if not (isinstance(kind, type) and issubclass(kind, library.BaseImageProcessor)):
         raise InvalidInput(

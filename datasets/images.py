@@ -44,7 +44,9 @@ class Images(Dataset):
         if labels:
             listed = LabelFile(Path(labels), Path(path), SUFFIXES)
             names = listed.labels_of(self.files, request.training)
-            self.files, self.classes, self.classes_are_numbers = list(names), listed.classes, listed.are_numbers
+            self.files = list(names)
+            self.classes = listed.classes
+            self.classes_are_numbers = listed.are_numbers
             self.description += listed.remark(request.training)
         else:
             self.classes = class_folders(root, self.files)

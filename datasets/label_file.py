@@ -26,7 +26,9 @@ FIRST_LINES = 100  # which show the delimiter
 
 class LabelFile:
     def __init__(self, path: Path, root: Path, suffixes: Collection[str]) -> None:
-        self._path, self._root, self._names = path, root, FileNames(root, suffixes)
+        self._path = path
+        self._root = root
+        self._names = FileNames(root, suffixes)
         self._labels: dict[Path, str] = {}
         self._splits: dict[Path, str] = {}
         if not filled(lines := read_text(path).split("\n")):
@@ -124,7 +126,8 @@ class LabelFile:
 
         def evidence(at: int) -> tuple[bool, ...]:
             """That it holds the files, the strongest first. A number or a label can equal a name by chance."""
-            cells, heading = free[at], plain(headings[at]) if headings else None
+            cells = free[at]
+            heading = plain(headings[at]) if headings else None
             found = [cell for cell in cells if self._names.matches(cell)]
             return (
                 heading in FILE_HEADINGS and any(map(self._names.is_name, cells)),
@@ -150,7 +153,8 @@ class LabelFile:
         return of_files, others[0] if of_labels is None else of_labels, of_splits
 
     def _take_in_order(self, lines: list[str]) -> None:
-        files, bare = self._names.files, [re.sub(r'"[^"]*"', "_", line).strip() for line in filled(lines)]
+        files = self._names.files
+        bare = [re.sub(r'"[^"]*"', "_", line).strip() for line in filled(lines)]
         if re.search(f"[{DELIMITERS}]", "".join(bare)) or all(" " in line for line in bare):
             raise InvalidInput(
                 f"no column of {self._path} names images in {self._root}, such as {files[0]}. "

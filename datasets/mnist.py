@@ -36,8 +36,10 @@ class Mnist(Dataset):
         part = "train" if request.training else "t10k"
         names = (f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte")
         images, labels = (_find(Path(path), name) if path else _download(name) for name in names)
-        self.description, self._shape = str(images), request.inputs.shape
-        self._pixels, self.labels = read_idx(images, 3), read_idx(labels, 1).tolist()
+        self.description = str(images)
+        self._shape = request.inputs.shape
+        self._pixels = read_idx(images, 3)
+        self.labels = read_idx(labels, 1).tolist()
         if len(self.labels) != len(self._pixels):
             raise InvalidInput(f"{images} has {len(self._pixels)} images, but {labels} has {len(self.labels)} labels")
         if max(self.labels) >= len(self.classes):

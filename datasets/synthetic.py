@@ -15,7 +15,8 @@ class Synthetic(Dataset):
     repeat_batch = True
 
     def __init__(self, request: DataRequest) -> None:
-        self._request, self._task = request, task_of(request.inputs)
+        self._request = request
+        self._task = task_of(request.inputs)
         self.description = self._task.synthetic_description
         if request.inputs.batch is not None:
             self.description = "the model's own batch"

@@ -92,7 +92,9 @@ class Text(Tokenized):
         if vocab:
             raise InvalidInput("data.vocab is for BERT's pretraining. This model brings its own tokenizer")
         if path is None:
-            self.batch_size, self.repeat_batch, self.description = 1, True, repr(text)
+            self.batch_size = 1
+            self.repeat_batch = True
+            self.description = repr(text)
             super().__init__(request, lambda: [Passage(str(text))])
         else:
             self._read(request, Path(path), column)

@@ -34,7 +34,8 @@ class TextTable:
 
     def __iter__(self) -> Iterator[Passage]:
         suffix = self.path.suffix.lower()
-        read = self._json_lines if suffix in JSON_LINES else self._parquet if suffix == ".parquet" else self._delimited
+        readers = {**dict.fromkeys(JSON_LINES, self._json_lines), ".parquet": self._parquet}
+        read = readers.get(suffix, self._delimited)
         return (passage for passage in read() if passage.text.strip() or (passage.target or "").strip())
 
     def _json_lines(self) -> Iterator[Passage]:
@@ -82,7 +83,8 @@ class TextTable:
         known = {*map(_folded, self._text_names), "label", "target"}
         with open_text(self.path) as file:
             lines = list(itertools.islice(file, FIRST_LINES))
-        for delimiter in "\t" if is_tsv and "\t" in "".join(lines) else DELIMITERS:
+        delimiters = "\t" if is_tsv and "\t" in "".join(lines) else DELIMITERS
+        for delimiter in delimiters:
             rows: list[Row] = []
             with suppress(InvalidInput):  # the quotes may fit another delimiter
                 for row in read_rows(self.path, lines, delimiter):
@@ -118,7 +120,8 @@ class TextTable:
             return None
 
         if (text := headed(self._text_names)) is None:
-            wanted, present = " or ".join(map(repr, self._text_names)), listing((repr(h[:40]) for h in headings), 12)
+            wanted = " or ".join(map(repr, self._text_names))
+            present = listing((repr(h[:40]) for h in headings), 12)
             raise InvalidInput(
                 f"{place} has no column {wanted}. Name the one with the texts in data.column: it has {present}"
             )
@@ -137,7 +140,9 @@ class TextTable:
             if not condition:
                 raise InvalidInput(f"{self.path}, {place}: {columns[part]} must be {wanted}, not {values[part]!r:.60}")
 
-        text, target, messages = values.get("text", ""), values.get("target", ""), None
+        text = values.get("text", "")
+        target = values.get("target", "")
+        messages = None
         is_chat = isinstance(text, list) or (not self._asked and _folded(columns["text"]) == "messages")
         if text and is_chat and not self._pairs:
             require(

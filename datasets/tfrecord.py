@@ -19,7 +19,8 @@ from runner.errors import DeviceUnavailable, InvalidInput, raising
 
 from .idx import GZIP_MAGIC
 
-HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+HEADER = struct.Struct("<QI")
+CHECKSUM = struct.Struct("<I")
 LONGEST_RECORD = 1 << 20  # one of 512 tokens has about 3 KB
 LARGEST_UNPACKED = 16 << 30
 LENGTH_DELIMITED, INT64_LIST = 2, 3
@@ -29,14 +30,16 @@ class Records:
     """One file, open for reading in any order. A gzipped one is unpacked into a temporary file that has no name."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.offsets = path, array.array("q")
+        self.path = path
+        self.offsets = array.array("q")
         try:
             self._file: IO[bytes] = path.open("rb")
             weakref.finalize(self, self._file.close)
             header = self._file.read(HEADER.size)
             if header.startswith(GZIP_MAGIC) and header[8:] != CHECKSUM.pack(masked_crc(header[:8])):
                 self._unpack()
-            size, offset = os.fstat(self._file.fileno()).st_size, 0
+            size = os.fstat(self._file.fileno()).st_size
+            offset = 0
             while offset < size:  # only the headers are read
                 self.offsets.append(offset)
                 offset += HEADER.size + self._length_at(offset) + CHECKSUM.size

@@ -32,7 +32,8 @@ def _group(**modules: nn.Module) -> Any:
 class Residual(nn.Module):
     def __init__(self, inputs: int, size: Size) -> None:
         super().__init__()
-        self.dense, self.dropout = nn.Linear(inputs, size.hidden), nn.Dropout(size.dropout)
+        self.dense = nn.Linear(inputs, size.hidden)
+        self.dropout = nn.Dropout(size.dropout)
         self.LayerNorm = nn.LayerNorm(size.hidden, EPS)
 
     def forward(self, x: Tensor, shortcut: Tensor) -> Tensor:
@@ -43,7 +44,8 @@ class SelfAttention(nn.Module):
     def __init__(self, size: Size) -> None:
         super().__init__()
         self.query, self.key, self.value = (nn.Linear(size.hidden, size.hidden) for _ in range(3))
-        self.heads, self.dropout = size.heads, nn.Dropout(size.dropout)
+        self.heads = size.heads
+        self.dropout = nn.Dropout(size.dropout)
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         batch, length, hidden = x.shape
@@ -71,7 +73,8 @@ class Embeddings(nn.Module):
         self.word_embeddings = nn.Embedding(VOCABULARY, size.hidden)
         self.position_embeddings = nn.Embedding(POSITIONS, size.hidden)
         self.token_type_embeddings = nn.Embedding(SEGMENTS, size.hidden)
-        self.LayerNorm, self.dropout = nn.LayerNorm(size.hidden, EPS), nn.Dropout(size.dropout)
+        self.LayerNorm = nn.LayerNorm(size.hidden, EPS)
+        self.dropout = nn.Dropout(size.dropout)
 
     def forward(self, words: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
         x = self.word_embeddings(words) + self.position_embeddings(positions) + self.token_type_embeddings(segments)

@@ -39,7 +39,8 @@ class Bert(Model):
                 f"model.sequence_length={sequence_length} must be above model.mask_tokens={mask_tokens}, "
                 f"and at most {bert.POSITIONS}"
             )
-        self._size, self.pretrained_source = bert.Size(layers, hidden, heads, dropout), hub_id
+        self._size = bert.Size(layers, hidden, heads, dropout)
+        self.pretrained_source = hub_id
         self.recomputes = recompute
         self.inputs = InputSpec(text=TextSpec(sequence_length, mask_tokens, bert.VOCABULARY, hub_id))
 

@@ -26,7 +26,9 @@ class Custom(Model):
         num_classes: int | None = None,
         args: dict[str, Any] | None = None,
     ) -> None:
-        self._name, self._factory, self._args = factory, resolve(factory), args or {}
+        self._name = factory
+        self._factory = resolve(factory)
+        self._args = args or {}
         if not callable(self._factory):
             raise InvalidInput(f"model.factory={factory} is not a function")
         self.num_classes = num_classes

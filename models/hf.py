@@ -46,7 +46,9 @@ class Transformers(Model):
         lora: dict[str, Any] | None = None,
         args: dict[str, Any] | None = None,
     ) -> None:
-        self._trusted, self.recomputes, args = bool(trust_remote_code), bool(recompute), dict(args or {})
+        self._trusted = bool(trust_remote_code)
+        self.recomputes = bool(recompute)
+        args = dict(args or {})
         loading = {key: args.pop(key) for key in LOADING_KEYS if key in args}
         named = _source(name)
         self._lora = find_lora(named, lora)
@@ -58,8 +60,12 @@ class Transformers(Model):
             config.is_decoder = True  # BERT and its like can be either
         if shrink:
             with raising(InvalidInput, f"cannot shrink {name}", advice="Set its sizes with model.args"):
-                config, source, named = shrunken(config, self._loader.random, keep=args), None, None
-        self._config, self._source, self.pretrained_source = config, source, named or "random"
+                config = shrunken(config, self._loader.random, keep=args)
+                source = None
+                named = None
+        self._config = config
+        self._source = source
+        self.pretrained_source = named or "random"
         self._generation = generation_config(config, source)
         self._processor_source = processor_source(config, named, source, task) if named and source else None
         if task.endswith("classification"):
@@ -81,7 +87,8 @@ class Transformers(Model):
         if source:
             network, lacking = self._loader.pretrained(config, source, resized_head=resized_head)
         else:
-            network, lacking = self._loader.random(config), set()
+            network = self._loader.random(config)
+            lacking = set()
         if self._lora:
             lacking -= self._lora.add_to(network, self._task, pretrained=bool(source), resized_head=resized_head)
         if lacking:
@@ -122,7 +129,8 @@ class Transformers(Model):
                 file.replace(target / file.name)
 
     def _config_for(self, num_classes: int | None) -> Any:
-        config, tokens = copy.deepcopy(self._config), self.inputs.tokens
+        config = copy.deepcopy(self._config)
+        tokens = self.inputs.tokens
         if num_classes not in (None, config.num_labels):
             config.num_labels = num_classes
         if num_classes and tokens and getattr(config, "pad_token_id", 0) is None:  # it finds the last token by this
@@ -168,7 +176,8 @@ class Transformers(Model):
 
 def _source(name: str) -> str | None:
     """A folder or a hub id. A model type has none."""
-    library, folder = import_transformers(), Path(name).expanduser()
+    library = import_transformers()
+    folder = Path(name).expanduser()
     if folder.is_dir():
         return str(folder)
     return None if name in library.CONFIG_MAPPING else name

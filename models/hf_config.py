@@ -117,7 +117,8 @@ def _class_names(config: Any, auto: str) -> list[str]:
 
 def _merged(stored: dict[str, Any], args: dict[str, Any], usual: Any) -> dict[str, Any]:
     """A key within a nested config, such as `text_config`, leaves the other keys of that config as they are."""
-    merged, whole = dict(stored), usual.to_dict()
+    merged = dict(stored)
+    whole = usual.to_dict()
     for key, value in args.items():
         key = usual.attribute_map.get(key, key)
         merged[key] = {**whole[key], **value} if isinstance(value, dict) and isinstance(whole.get(key), dict) else value

@@ -44,7 +44,8 @@ def processor_source(config: Any, named: str, base: str, task: str) -> str | Non
 def image_inputs(config: Any, source: str | None, trusted: bool, *, resized: bool) -> InputSpec:
     """`source` has the image processor. It decides the size, unless the user has `resized` the model."""
     vision = getattr(config, "vision_config", config)
-    size, channels = getattr(vision, "image_size", None) or USUAL_SIZE, getattr(vision, "num_channels", 3)
+    size = getattr(vision, "image_size", None) or USUAL_SIZE
+    channels = getattr(vision, "num_channels", 3)
     height, width = (size, size) if isinstance(size, int) else size
     if not source:
         return InputSpec((channels, height, width))

@@ -29,7 +29,9 @@ WRAPPER_PREFIXES = {r"_orig_mod\.": "", r"^module\.": ""}  # which torch.compile
 class Loader:
     def __init__(self, task: str, keywords: dict[str, Any], trusted: bool) -> None:
         library = import_transformers()
-        self._task, self._auto, self._asked = task, getattr(library, AUTO_CLASSES[task]), keywords
+        self._task = task
+        self._auto = getattr(library, AUTO_CLASSES[task])
+        self._asked = keywords
         self._is_version_4 = library.__version__.startswith("4.")
         self._keywords = {**keywords, "trust_remote_code": trusted}
         if not isinstance(dtype := getattr(torch, str(self._keywords.pop("dtype", "float32")), None), torch.dtype):

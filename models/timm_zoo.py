@@ -19,13 +19,15 @@ class Timm(Model):
 
     def __init__(self, name: str, num_classes: int | None = None, args: dict[str, Any] | None = None) -> None:
         config = _config_from_source(name) if ":" in name else _registered_config(name)
-        preprocessing, self._args = resolve_data_config(pretrained_cfg=config), dict(args or {})
+        preprocessing = resolve_data_config(pretrained_cfg=config)
+        self._args = dict(args or {})
         num_classes = self._args.pop("num_classes", num_classes)
         if self._args.keys() & {"img_size", "in_chans"}:
             preprocessing = _resized(preprocessing, self._args.pop("img_size", None), self._args.get("in_chans"))
             # timm passes the size on to the models that need it. The others would refuse `img_size`.
             self._args["pretrained_cfg_overlay"] = {"input_size": preprocessing["input_size"]}
-        self.name, self._stored_classes = name, config.get("num_classes")
+        self.name = name
+        self._stored_classes = config.get("num_classes")
         self.inputs = InputSpec(tuple(preprocessing["input_size"]), preprocessing)
         self.num_classes = config.get("num_classes") if num_classes is None else num_classes
         weights = name if ":" in name else config.get("hf_hub_id") or config.get("url") or config.get("file")
@@ -55,7 +57,10 @@ class Timm(Model):
 
 def _resized(preprocessing: dict[str, Any], size: Any, channels: Any) -> dict[str, Any]:
     usual_channels, *usual_size = preprocessing["input_size"]
-    size = usual_size if size is None else size if isinstance(size, list) else [size, size]
+    if size is None:
+        size = usual_size
+    elif not isinstance(size, list):
+        size = [size, size]
     shape = (usual_channels if channels is None else channels, *size)
     if len(shape) != 3 or not all(type(length) is int and length > 0 for length in shape):
         raise InvalidInput("model.args.img_size takes one or two positive integers, and model.args.in_chans one")

@@ -69,6 +69,11 @@ def raising(kind: type[JobError], message: str, *causes: type[Exception], advice
         raise
 
 
+def require_known_format(path: object, stored: int, newest: int) -> None:
+    if stored > newest:
+        raise InvalidInput(f"{path} has format {stored}, from a newer runner; this one reads up to {newest}")
+
+
 def describe(error: BaseException) -> str:
     """One line that says what went wrong."""
     return printable(_described(error))
@@ -86,7 +91,8 @@ def _described(error: BaseException) -> str:
         file = getattr(error, "filename", None)
         return f"{file}: {advice}" if file else advice
     first_line, *more = str(error).strip().split("\n")
-    first_line += f" {more[0].strip()}" if more and first_line.endswith(":") else ""
+    if more and first_line.endswith(":"):
+        first_line += f" {more[0].strip()}"
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 

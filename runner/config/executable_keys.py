@@ -38,7 +38,8 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
     """The job's config and Hydra's, composed again around the executable if there is one."""
     if not composed.get("executable"):
         return composed, run
-    path, typed = Path(str(composed.executable)).expanduser(), typed_keys(run)
+    path = Path(str(composed.executable)).expanduser()
+    typed = typed_keys(run)
     manifest = Manifest.of(archive.read_manifest(path), path)
     with reading_manifest(path):
         TypeAdapter(Manifest).validate_json(json.dumps(dataclasses.asdict(manifest)), strict=True)
@@ -121,10 +122,9 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
 def _compose(run: HydraConf, groups: dict[str, str], path: Path) -> tuple[DictConfig, HydraConf]:
     chosen = [f"{group}={quoted(str(name))}" for group, name in groups.items()]
     folders = [override for override in run.overrides.hydra if override.startswith("hydra.searchpath")]
+    overrides = [*chosen, *typed_overrides(run), *folders]
     try:
-        config = hydra.compose(
-            run.job.config_name, [*chosen, *typed_overrides(run), *folders], return_hydra_config=True
-        )
+        config = hydra.compose(run.job.config_name, overrides, return_hydra_config=True)
     except MissingConfigException as error:
         raise InvalidInput(f"{path} needs {error.missing_cfg_file}, which is not here; add its --config-dir") from None
     run = copy.deepcopy(run)

@@ -82,7 +82,8 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     if run.job.chdir:
         raise InvalidInput("hydra.job.chdir=true would give each job an MLflow store of its own; leave it false")
     resolved = _resolve(composed)
-    config, choices = schema.validate(_without_helpers(resolved, composed, run)), run.runtime.choices
+    config = schema.validate(_without_helpers(resolved, composed, run))
+    choices = run.runtime.choices
     device, model = config.device, config.model
     # No stand-in is used if the user has set up the device's environment, gives an executable, or tests the device.
     wants_device = device.python or device.activate or config.executable or config.mode.name in protocol.DEVICE_MODES
@@ -126,9 +127,8 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     )
     from_hydra = {name: os.environ.get(name) for name in run.job.env_set}  # a warm parent would keep the first job's
     env = {**from_hydra, **_exporter_switch(config.mode.exporter), **device.env}
-    launch = Launch(
-        device.python, device.activate, env, config.timeout, import_paths(run), device.warm, tuple(model.preload)
-    )
+    preload = tuple(model.preload)
+    launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm, preload)
     board = f"{device.class_path}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     path_keys = [key for key, kind in config.declared_types().items() if kind.type == "path"]
     return Plan(job, launch, {"choice": _chosen(choices), **without_declarations(resolved)}, board, path_keys)
@@ -143,8 +143,10 @@ def _without_helpers(resolved: dict[str, Any], composed: DictConfig, run: HydraC
 
 def default_launch(first: DictConfig) -> Launch:
     """A worker in the main environment, set up so that the job `first` can probably share its warm parent."""
-    env, preload = _exporter_switch(first.mode.exporter), tuple(first.model.get(PRELOAD, ()))
-    return Launch(env=env, import_paths=import_paths(first.hydra), warm=True, preload=preload)
+    preload = tuple(first.model.get(PRELOAD, ()))
+    return Launch(
+        env=_exporter_switch(first.mode.exporter), import_paths=import_paths(first.hydra), warm=True, preload=preload
+    )
 
 
 def _exporter_switch(exporter: str) -> dict[str, str | None]:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -145,55 +145,13 @@ class Config(RunPolicy):
                 values = values | {group: keys | {name: default}}
         return values
 
-    @model_validator(mode="after")
-    def _epochs_are_passes_over_the_data(self) -> Self:
-        if self.mode.name == "train" and self.mode.epochs and self.mode.repeat_batch:
-            raise ValueError("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
-        return self
-
-    @model_validator(mode="after")
-    def _a_reloaded_file_has_its_weights(self) -> Self:
-        if self.mode.reload and not self.mode.export_weights:
-            raise ValueError("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
-        return self
-
-    @model_validator(mode="after")
-    def _generation_has_no_executable(self) -> Self:
-        if self.mode.name == "generate" and (self.mode.save_executable or self.mode.reload):
-            raise ValueError("mode=generate has two programs, and an executable holds only one")
-        return self
-
-    @model_validator(mode="after")
-    def _device_iterations_are_whole(self) -> Self:
-        if not self.mode.trains or (at_once := self.mode.device_iterations) == 1:
-            return self
-        for key in ("steps", "checkpoint_every", "eval_every"):
-            if (getattr(self.mode, key) or 0) % at_once:
-                raise ValueError(f"mode.{key} is no multiple of mode.device_iterations={at_once}")
-        if self.optimizer.warmup is not None:
-            raise ValueError("optimizer.warmup changes the rate with each step, which mode.device_iterations forbids")
-        return self
-
-    @model_validator(mode="after")
-    def _the_batch_divides_among_replicas(self) -> Self:
-        mode = self.mode
-        if not mode.trains:
-            return self
-        if mode.global_batch_size and mode.global_batch_size % (self.batch_size * mode.replicas):
-            raise ValueError(
-                f"mode.global_batch_size={mode.global_batch_size} is no multiple of batch_size={self.batch_size} "
-                f"times mode.replicas={mode.replicas}"
-            )
-        if mode.replicas % mode.nodes or mode.node_rank >= mode.nodes:
-            raise ValueError(f"mode.nodes={mode.nodes} must divide mode.replicas, and be above mode.node_rank")
-        if (mode.nodes > 1 or mode.rendezvous) and not re.fullmatch(r"[\w.-]+:\d{1,5}", mode.rendezvous or ""):
-            raise ValueError("mode.rendezvous must be the first node's address, as host:port")
-        return self
-
 
 def validate(values: Any) -> Config:
     groups: dict[str, Any] = {group: (with_declared_keys(group, values.get(group)), ...) for group in PLUGIN_GROUPS}
     config = _parsed(pydantic.create_model("Config", __base__=Config, **groups), values)
+    _refuse_contradictions(config.mode)
+    if config.mode.trains:
+        _require_whole_batches(config.mode, config.batch_size, config.optimizer)
     limits = LIMITS | {key: kind.limit for key, kind in config.declared_types().items() if kind.limit}
     given = dict(flattened(values))
     for key, value in flattened(config.model_dump()):
@@ -202,6 +160,33 @@ def validate(values: Any) -> Config:
         if key in limits and (value or 0) > limits[key]:
             raise InvalidInput(f"{key}={value}: the limit is {limits[key]:,}")
     return config
+
+
+def _refuse_contradictions(mode: Mode) -> None:
+    if mode.name == "train" and mode.epochs and mode.repeat_batch:
+        raise InvalidInput("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
+    if mode.reload and not mode.export_weights:
+        raise InvalidInput("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
+    if mode.name == "generate" and (mode.save_executable or mode.reload):
+        raise InvalidInput("mode=generate has two programs, and an executable holds only one")
+
+
+def _require_whole_batches(mode: Mode, batch_size: int, optimizer: Optimizer) -> None:
+    """Steps must divide among device iterations, the batch among replicas, and those among nodes."""
+    for key in ("steps", "checkpoint_every", "eval_every"):
+        if (getattr(mode, key) or 0) % mode.device_iterations:
+            raise InvalidInput(f"mode.{key} is no multiple of mode.device_iterations={mode.device_iterations}")
+    if mode.device_iterations > 1 and optimizer.warmup is not None:
+        raise InvalidInput("optimizer.warmup changes the rate with each step, which mode.device_iterations forbids")
+    if mode.global_batch_size and mode.global_batch_size % (batch_size * mode.replicas):
+        raise InvalidInput(
+            f"mode.global_batch_size={mode.global_batch_size} is no multiple of batch_size={batch_size} "
+            f"times mode.replicas={mode.replicas}"
+        )
+    if mode.replicas % mode.nodes or mode.node_rank >= mode.nodes:
+        raise InvalidInput(f"mode.nodes={mode.nodes} must divide mode.replicas, and be above mode.node_rank")
+    if (mode.nodes > 1 or mode.rendezvous) and not re.fullmatch(r"[\w.-]+:\d{1,5}", mode.rendezvous or ""):
+        raise InvalidInput("mode.rendezvous must be the first node's address, as host:port")
 
 
 def with_declared_keys(group: str, values: Any) -> Any:

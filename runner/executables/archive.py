@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, ContextManager, Iterator
 
-from runner.errors import InvalidInput, raising
+from runner.errors import InvalidInput, raising, require_known_format
 from runner.storage.files import atomically
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-LARGEST_MANIFEST, LARGEST_UNPACKED = 64 << 20, 256 << 30
+LARGEST_MANIFEST = 64 << 20
+LARGEST_UNPACKED = 256 << 30
 CHUNK = 1 << 20
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError, RuntimeError, OSError)
 
@@ -84,8 +85,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
             if archive.getinfo(MANIFEST).file_size > LARGEST_MANIFEST:
                 raise InvalidInput(f"{path} is refused: its manifest is above {LARGEST_MANIFEST >> 20} MiB")
             manifest = json.loads(archive.read(MANIFEST))
-            if (stored := manifest["format"]) > FORMAT:
-                raise InvalidInput(f"{path} has format {stored}, from a newer runner; this one reads up to {FORMAT}")
+            require_known_format(path, manifest["format"], FORMAT)
         yield archive, manifest
 
 

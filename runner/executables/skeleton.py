@@ -44,9 +44,11 @@ def zeros(specs: Mapping[str, Spec]) -> Tensors:
 
 def module_from_specs(specs: Mapping[str, Spec], values: Tensors) -> nn.Module:
     """A module that holds these tensors. Those that `values` lacks are zero."""
-    model, tensors = nn.Module(), {}
+    model = nn.Module()
+    tensors = {}
     for name, blank in zeros(specs).items():
-        tensor, role = values[name] if name in values else blank.clone(), specs[name].role
+        tensor = values[name] if name in values else blank.clone()
+        role = specs[name].role
         tensors[name] = nn.Parameter(tensor, role == "parameter") if role in ("parameter", "frozen") else tensor
     # Aliases last, so that the parameters come in the model's own order.
     homes = [*((name, name) for name in specs), *((alias, name) for name in specs for alias in specs[name].aliases)]
@@ -63,7 +65,8 @@ def under(root: str, model: nn.Module) -> nn.Module:
     """A module in which `model` sits at `root`."""
     if not root:
         return model
-    outer, (path, _, name) = nn.Module(), root.rpartition(".")
+    outer = nn.Module()
+    path, _, name = root.rpartition(".")
     _owner(outer, path).add_module(name, model)
     return outer
 

@@ -92,8 +92,9 @@ def write_standalone(
 
 def _fails(script: Path, symptom: Symptom) -> bool:
     paths = os.pathsep.join(str(Path(each).absolute()) for each in sys.path if not is_installed(f"{each}/"))
+    command = [sys.executable, "-B", str(script)]
+    env = {**os.environ, "PYTHONPATH": paths}
     try:
-        command, env = [sys.executable, "-B", str(script)], {**os.environ, "PYTHONPATH": paths}
         done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=symptom.seconds)
     except subprocess.TimeoutExpired:
         return True
@@ -105,7 +106,8 @@ def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], li
     settings = {key: value for key, value in flattened(device.keys, "device.") if value is not None}
     settings.update({f"device.env.{name}": value for name, value in job.env.items()})
     left_out = [key for key, value in settings.items() if _is_site_specific(key, value)]
-    left_out += ["--config-dir"] * (len(job.import_paths) > 1)
+    if len(job.import_paths) > 1:  # one is the working directory
+        left_out.append("--config-dir")
     settings.update({"mode.exporter": device.exporter, "mode.tolerance": job.mode.tolerance, "mode.steps": 1})
     settings.update(seed=step.seed, timeout=job.symptom and job.symptom.seconds)
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
@@ -125,7 +127,8 @@ def _is_site_specific(key: str, value: Any) -> bool:
 
 def _trajectory(executable: Executable, step: Step) -> Tensors:
     """The outputs of each of parity's steps, and the state after it."""
-    schedule, tensors = Schedule(RATES[step.optimizer.name] if step.optimizer else 0.0), {}
+    schedule = Schedule(RATES[step.optimizer.name] if step.optimizer else 0.0)
+    tensors: Tensors = {}
     for number in range(1, 1 + (STEPS if step.training else 1)):
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=schedule, randomness=False)
         found = {f"outputs/{key}": x for key, x in outcome.outputs.items()}

@@ -52,7 +52,9 @@ def main() -> int:
     print(f"No fault: {checks[0]['reason']}" if shown else f"Cannot tell: {result['message'] or checks[0]['reason']}")
     if missing := [key for key in case["left_out"] if not any(each.startswith(key) for each in sys.argv[1:])]:
         print(f"The job that failed also had {', '.join(missing)}. Give those as arguments.")
-    return 0 if shown else done.returncode if done.returncode > 1 else CANNOT_TELL
+    if shown:
+        return 0
+    return done.returncode if done.returncode > 1 else CANNOT_TELL
 
 
 if __name__ == "__main__":

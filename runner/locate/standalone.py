@@ -80,7 +80,7 @@ def torch_set_up(device: Torch, options: dict[str, Any]) -> str:
         "from torch import device",
     ]
     module, _, attribute = (device.compiler or "").replace(":", ".").rpartition(".")
-    if modules := [*device.imports, *[module] * bool(module)]:
+    if modules := [name for name in (*device.imports, module) if name]:
         lines += ["", 'sys.path.append(".")', *(f"import {name}" for name in modules)]
     if device.place.type == "lazy":
         lines += ["import torch._lazy.ts_backend", "", "torch._lazy.ts_backend.init()"]

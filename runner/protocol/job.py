@@ -163,21 +163,10 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
-        for name, part in _PARTS_OF_A_JOB.items():
+        parts: dict[str, type] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
+        parts.update(settings=DeviceSettings, mode=Mode, optimizer=Optimizer)
+        parts.update(weights=WeightsSource, fp8=Fp8, symptom=Symptom)
+        for name, part in parts.items():
             if fields[name] is not None:
                 fields[name] = part(**fields[name])
         return cls(**fields)
-
-
-_PARTS_OF_A_JOB: dict[str, type] = {
-    "device": Plugin,
-    "settings": DeviceSettings,
-    "mode": Mode,
-    "stand_in": Plugin,
-    "model": Plugin,
-    "weights": WeightsSource,
-    "fp8": Fp8,
-    "data": Plugin,
-    "optimizer": Optimizer,
-    "symptom": Symptom,
-}

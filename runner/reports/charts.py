@@ -40,7 +40,8 @@ def plot(
     title: str, series: Sequence[Series], x_names: dict[float, str], *, logarithmic: bool = False, width: int = 470
 ) -> Plot | None:
     """None if no point is finite."""
-    height, scale = 190, math.log10 if logarithmic else float
+    height = 190
+    scale = math.log10 if logarithmic else float
     series = [each._replace(points=[p for p in each.points if math.isfinite(p.y)]) for each in series]
     if not (points := [point for each in series for point in each.points]):
         return None
@@ -59,7 +60,8 @@ def plot(
         return round(height * (1 - (scale(y) - low) / (high - low or 1)), 1)
 
     drawn = [each._replace(points=[Point(at_x(x), at_y(y), label) for x, y, label in each.points]) for each in series]
-    x_ticks, y_ticks = [(at_x(x), name) for x, name in x_names.items()], [(at_y(y), name) for y, name in ticks.items()]
+    x_ticks = [(at_x(x), name) for x, name in x_names.items()]
+    y_ticks = [(at_y(y), name) for y, name in ticks.items()]
     return Plot(title, [each for each in drawn if each.points], x_ticks, y_ticks, width, height)
 
 

@@ -1,38 +1,31 @@
 """A job's report.html."""
 
 import base64
-import functools
 import io
 import os
 from pathlib import Path
 from typing import Any
 
 from runner.errors import InvalidInput
-from runner.protocol.result import TENSORS, Provenance, Result
+from runner.protocol.result import Provenance, Result
 from runner.reports import charts, pages, wording
 from runner.reports.charts import Plot, Point, Series
 from runner.reports.layer_errors import ERRORS_DRAWN, Row, by_layer, worst_first
 from runner.storage.files import write_text
-from runner.storage.results import RESULT, read_tensors
+from runner.storage.results import JOB_TEXTS, RESULT, read_tensors
 
 FILE = "report.html"
 INPUTS_SHOWN, TENSORS_SHOWN, THUMBNAIL = 6, 15, 192
-LINKED = (
-    RESULT,
-    "worker.log",
-    TENSORS,
-    "predictions.csv",
-    "generated.csv",
-    "repro/repro.py",
-    "repro/standalone/run.py",
-)
+LINKED = (*JOB_TEXTS, "repro/repro.py", "repro/standalone/run.py")
 
 
 def write(result: Result, folder: Path) -> None:
-    rows = worst_first(stored := read_tensors(folder))
+    stored = read_tensors(folder)
+    rows = worst_first(stored)
     wrong: dict[tuple[str, str], Row] = {}
-    for row in (row for row in rows if (row["check"], row["result"]) == ("layers", "failed")):
-        wrong.setdefault((row["module"], row["phase"]), row)
+    for row in rows:
+        if row["check"] == "layers" and row["result"] == "failed":
+            wrong.setdefault((row["module"], row["phase"]), row)
     page = pages.render(
         "job",
         result=result,
@@ -53,7 +46,8 @@ def write(result: Result, folder: Path) -> None:
 
 
 def _not_shown(result: Result) -> list[str]:
-    device, lines = result.device, []
+    device = result.device
+    lines = []
     if device.stand_in:
         lines.append(f"Anything about {device.requested}: {device.executed_on} stood in for it.")
     if result.exit_code and result.verdict != "failed":
@@ -106,17 +100,11 @@ def _thumbnail(prediction: dict[str, Any]) -> str | None:
     """As a data URL, if the input is an image that is still there."""
     if not os.path.isfile(path := str(prediction["input"])):  # noqa: PTH113  (pathlib raises on a long text)
         return None
-    return _encoded_thumbnail(path, Path(path).stat().st_mtime_ns)
-
-
-@functools.lru_cache(INPUTS_SHOWN)  # the jobs of a sweep mostly show the same ones
-def _encoded_thumbnail(path: str, _version: int) -> str | None:
-    from runner.storage.images import read_rgb  # loading NumPy would slow down --help
+    from runner.storage.images import thumbnail  # loading NumPy would slow down --help
 
     try:
-        image = read_rgb(path)
+        image = thumbnail(path, THUMBNAIL)
     except InvalidInput:
         return None
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.save(jpeg := io.BytesIO(), "JPEG")
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

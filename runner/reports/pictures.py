@@ -14,7 +14,7 @@ from runner.protocol.result import Result
 from runner.reports import wording
 from runner.reports.layer_errors import Row, by_layer
 from runner.storage.files import atomically
-from runner.storage.images import read_rgb
+from runner.storage.images import thumbnail
 
 INPUTS_DRAWN = 4
 CANVAS, PHOTO = (820, 290), 230
@@ -34,10 +34,9 @@ def draw(result: Result, folder: Path) -> None:
 
 def draw_comparison(result: Result, folder: Path) -> None:
     """Draw the two loss curves of `mode.compare_steps`."""
-    if result.loss_curves:
-        names = {"device": str(result.device.executed_on), "reference": "eager PyTorch"}
-        with atomically(folder / COMPARISON) as partial:
-            _draw_curves(result, {names[side]: losses for side, losses in result.loss_curves.items()}, partial)
+    names = {"device": str(result.device.executed_on), "reference": "eager PyTorch"}
+    with atomically(folder / COMPARISON) as partial:
+        _draw_curves(result, {names[side]: losses for side, losses in result.loss_curves.items()}, partial)
 
 
 def draw_layers(result: Result, rows: list[Row], folder: Path) -> None:
@@ -45,7 +44,7 @@ def draw_layers(result: Result, rows: list[Row], folder: Path) -> None:
         return
     from matplotlib.figure import Figure
 
-    figure, names = Figure((11, 5.5)), list(layers)
+    figure = Figure((11, 5.5))
     axes = figure.subplots(gridspec_kw={"left": 0.08, "right": 0.98, "top": 0.93, "bottom": 0.32})
     wrong: dict[int, float] = {}
     for phase, colour in (("forward", BLUE), ("backward", ORANGE)):
@@ -58,9 +57,12 @@ def draw_layers(result: Result, rows: list[Row], folder: Path) -> None:
     if wrong:
         axes.plot([*wrong], [*wrong.values()], "o", color=RED, fillstyle="none", markersize=11, label="failed")
     # The wrong layers are named, and as many others as fit beside them.
-    gap, named = math.ceil(len(names) / LAYERS_NAMED), set[int]()
+    names = list(layers)
+    gap = math.ceil(len(names) / LAYERS_NAMED)
+    named: set[int] = set()
     for place in [*wrong, *range(len(names))]:
-        named |= {place} if all(abs(place - other) >= gap for other in named) else set()
+        if all(abs(place - other) >= gap for other in named):
+            named.add(place)
     axes.set_xticks(sorted(named), [names[place][-32:] for place in sorted(named)], parse_math=False)
     axes.tick_params("x", labelrotation=90, labelsize=8)
     axes.set(yscale="log", ylabel="relative L2 error")
@@ -91,7 +93,7 @@ def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
     """With Pillow: matplotlib would take as long over four of these as a small job does."""
     picture = Image.new("RGB", CANVAS, "white")
     top = CANVAS[1] - PHOTO - MARGIN
-    picture.paste(_thumbnail(prediction["input"], Path(prediction["input"]).stat().st_mtime_ns), (MARGIN, top))
+    picture.paste(thumbnail(prediction["input"], PHOTO), (MARGIN, top))
     pen = ImageDraw.Draw(picture)
 
     def write(x: float, y: float, text: str, anchor: str = "lm") -> None:
@@ -100,10 +102,10 @@ def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
     write(MARGIN, top / 2, f"{Path(prediction['input']).name}: {wording.title(result)}")
     reference = {entry["index"]: entry["probability"] for entry in prediction["reference_top5"] or []}
     for rank, entry in enumerate(prediction["top5"]):
-        middle, probability = top + ROW * (rank + 0.5), entry["probability"]
+        middle = top + ROW * (rank + 0.5)
         write(BARS_LEFT - MARGIN, middle, entry["label"][:24], "rm")
         write(CANVAS[0] - MARGIN, middle, wording.score(entry), "rm")
-        pen.rectangle((BARS_LEFT, middle - BAR_HEIGHT / 2, _x(probability), middle + BAR_HEIGHT / 2), BLUE)
+        pen.rectangle((BARS_LEFT, middle - BAR_HEIGHT / 2, _x(entry["probability"]), middle + BAR_HEIGHT / 2), BLUE)
         if entry["index"] in reference:
             x = _x(reference[entry["index"]])
             pen.line((x, middle - ROW / 2 + 3, x, middle + ROW / 2 - 3), "black", 2)
@@ -114,13 +116,6 @@ def _top5(result: Result, prediction: dict[str, Any]) -> Image.Image:
 
 def _x(probability: float | None) -> float:
     return BARS_LEFT + BAR_LENGTH * (probability if probability and probability > 0 else 0)  # NaN has no bar
-
-
-@functools.lru_cache(INPUTS_DRAWN)
-def _thumbnail(path: str, _version: int) -> Image.Image:
-    image = read_rgb(path)
-    image.thumbnail((PHOTO, PHOTO))
-    return image
 
 
 @functools.cache

@@ -50,8 +50,8 @@ def summarize(result: Result, folder: Path) -> None:
     if result.checks:
         out.print(_checks(result), "")
     if result.metrics.keys() - {"peak_rss_mb"}:
-        figures = (f"{name}={wording.number(value)}" for name, value in result.metrics.items())
-        out.print("  ".join([*figures, *["cache_hit"] * result.cache_hit]), end="\n\n")
+        figures = "  ".join(f"{name}={wording.number(value)}" for name, value in result.metrics.items())
+        out.print(f"{figures}  cache_hit" if result.cache_hit else figures, end="\n\n")
     if sensitivity := wording.sensitivity(result):
         out.print(sensitivity, soft_wrap=True)
     if reference_device := Provenance.of(result).reference_device:
@@ -73,9 +73,8 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(wording.LOCATE_HINT, soft_wrap=True)
     if (folder / "report.html").exists():
         out.print(f"Report: {shown(folder / 'report.html')}", soft_wrap=True)
-    logged = result.verdict in ("error", "crashed", "timeout")
     if (folder / RESULT).exists():
-        beside = ", and worker.log beside it" if logged else ""
+        beside = ", and worker.log beside it" if result.verdict in ("error", "crashed", "timeout") else ""
         out.print(f"Result: {shown(folder / RESULT)}{beside}", soft_wrap=True)
     out.print(wording.verdict_line(result), style=f"bold {colour(result)}", soft_wrap=True)
 
@@ -123,6 +122,7 @@ def _checks(result: Result) -> Table:
     for name, check in result.checks.items():
         hidden = len(check.notes[NOTES_SHOWN:])
         lines = [check.reason, *check.notes[:NOTES_SHOWN], f"and {hidden} more in result.json" if hidden else None]
-        status, detail = wording.status(check), "\n".join(filter(None, lines))
+        status = wording.status(check)
+        detail = "\n".join(filter(None, lines))
         rows.add_row(name, Text(status, STYLES[status]), *map(wording.number, (check.value, check.limit)), detail)
     return rows

@@ -49,7 +49,8 @@ def verdict_line(result: Result) -> str:
 
 def _what_was_shown(result: Result) -> str:
     """With what the job has left out, if it asked for less than the default."""
-    shown, layers = EVIDENCE[result.evidence or "ran"], result.checks.get("layers")
+    shown = EVIDENCE[result.evidence or "ran"]
+    layers = result.checks.get("layers")
     if result.evidence == "matched" and layers and layers.passed is None:
         return f"{shown}, without the check layers ({layers.reason})"
     if result.evidence == "ran" and result.config.get("mode", {}).get("require") == "ran":
@@ -72,8 +73,8 @@ def sensitivity(result: Result) -> str | None:
         check = result.checks.get(name)
         if result.evidence == "matched" and check and check.passed and check.widest_limit and check.median_limit:
             typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (check.median_limit, check.widest_limit))
-            spread = f" in half of the tensors, and one of {widest} in all that were judged" * (typical != widest)
-            return f"Sensitivity: an error of {typical} {where} would have been caught{spread}."
+            line = f"Sensitivity: an error of {typical} {where} would have been caught"
+            return f"{line}." if typical == widest else f"{line} in a typical tensor. The widest limit is {widest}."
     return None
 
 

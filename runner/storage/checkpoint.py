@@ -14,9 +14,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from runner.errors import InvalidInput, raising
+from runner.errors import InvalidInput, raising, require_known_format
 from runner.step import State, Tensors
-from runner.storage.weights import describe_mismatch, fingerprint, require_checksum, save_tensors
+from runner.storage.weights import describe_mismatch, fingerprint, read_metadata, require_checksum, save_tensors
 
 FORMAT = 1
 METADATA_KEY = "runner_checkpoint"
@@ -49,25 +49,22 @@ def read_checkpoint(path: Path, key: str = "mode.resume", *, with_tensors: bool 
     if file is None:
         raise InvalidInput(f"{key}: there is no checkpoint in {path}")
     with raising(InvalidInput, f"cannot read the checkpoint {file}"):
-        with safetensors.safe_open(str(file), "pt") as opened:
-            metadata = opened.metadata() or {}
+        metadata = read_metadata(file)
         if METADATA_KEY not in metadata:
             raise InvalidInput(f"{file} holds weights alone; to start from them, use model.checkpoint")
         ours = json.loads(metadata[METADATA_KEY])
-        if ours["format"] > FORMAT:
-            raise InvalidInput(f"{file} has format {ours['format']}, from a newer runner; this one reads {FORMAT}")
+        require_known_format(file, ours["format"], FORMAT)
         if not with_tensors:
             return Checkpoint(State({}, step=ours["step"]), [], ours["course"])
         tensors = safetensors.torch.load_file(str(file))
         require_checksum(file, tensors, ours.get("sha256"))
-        state, losses = state_from(tensors, ours["step"]), tensors["losses"].tolist()
-        return Checkpoint(state, losses, ours["course"], ours.get("evaluations", []))
+        state = state_from(tensors, ours["step"])
+        return Checkpoint(state, tensors["losses"].tolist(), ours["course"], ours.get("evaluations", []))
 
 
 def is_checkpoint(path: Path) -> bool:
     try:
-        with safetensors.safe_open(str(path), "pt") as opened:
-            return METADATA_KEY in (opened.metadata() or {})
+        return METADATA_KEY in read_metadata(path)
     except (OSError, safetensors.SafetensorError):
         return False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from pathlib import Path
 
@@ -27,8 +28,21 @@ def read_rgb(path: Path | str) -> Image.Image:
         raise InvalidInput(f"cannot read the image {path}: {describe(error)}") from error
 
 
+def thumbnail(path: str, side: int) -> Image.Image:
+    return _thumbnail(path, side, Path(path).stat().st_mtime_ns)
+
+
+@functools.lru_cache(16)  # the jobs of a sweep mostly show the same ones
+def _thumbnail(path: str, side: int, _version: int) -> Image.Image:
+    image = read_rgb(path)
+    image.thumbnail((side, side))
+    return image
+
+
 def _as_bytes(grey: Image.Image) -> Image.Image:
     """Pillow would clip 16 bits to white, and floats from 0 to 1 to black."""
     values = np.asarray(grey)
-    scale = 1 / 257 if grey.mode != "F" else 255 if values.max() <= 1 else 1
+    scale = 1 / 257
+    if grey.mode == "F":
+        scale = 255 if values.max() <= 1 else 1
     return Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))

@@ -14,12 +14,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError, model_validator
 
-from runner.errors import InvalidInput, describe, listing, raising
+from runner.errors import InvalidInput, describe, listing, raising, require_known_format
 from runner.protocol.result import FORMAT, TENSORS, Result, decisive_settings, without_non_finite
 from runner.storage.files import read_text, walk, write_text
 
 # Each has a result's fields. If a folder holds several, the first of them counts.
 NOT_RUN, RESULT, PENDING = JOB_FILES = ("not_run.json", "result.json", "pending.json")
+JOB_TEXTS = (RESULT, "worker.log", TENSORS, "predictions.csv", "generated.csv")  # for people to open
 # The columns of tensors.csv that the reports need.
 TENSOR_TEXTS = ("check", "tensor", "module", "phase", "result", "worst_index", "worst_device", "worst_reference")
 TENSOR_FIGURES = ("error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
@@ -119,8 +120,7 @@ def write_result(result: Result, path: Path) -> None:
 def read_result(path: Path) -> Result:
     try:
         fields = json.loads(read_text(path))
-        if fields["format"] > FORMAT:
-            raise InvalidInput(f"{path} has format {fields['format']}, from a newer runner; this one reads {FORMAT}")
+        require_known_format(path, fields["format"], FORMAT)
         # A number that was not finite is stored as null.
         for curve in (fields["losses"], *fields.get("loss_curves", {}).values()):
             curve[:] = [math.nan if x is None else x for x in curve]

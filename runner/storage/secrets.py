@@ -66,7 +66,8 @@ class Secrets:
                 self.learn(item, key)
         elif not _is_switch(config):
             self._learn(str(config), whole=is_secret(key))
-            self._names.update([key.rpartition(".")[2]] if is_secret(key) else [])
+            if is_secret(key):
+                self._names.add(key.rpartition(".")[2])
 
     def scrub(self, text: str) -> str:
         text = self._without_values(text)

@@ -19,13 +19,18 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from runner.errors import InvalidInput, listing, raising, suggest
+from runner.errors import InvalidInput, listing, raising, require_known_format, suggest
 from runner.step import Tensors, snapshot
 from runner.storage.files import atomically
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 METADATA_KEY = "runner"
 COMPILED = "_orig_mod."  # which torch.compile puts into the names of any module that it wraps
+# Where training frameworks keep the plain weights, in order of preference.
+WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net")
+DEEPEST = 3  # dicts within dicts
 
 
 @dataclass(frozen=True)
@@ -118,11 +123,14 @@ def fingerprint(tensors: Tensors) -> str:
     return digest.hexdigest()
 
 
-def _read_safetensors(path: Path) -> WeightsFile:
+def read_metadata(path: Path) -> dict[str, str]:
     with safetensors.safe_open(str(path), "pt") as file:
-        ours = json.loads((file.metadata() or {}).get(METADATA_KEY, "{}"))
-    if ours.get("format", FORMAT) > FORMAT:
-        raise InvalidInput(f"{path} has format {ours['format']}, from a newer runner; this one reads up to {FORMAT}")
+        return file.metadata() or {}
+
+
+def _read_safetensors(path: Path) -> WeightsFile:
+    ours = json.loads(read_metadata(path).get(METADATA_KEY, "{}"))
+    require_known_format(path, ours.get("format", FORMAT), FORMAT)
     tensors = safetensors.torch.load_file(str(path))
     require_checksum(path, tensors, ours.get("sha256"))
     return WeightsFile(path, _unprefixed(tensors), ours.get("classes"), ours.get("source"))
@@ -130,7 +138,8 @@ def _read_safetensors(path: Path) -> WeightsFile:
 
 def _under_names_of(own: Tensors, tensors: Tensors) -> Tensors:
     """Without a prefix that every name has, such as `model.`, as far as that makes them fit."""
-    own_names, first = {name.replace(COMPILED, ""): name for name in own}, next(iter(tensors), "")
+    own_names = {name.replace(COMPILED, ""): name for name in own}
+    first = next(iter(tensors), "")
     prefixes = [first[: place + 1] for place, letter in enumerate(first) if letter == "."]
     lengths = [0, *(len(prefix) for prefix in prefixes if all(name.startswith(prefix) for name in tensors))]
     cut = max(lengths, key=lambda length: sum(name[length:] in own_names for name in tensors))
@@ -143,13 +152,6 @@ def _unprefixed(tensors: Tensors) -> Tensors:
     if tensors and all(name.startswith("module.") for name in tensors):
         return _unprefixed({name.partition(".")[2]: x for name, x in tensors.items()})
     return tensors
-
-
-log = logging.getLogger(__name__)
-
-# Where training frameworks keep the plain weights, in order of preference.
-WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net")
-DEEPEST = 3  # dicts within dicts
 
 
 class _Unread:

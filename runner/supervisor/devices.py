@@ -69,7 +69,8 @@ def _plan(name: str, known: list[str], folder: Path) -> Plan | str:
 def _row(name: str, plan: Plan | str, context: JobContext) -> tuple[str | Text, ...]:
     if isinstance(plan, str):
         return name, Text("no", "red"), plan, ""
-    result, features = Result(Placement(name), "", ""), list[str]()
+    result = Result(Placement(name), "", "")
+    features: list[str] = []
 
     def on_event(event: events.Event) -> None:
         event.apply(result)

@@ -42,9 +42,10 @@ def unchanged(folder: Path, config: dict[str, Any], path_keys: Sequence[str] = (
 
 def named_by(config: dict[str, Any], path_keys: Sequence[str]) -> Iterator[str]:
     for key, value in flattened({group: config[group] for group in ("device", "model", "data", "mode", "executable")}):
-        if not key.startswith(("device.env.", "device.python")):
-            for text in value if isinstance(value, list) else [value]:
-                yield from _paths(key, text, key in (*PATH_KEYS, *path_keys)) if isinstance(text, str) else ()
+        values = value if isinstance(value, list) else [value]
+        for text in values:
+            if isinstance(text, str) and not key.startswith(("device.env.", "device.python")):
+                yield from _paths(key, text, is_path=key in (*PATH_KEYS, *path_keys))
 
 
 def _paths(key: str, text: str, is_path: bool) -> Iterator[str]:
@@ -56,16 +57,17 @@ def _paths(key: str, text: str, is_path: bool) -> Iterator[str]:
         yield path
         yield from _base_of_adapter(path)
     elif key.startswith("model.args.") and not key.endswith("cache_dir") and os.path.isdir(path):  # noqa: PTH112
-        # A factory may load from a folder. Text such as "" or "/" names one only by accident.
-        yield from [] if Path.cwd().is_relative_to(path) else [path]
+        # A factory may load from a folder.
+        if Path.cwd().is_relative_to(path):  # text such as "" or "/" names one only by accident
+            return
+        yield path
 
 
 def _base_of_adapter(folder: str) -> Iterator[str]:
     """A LoRA folder names the model that it adapts, which may be a folder too."""
     with suppress(InvalidInput, ValueError, LookupError, TypeError):
-        yield str(
-            Path(json.loads(read_text(Path(folder, "adapter_config.json")))["base_model_name_or_path"]).absolute()
-        )
+        adapter = json.loads(read_text(Path(folder, "adapter_config.json")))
+        yield str(Path(adapter["base_model_name_or_path"]).absolute())
 
 
 def _digest(path: str) -> str | None:

@@ -145,7 +145,8 @@ class _Watch:
             event = decode(kind, _without_secrets(fields))
             self.has_sent_event = True
             self.has_verdict |= isinstance(event, Finished)
-            self.is_training = event.active if isinstance(event, Training) else self.is_training
+            if isinstance(event, Training):
+                self.is_training = event.active
             self._on_event(event)
 
 

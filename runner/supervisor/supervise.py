@@ -48,12 +48,14 @@ class ComposedJob:
 
     @classmethod
     def of(cls, composed: DictConfig) -> "ComposedJob":
-        run, refusal = HydraConfig.get(), None
+        run = HydraConfig.get()
+        refusal = None
         try:
             composed, run = executable_keys.adopt(composed, run)
         except InvalidInput as error:
             refusal = error
-        folder, config = Path(run.runtime.output_dir), plain_config(composed, run.runtime.choices)
+        folder = Path(run.runtime.output_dir)
+        config = plain_config(composed, run.runtime.choices)
         SECRETS.learn_from_process(executable_keys.typed_overrides(run))  # a launcher may have started a new process
         SECRETS.learn(config)
         config = SECRETS.masked(config)
@@ -78,11 +80,9 @@ class ComposedJob:
 
 
 def _command(run: HydraConf) -> str:
-    folders = [source.path for source in run.runtime.config_sources if source.provider == "command-line"]
-    flags = [
-        *(f"--config-dir={path}" for path in folders),
-        *[f"--config-name={run.job.config_name}"] * (run.job.config_name != "config"),
-    ]
+    flags = [f"--config-dir={each.path}" for each in run.runtime.config_sources if each.provider == "command-line"]
+    if run.job.config_name != "config":
+        flags.append(f"--config-name={run.job.config_name}")
     search_path = [each for each in run.overrides.hydra if each.startswith("hydra.searchpath")]
     overrides = executable_keys.typed_overrides(run)
     keys = [re.sub(r"^\+\+(tags\.[\w-]+)='([\w./ -]*)'$", r"\1=\2", each) for each in overrides]  # as typed
@@ -108,7 +108,8 @@ class JobContext:
 
 def supervise(job: ComposedJob, context: JobContext) -> None:
     """Run the job, filling in its result."""
-    folder, result, outputs = job.folder, job.result, ownership.outputs_of(job.result.config)
+    folder, result = job.folder, job.result
+    outputs = ownership.outputs_of(result.config)
     if job.plan:
         try:
             needed = ownership.needed_by(job.plan, folder)
@@ -137,7 +138,8 @@ def _run_and_record(job: ComposedJob, context: JobContext) -> None:
         tracker = Tracker(result, folder, context.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, folder, result, tracker, context)
-        result.known_failure, result.finished_at = context.explain(result), _now()
+        result.known_failure = context.explain(result)
+        result.finished_at = _now()
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
             write_result(result, folder / RESULT)  # now, in case MLflow hangs
             if result.loss_curves:
@@ -158,7 +160,8 @@ def _now() -> str:
 
 
 def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: JobContext) -> None:
-    used, settled = inputs.Inputs(plan.resolved, plan.path_keys), list[events.Locating]()
+    used = inputs.Inputs(plan.resolved, plan.path_keys)
+    settled: list[events.Locating] = []
 
     def on_event(event: events.Event) -> None:
         if isinstance(event, events.Locating):
@@ -189,7 +192,8 @@ def _locate_after_death(
     assert result.crash
     kind: Literal["timeout", "crashed"] = "timeout" if result.verdict == "timeout" else "crashed"
     symptom = Symptom(kind, [], str(result.crash.signal or result.crash.exit_status), plan.launch.timeout)
-    job, launch = dataclasses.replace(plan.job, symptom=symptom), dataclasses.replace(plan.launch, timeout=None)
+    job = dataclasses.replace(plan.job, symptom=symptom)
+    launch = dataclasses.replace(plan.launch, timeout=None)
     own = Result(result.device, result.model, result.mode)
 
     def on_own_event(event: events.Event) -> None:
@@ -207,7 +211,8 @@ def run_worker_task(
     task: WorkerTask, plan: Plan, folder: Path, result: Result, context: JobContext, on_event: events.Listener
 ) -> None:
     """Run a worker once the device is free. If it gives `result` no verdict, give one."""
-    interruption, ending = context.interruption, None
+    interruption = context.interruption
+    ending = None
     log = "probe.log" if task.startswith("probe") else "worker.log"
     board = [machine_lock(plan.board)] if plan.board else []
     try:

@@ -72,26 +72,27 @@ class JournalReader:
     def __init__(self, journal: Journal, progress: SweepProgress, varied: Sequence[str], metric: str | None) -> None:
         """`metric` is the sweep's objective."""
         self._journal, self._progress = journal, progress
-        self._unnamed, self._metric = varied, metric
+        self._varied, self._metric = varied, metric
         self.ended: dict[int, Note] = {}
 
     def catch_up(self) -> None:
         for number, note in self._journal.read("ran", "reused", "not_run", besides=set(self.ended)).items():
             self.ended[number] = note
             entry = read_entry(note.folder)
-            result, ran = entry.result, note.state == "ran"
-            for warning in result.warnings if ran else ():
-                self._progress.warn(warning)
+            result = entry.result
+            if note.state == "ran":
+                for warning in result.warnings:
+                    self._progress.warn(warning)
             if self._metric and (lacking := objective.warning(result, self._metric)):
                 self._progress.warn(lacking)
             remarks = [
-                wording.variant(entry.settings, self._unnamed),
+                wording.variant(entry.settings, self._varied),
                 "from before" if note.state == "reused" else "",
                 wording.known(result),
                 f"see {terminal.shown(note.folder)}" if result.exit_code else "",
             ]
             line = wording.verdict_line(result) + "".join(f" [{remark}]" for remark in remarks if remark)
-            self._progress.job_ended(line, terminal.colour(result), ran=ran)
+            self._progress.job_ended(line, terminal.colour(result), ran=note.state == "ran")
 
     @contextmanager
     def in_background(self) -> Iterator[None]:

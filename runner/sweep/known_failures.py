@@ -1,6 +1,7 @@
 """The file of known failures and skips."""
 
 import fnmatch
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,12 +51,13 @@ def read_known(path: Path) -> list[KnownFailure]:
 def _entry(fields: Any, place: str) -> KnownFailure:
     if not isinstance(fields, dict) or not str(fields.get("reason") or "").strip():
         raise InvalidInput(f"{place} needs a reason")
-    reason, skip = " ".join(str(fields.pop("reason")).split()), fields.pop("skip", False)
+    reason = " ".join(str(fields.pop("reason")).split())
+    skip = fields.pop("skip", False)
     if not isinstance(skip, bool):
         raise InvalidInput(f"{place}: skip is {skip!r}, but must be true or false")
     verdicts = _listed(fields.pop("verdict", []))
-    for verdict in set(verdicts) - FAILURES:
-        raise InvalidInput(f"{place}: {verdict!r} is not the verdict of a failure. {suggest(verdict, FAILURES)}")
+    if unknown := sorted(set(verdicts) - FAILURES):
+        raise InvalidInput(f"{place}: {unknown[0]!r} is not the verdict of a failure. {suggest(unknown[0], FAILURES)}")
     if not fields:
         raise InvalidInput(f"{place} would match every job; add a key such as model.name or device")
     selects = {key: _listed(value) for key, value in settings_of(fields).items()}
@@ -68,4 +70,4 @@ def _listed(value: Any) -> list[str]:
 
 def _as_text(value: Any) -> str:
     """As on the command line."""
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)

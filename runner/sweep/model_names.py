@@ -50,7 +50,10 @@ def _items(value: str) -> Iterator[str]:
         yield from [*wanted, *(f"!{pattern}" for pattern in unwanted)]
         return
     for item in _split(value):
-        yield from _listed(Path(item[1:]).expanduser()) if item.startswith("@") else [item]
+        if item.startswith("@"):
+            yield from _listed(Path(item[1:]).expanduser())
+        else:
+            yield item
 
 
 def _split(text: str) -> list[str]:
@@ -84,9 +87,8 @@ def _known_names(model: dict[str, Any], launch: Launch) -> list[str]:
         elif isinstance(event, Finished) and event.verdict != "passed":
             errors.append(event)
 
-    ending = run_worker(
-        launch, json.dumps([model["_target_"], model.get("task")]), None, Path(os.devnull), on_event, Interruption()
-    )
+    task = json.dumps([model["_target_"], model.get("task")])
+    ending = run_worker(launch, task, None, Path(os.devnull), on_event, Interruption())
     if errors:
         raise (DeviceUnavailable if errors[0].verdict == "unavailable" else InvalidInput)(errors[0].message)
     if ending.cause != "verdict":

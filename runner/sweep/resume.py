@@ -58,10 +58,10 @@ def retire_superseded(in_folder: Sequence[Entry], current: Sequence[Entry]) -> N
     """Setting up a vendor's environment changes the config, so the jobs that lacked it have folders of their own."""
 
     def work(entry: Entry) -> str:
-        settings = entry.settings
-        return json.dumps({key: settings[key] for key in sorted(settings) if key not in ENVIRONMENT_KEYS})
+        return json.dumps({key: x for key, x in entry.settings.items() if key not in ENVIRONMENT_KEYS}, sort_keys=True)
 
-    redone, folders = set(map(work, current)), {entry.folder for entry in current}
+    redone = set(map(work, current))
+    folders = {entry.folder for entry in current}
     for entry in in_folder:
         if entry.has_result and entry.folder not in folders and not _on_device(entry.result) and work(entry) in redone:
             entry.file.rename(entry.folder / "superseded.json")

@@ -87,8 +87,9 @@ def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
             _record_lost_jobs(sweep.journal, reader, launcher_error)
             entries = [read_entry(folder) for folder in dict.fromkeys(note.folder for note in reader.ended.values())]
             unstarted = max(spec.jobs - len(reader.ended), 0) if spec.is_grid or sweep.journal.stopped_by() else 0
-            for unused in (k for k in known if not unstarted and not any(k.selects_job(e.result) for e in entries)):
-                progress.warn(f"{unused.place} matches no job of this sweep")
+            for listed in known:
+                if not unstarted and not any(listed.selects_job(entry.result) for entry in entries):
+                    progress.warn(f"{listed.place} matches no job of this sweep")
             exit_code = _exit_code(entries, sweep.journal.stopped_by(), incomplete=bool(launcher_error or unstarted))
             progress.show("Writing the report")
             retire_superseded(read_sweep(spec.folder)[0], entries)

@@ -46,7 +46,8 @@ class Sharing:
             return int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
         if not self.at_once or self.at_once == 1:
             return None
-        share, own = max(cores() // self.at_once, 1), os.environ.get("OMP_NUM_THREADS", "")
+        share = max(cores() // self.at_once, 1)
+        own = os.environ.get("OMP_NUM_THREADS", "")
         return min(share, int(own) or share) if own.isdigit() else share
 
     @property

@@ -61,7 +61,8 @@ def make_spec(arguments: Arguments, first: DictConfig) -> tuple[SweepSpec, Argum
     sweeper = first.hydra.sweeper._target_.rpartition(".")[2]
     if sweeper in OPTIMIZERS and not policy.objective:
         raise InvalidInput("this sweeper needs a metric to optimize; add one, such as objective=loss")
-    jobs, is_grid = first.hydra.sweeper.get("n_trials") or jobs, sweeper == "BasicSweeper"
+    jobs = first.hydra.sweeper.get("n_trials") or jobs
+    is_grid = sweeper == "BasicSweeper"
     spec = SweepSpec(folder, jobs, is_grid, swept, first.hydra.launcher, known, policy.tracking, policy.objective)
     return spec, dataclasses.replace(arguments, overrides=pinned)
 

@@ -52,9 +52,11 @@ def _record(folder: Path, entries: list[Entry], progress: Progress) -> int:
         progress.show(f"Recording {folder.name}", done, len(lacking))
         _warn_or_raise(record_late(entry.result, entry.folder, parent), entry.folder, progress)
     if parent:
-        overview = Overview(folder, everything := read_sweep(folder)[0])
-        exit_code, reports = highest_exit_code(everything), [*folder.glob("report.*")]
-        _warn_or_raise(parent.close(exit_code, overview.counts, overview.headline, reports), folder, progress)
+        everything, _ = read_sweep(folder)
+        overview = Overview(folder, everything)
+        reports = list(folder.glob("report.*"))
+        failure = parent.close(highest_exit_code(everything), overview.counts, overview.headline, reports)
+        _warn_or_raise(failure, folder, progress)
     return len(lacking)
 
 
@@ -71,9 +73,9 @@ LOOPBACK = "127.0.0.1"
 def ui(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m runner ui", description="Open MLflow's UI on the runs.")
     parser.add_argument("--port", type=int, default=5000)
-    port, uri = parser.parse_args(argv).port, tracking_uri()
-    if problem := _why_no_ui(uri, port):
-        raise InvalidInput(problem)
+    port = parser.parse_args(argv).port
+    uri = tracking_uri()
+    _require_runs_and_port(uri, port)
     with raising(InvalidInput, "cannot open MLflow's store"):
         _, experiment = open_experiment()
     # Its front page leads to the view for language-model traces.
@@ -85,13 +87,12 @@ def ui(argv: list[str]) -> int:
     return os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server, "--uvicorn-opts=--log-level warning"])
 
 
-def _why_no_ui(uri: str, port: int) -> str | None:
+def _require_runs_and_port(uri: str, port: int) -> None:
     if uri.startswith(("http://", "https://")):
-        return "MLFLOW_TRACKING_URI names a server, which has a UI of its own: open that address in a browser"
+        raise InvalidInput("MLFLOW_TRACKING_URI names a server, which has a UI of its own: open it in a browser")
     if (file := database_file(uri)) and not file.exists():
-        return f"there are no runs in {file}; run a job from this folder first"
+        raise InvalidInput(f"there are no runs in {file}; run a job from this folder first")
     try:
         socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError):
-        return f"port {port} is not free; choose another with --port"
-    return None
+        raise InvalidInput(f"port {port} is not free; choose another with --port") from None

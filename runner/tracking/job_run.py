@@ -18,10 +18,10 @@ import yaml
 
 from runner.errors import CannotWrite, describe
 from runner.protocol.events import Evaluated, Event, Steps, Update
-from runner.protocol.result import TENSORS, Result, flattened, settings_of
+from runner.protocol.result import Result, flattened, settings_of
 from runner.reports import markdown, wording
 from runner.reports.controls import without_controls
-from runner.storage.results import RESULT, read_tensors, write_result
+from runner.storage.results import JOB_TEXTS, RESULT, read_tensors, write_result
 from runner.storage.secrets import SECRETS
 from runner.tracking.store import open_experiment
 
@@ -103,7 +103,8 @@ class Tracker:
         self._files_failure = self._files_failure or store_files(upload)
 
     def _flush(self) -> None:
-        points, self._points, self._flushed = self._points, [], time.monotonic()
+        points, self._points = self._points, []
+        self._flushed = time.monotonic()
         self._submit(lambda: self._log(points))
 
     def _start(self) -> None:
@@ -112,7 +113,9 @@ class Tracker:
         if parent := self._parent_run and self._parent_run():
             tags[PARENT_TAG] = parent
         self._run = self._result.mlflow_run_id or self._client.create_run(experiment, self._started, tags).info.run_id
-        self._result.mlflow_run_id, config, self._is_open = self._run, self._result.asked_config, True
+        self._result.mlflow_run_id = self._run
+        self._is_open = True
+        config = self._result.asked_config
         # A param cannot change, and the batch's size is not known yet.
         self._log(params={key: value for key, value in settings_of(config).items() if key != "batch_size"}, tags=tags)
         self._store(lambda: self._client.log_text(self._run, yaml.safe_dump(config, sort_keys=False), "config.yaml"))
@@ -136,32 +139,22 @@ class Tracker:
             numbers |= {".largest_error": check.largest_error, ".widest_limit": check.widest_limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
         size = {key: value for key, value in result.config.items() if key == "batch_size"}
-        path: list[Point] = []
+        points: list[Point] = []
         if located := result.located:
-            tags |= {
-                f"located.{name}": getattr(located, name) for name in ("module", "type", "phase", "alone", "operator")
-            }
+            for name in ("module", "type", "phase", "alone", "operator"):
+                tags[f"located.{name}"] = getattr(located, name)
             errors = [suspect.error for suspect in located.tried if suspect.wrong and suspect.error is not None]
-            path = [("located.error", error, _now(), depth) for depth, error in enumerate(errors)]
-        curves: list[Point] = []
+            points += [("located.error", error, _now(), depth) for depth, error in enumerate(errors)]
         for side, losses in result.loss_curves.items():
-            curves += [(f"compared_loss.{side}", loss, _now(), step) for step, loss in enumerate(losses)]
-        self._log([*path, *curves], metrics=metrics, tags=tags, params=size)
+            points += [(f"compared_loss.{side}", loss, _now(), step) for step, loss in enumerate(losses)]
+        self._log(points, metrics=metrics, tags=tags, params=size)
 
     def _log_files(self) -> None:
         from runner.reports import pictures  # loading NumPy would slow down --help
 
         with suppress(CannotWrite, OSError):
             write_result(self._result, self._folder / RESULT)
-        for name in (
-            RESULT,
-            "worker.log",
-            "predictions.csv",
-            "generated.csv",
-            TENSORS,
-            "report.html",
-            pictures.COMPARISON,
-        ):
+        for name in (*JOB_TEXTS, "report.html", pictures.COMPARISON):
             if (self._folder / name).exists():
                 self._client.log_artifact(self._run, str(self._folder / name))
         for name, key in {"profile": "profile", "repro": "locate"}.items():  # without its key, it is the user's folder
@@ -198,9 +191,9 @@ def lacks_only_files(failure: str) -> bool:
 def record_late(result: Result, folder: Path, parent_run: Callable[[], str | None] | None) -> str | None:
     """Complete or make the run of a job that has ended. Returns what went wrong, if anything did."""
     client, _ = open_experiment()
-    earlier, warnings = result.mlflow_run_id, result.warnings
+    earlier = result.mlflow_run_id
     result.mlflow_run_id = earlier if earlier and find_run(client, earlier) else None
-    result.warnings = [warning for warning in warnings if not warning.startswith(UNRECORDED)]
+    result.warnings = [warning for warning in result.warnings if not warning.startswith(UNRECORDED)]
     if failure := Tracker(result, folder, parent_run).finish():
         result.mlflow_run_id = result.mlflow_run_id or earlier
         result.warnings.append(f"{UNRECORDED}: {failure}")

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from runner.protocol.result import Check, Placement, Result
-from runner.reports import job_page, markdown, pictures, terminal
+from runner.reports import job_page, markdown, pictures, terminal, wording
 from runner.storage.files import atomically
 
 AWKWARD = "[red]<b>$\\x$|*a*"
@@ -46,6 +46,15 @@ def test_the_references_device_is_shown_if_the_result_names_it(provenance, capsy
     job_page.write(result, tmp_path)
     for text in (capsys.readouterr().out, (tmp_path / job_page.FILE).read_text()):
         assert ("Reference: eager PyTorch on cuda:1" in text) == bool(provenance)
+
+
+@pytest.mark.parametrize(
+    ("widest", "end"), [(1e-4, "caught."), (1.5e-4, "caught in a typical tensor. The widest limit is 0.015%.")]
+)
+def test_the_sensitivity_names_the_widest_limit_if_it_is_another(widest, end):
+    checks = {"layers": Check(True, median_limit=1e-4, widest_limit=widest)}
+    result = Result(Placement("cpu"), "linear", "infer", evidence="matched", checks=checks)
+    assert wording.sensitivity(result) == f"Sensitivity: an error of 0.01% in one layer would have been {end}"
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):

@@ -147,6 +147,7 @@ def paired(speed_up, spread=1.02, step_ms=100.0, **fields):
         (paired(2 / 1.25, spread=1.3), 0),  # on a busy machine
         (paired(2, step_ms=300.0), 0),  # the whole machine is slower
         (paired(1, versions={"torch": "faster"}), 0),
+        (paired(1.2, provenance={"reference_device": "cuda"}), 0),
     ],
 )
 def test_speed_is_judged_by_the_ratio_to_eager_pytorch(diff, new, exit_code):

@@ -19,6 +19,7 @@ from runner.storage.files import write_text
 from runner.storage.results import RESULT, Entry, read_sweep
 
 LONGEST_COMMENT = 60_000  # characters. GitHub refuses more than 65,536
+MODELS_SHOWN, COLUMNS_SHOWN, RANKS_SHOWN = 30, 6, 10
 
 
 def report(argv: list[str]) -> int:
@@ -52,8 +53,8 @@ def diff(argv: list[str]) -> int:
     parser.add_argument("--format", choices=FORMATS, default="text", help="of what it prints")
     options = parser.parse_args(argv)
     (old, unreadable), (new, also_unreadable) = _read(options.old), _read(options.new)
-    for problem in [*unreadable, *also_unreadable]:
-        raise InvalidInput(problem)
+    if problems := unreadable + also_unreadable:
+        raise InvalidInput(problems[0])
     comparison = compare(old, new, options.noise)
     FORMATS[options.format](comparison)
     return EXIT_CODES["failed"] if comparison.regressions else 0
@@ -68,9 +69,11 @@ def _print_text(comparison: Comparison) -> None:
     for kind in KINDS:
         if changes := [change for change in comparison.changes if change.kind == kind]:
             out.print(f"{kind} ({len(changes)})", style="bold")
+            usual = "green" if kind == "Newly passing" else ""
             for change in changes:
-                style = "red" if change.regression else "green" if kind == "Newly passing" else ""
-                out.print(f"  {change.job}: {change.detail}", style=style, soft_wrap=True)
+                out.print(
+                    f"  {change.job}: {change.detail}", style="red" if change.regression else usual, soft_wrap=True
+                )
     out.print(comparison.headline, style="bold red" if comparison.regressions else "bold green")
 
 
@@ -102,10 +105,8 @@ def history(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     read = {folder: _read(folder) for folder in options.sweeps}
     found = History({folder: entries for folder, (entries, _) in read.items()})
-    unreadable, page = (
-        [problem for _, problems in read.values() for problem in problems],
-        options.output.expanduser().resolve(),
-    )
+    unreadable = [problem for _, problems in read.values() for problem in problems]
+    page = options.output.expanduser().resolve()
     write_text(page, pages.render("history", history=found, unreadable=unreadable, here=page.parent))
     out = terminal.console()
     for job in found.jobs:
@@ -128,11 +129,6 @@ def _read(folder: Path) -> tuple[list[Entry], list[str]]:
     if not entries and not unreadable:
         raise InvalidInput(f"there is no {RESULT} under {folder}" if folder.is_dir() else f"{folder} is not a folder")
     return entries, unreadable
-
-
-MODELS_SHOWN = 30
-COLUMNS_SHOWN = 6
-RANKS_SHOWN = 10
 
 
 def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None = None) -> None:

@@ -83,7 +83,8 @@ def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float | N
     caveats: dict[str, list[str]] = {}
     changed: dict[str, list[str | None]] = {}
     for identity, entry in (before | after).items():
-        result, variant = entry.result, wording.variant(settings_and_folder(entry), keys)
+        result = entry.result
+        variant = wording.variant(settings_and_folder(entry), keys)
         job = f"{result.model} {result.mode} on {result.device.requested}" + (f" ({variant})" if variant else "")
         if identity not in after:
             changes.append(Change("Missing", job, f"was {result.verdict}", result.verdict != "skipped"))
@@ -124,11 +125,11 @@ class _Pair:
 
     def changes(self) -> Iterator[Change]:
         old, new = self._old, self._new
-        if new.verdict == "skipped" != old.verdict:
+        if new.verdict == "skipped" and old.verdict != "skipped":
             yield Change("Missing", self._job, f"skipped: {new.known_failure}")
         elif new.device.stand_in and old.device.executed_on and not old.device.stand_in:
             yield Change("Now a stand-in", self._job, f"ran on {new.device.executed_on}", regression=True)
-        elif old.device.stand_in != new.device.stand_in or old.verdict == "skipped" != new.verdict:
+        elif old.device.stand_in != new.device.stand_in or (old.verdict == "skipped" and new.verdict != "skipped"):
             # The earlier result said nothing about the device, so nothing has become worse, unless it is gone.
             if new.verdict == "passed" and not new.device.stand_in:
                 yield Change("Newly passing", self._job, f"was {_state(old)}")
@@ -140,18 +141,19 @@ class _Pair:
         elif old.verdict == "passed":
             yield Change("Newly failing", self._job, _state(new), regression=not new.known_failure)
         elif new.verdict == "passed":
-            yield Change("Newly passing", self._job, f"was {_state(old)}" + " (on a stand-in)" * new.device.stand_in)
+            remark = " (on a stand-in)" if new.device.stand_in else ""
+            yield Change("Newly passing", self._job, f"was {_state(old)}{remark}")
         elif (old.verdict, old.stage) != (new.verdict, new.stage):
             yield Change("Failing differently", self._job, f"was {old.verdict} at {old.stage}; now {_state(new)}")
 
     def _between_passes(self) -> Iterator[Change]:
         old, new = self._old, self._new
-        if old.evidence == "matched" != new.evidence:
+        if old.evidence == "matched" and new.evidence != "matched":
             reason = new.checks["parity"].reason if "parity" in new.checks else None
             yield Change("No longer compared", self._job, reason or wording.EVIDENCE[new.evidence or "ran"], True)
         in_both = [name for name in COMPARISONS if name in old.checks and name in new.checks]
-        for name in in_both if new.evidence == "matched" else ():
-            if old.checks[name].passed and not new.checks[name].passed:
+        for name in in_both:
+            if new.evidence == "matched" and old.checks[name].passed and not new.checks[name].passed:
                 exemptions = ["other mode.layers"] if name == "layers" and "mode.layers" in self._other_keys else []
                 yield self._gated("No longer compared", f"{name}: {new.checks[name].reason}", exemptions)
         changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS.get(new.mode, INFERENCE_KEYS))]
@@ -186,7 +188,8 @@ def _drifts(old: Result, new: Result) -> Iterator[str]:
         for before, after in zip(old.predictions, new.predictions, strict=False):
             best, ranked = before["top5"][0], after["top5"]
             figure = "score" if "score" in best else "probability"  # a regression has a score
-            was, now = best[figure], next((guess.get(figure) for guess in ranked if guess["index"] == best["index"]), 0)
+            was = best[figure]
+            now = next((guess.get(figure) for guess in ranked if guess["index"] == best["index"]), 0)
             if was is not None and now is not None and abs(now - was) > limit * abs(was):
                 yield f"the {figure} of {best['label']} for {after['input']} went from {was:.5g} to {now:.5g}"
     for was_said, said in zip(old.generated, new.generated, strict=False):
@@ -238,19 +241,20 @@ def _slowdown(old: Result, new: Result, noise: float | None) -> _Slowdown | None
         return None
     steps = f"a step went from {wording.number(was)} to {wording.number(now)} ms"
     if _speed_ups_compare(old, new):
-        noise, before, after = RATIO_NOISE if noise is None else noise, old.metrics["speed_up"], new.metrics["speed_up"]
-        share, is_clear = before / after - 1, new.metrics["speed_up_high"] < old.metrics["speed_up_low"]
-        if not (is_clear and share > min(RATIO_NOISE, noise) and share * was > SLOWER_MS):
-            return None
-        return _Slowdown(
-            share, noise, f"the speed-up over eager PyTorch fell from {before:.3g} to {after:.3g}; {steps}"
-        )
-    noise = MACHINE_NOISE if noise is None else noise
-    spread = max(result.metrics.get("step_ms_p90", 0) - result.metrics["step_ms_p50"] for result in (old, new))
-    least = max(SPREADS * spread, min(SLOWER_SHARE, noise) * was, SLOWER_MS)
-    return (
-        _Slowdown(now / was - 1, noise, f"{steps}; noise is {wording.number(least)} ms") if now - was > least else None
-    )
+        noise = RATIO_NOISE if noise is None else noise
+        before, after = old.metrics["speed_up"], new.metrics["speed_up"]
+        share = before / after - 1
+        is_clear = new.metrics["speed_up_high"] < old.metrics["speed_up_low"]
+        is_slower = is_clear and share > min(RATIO_NOISE, noise) and share * was > SLOWER_MS
+        detail = f"the speed-up over eager PyTorch fell from {before:.3g} to {after:.3g}; {steps}"
+    else:
+        noise = MACHINE_NOISE if noise is None else noise
+        share = now / was - 1
+        spread = max(result.metrics.get("step_ms_p90", 0) - result.metrics["step_ms_p50"] for result in (old, new))
+        least = max(SPREADS * spread, min(SLOWER_SHARE, noise) * was, SLOWER_MS)
+        is_slower = now - was > least
+        detail = f"{steps}; noise is {wording.number(least)} ms"
+    return _Slowdown(share, noise, detail) if is_slower else None
 
 
 def _state(result: Result) -> str:

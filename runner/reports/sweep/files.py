@@ -36,7 +36,7 @@ def _markdown(overview: Overview) -> str:
     parts = [
         f"# Sweep {markdown.text(overview.folder.name)}",
         f"{overview.headline}.",
-        *[markdown.text(f"From {wording.moment(overview.started_at)}.")] * bool(overview.started_at),
+        *([markdown.text(f"From {wording.moment(overview.started_at)}.")] if overview.started_at else []),
         *bullets("Tags:", [f"{name}={value}" for name, value in overview.tags.items()]),
         *bullets("## Results that cannot be read", overview.unreadable),
         *bullets("## Known failures that now pass", [_with_reason(row) for row in overview.now_passing]),

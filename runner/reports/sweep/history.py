@@ -72,11 +72,8 @@ class JobHistory:
     def state(self) -> State:
         # Without tags, one change of the verdict may come from a compiler whose version is not recorded.
         unexplained = [after for before, after in self.flips if not _changes(before, after)]
-        if (
-            len(self.flips) >= FLIPS_OF_A_FLAKY_JOB
-            or unexplained[1:]
-            or any(run.row.result.tags for run in unexplained)
-        ):
+        has_tags = any(run.row.result.tags for run in unexplained)
+        if len(self.flips) >= FLIPS_OF_A_FLAKY_JOB or len(unexplained) > 1 or has_tags:
             return "flaky"
         if self.verdicts and not self.verdicts[-1].passed:
             return "failing"
@@ -107,8 +104,8 @@ class JobHistory:
         parts = [] if self.verdicts[0].passed else [f"failed in its first sweep, {first.sweep.name}."]
         for before, after in self.flips:
             changes = "; ".join(_changes(before, after)) or "no tag or version"
-            what = "passed" if after.passed else "first failed" if after is first else "failed again"
-            parts.append(f"{what} in {after.sweep.name}. Changed there: {changes}.")
+            failed = "first failed" if after is first else "failed again"
+            parts.append(f"{'passed' if after.passed else failed} in {after.sweep.name}. Changed there: {changes}.")
         return " It ".join(parts)
 
     @property
@@ -150,7 +147,8 @@ class History:
 
     def changed_in(self, number: int) -> dict[str, str]:
         """The versions of a sweep that differ from those of the sweep before it."""
-        now, was = self.sweeps[number].overview.versions, self.sweeps[number - 1].overview.versions if number else {}
+        now = self.sweeps[number].overview.versions
+        was = self.sweeps[number - 1].overview.versions if number else {}
         return {name: version for name, version in now.items() if was.get(name) != version}
 
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from runner.protocol.result import Result
+from runner.protocol.result import Result, flattened
 from runner.reports import wording
 from runner.reports.controls import without_controls
 from runner.reports.sweep.overview import KNOWN, STAND_IN, Overview, Row
@@ -22,9 +22,7 @@ def junit(overview: Overview) -> str:
     suite = SubElement(suites, "testsuite", totals, name=SUITE, skipped=str(_count(cases, "skipped")))
     if overview.started_at:
         suite.set("timestamp", overview.started_at[:19])  # the schema allows neither a fraction nor a zone
-    if named := {f"tags.{k}": v for k, v in overview.tags.items()} | {
-        f"version.{k}": v for k, v in overview.versions.items()
-    }:
+    if named := dict(flattened({"tags": overview.tags, "version": overview.versions})):
         SubElement(suite, "properties").extend(Element("property", name=name, value=x) for name, x in named.items())
     suite.extend(cases)
     ElementTree.indent(suites)

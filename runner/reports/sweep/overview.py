@@ -68,7 +68,9 @@ class Row:
         if not result.exit_code:
             short_of_parity = {"ran": ", not compared", "compiled": ", only compiled", "lowered": ", only lowered"}
             return self.outcome + (short_of_parity.get(result.evidence or "", "") if self.outcome == "passed" else "")
-        remarks = [STAND_IN] * result.device.stand_in + ["known"] * bool(result.known_failure)
+        remarks = [STAND_IN] if result.device.stand_in else []
+        if result.known_failure:
+            remarks.append("known")
         return f"{result.verdict} at {result.stage}" + (f" ({', '.join(remarks)})" if remarks else "")
 
     @property
@@ -83,7 +85,9 @@ class Row:
     def speed_up(self) -> float | None:
         """How many times as fast as eager PyTorch on the host. None unless the job passed."""
         own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
-        return self.timing("speed_up") or reference / own if own and reference and self.outcome == "passed" else None
+        if not (own and reference and self.outcome == "passed"):
+            return None
+        return self.timing("speed_up") or reference / own
 
     @property
     def top1(self) -> float | None:
@@ -100,13 +104,8 @@ class Row:
     @property
     def scores(self) -> list[str]:
         """Under RANKING_COLUMNS."""
-        return [
-            self.title,
-            self.status,
-            wording.percent(self.top1),
-            wording.percent(self.top5),
-            wording.number(self.eval_loss),
-        ]
+        accuracies = [wording.percent(self.top1), wording.percent(self.top5)]
+        return [self.title, self.status, *accuracies, wording.number(self.eval_loss)]
 
     def _score(self, name: str) -> float | None:
         """That of the best weights, if training has kept them."""
