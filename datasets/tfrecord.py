@@ -88,7 +88,7 @@ def damaged(path: Path, offset: int, cause: str) -> InvalidInput:
     return InvalidInput(f"{path}, the record at offset {offset}: {cause}")
 
 
-@functools.cache
+@functools.lru_cache(None)
 def _crc32c() -> Callable[[bytes], int]:
     advice = "Install it: pip install google-crc32c"
     with raising(DeviceUnavailable, f"{sys.executable} cannot check TFRecords", advice=advice):
