@@ -1,0 +1,67 @@
+"""The memory, the disk and the time that a checked job of a large language model takes."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+
+from benchmarks.measuring import ROOT
+
+QWEN = {"hidden_size": 896, "num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2}
+LLAMA = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
+CONFIGS = {
+    "qwen": transformers.Qwen2Config(**QWEN, intermediate_size=4864, vocab_size=151_936, tie_word_embeddings=True),
+    "llama": transformers.LlamaConfig(**LLAMA, intermediate_size=8192, vocab_size=128_256, tie_word_embeddings=True),
+}
+JOB = (
+    *("model=hf", "model.name=model", "model.pretrained=false", "model.sequence_length=64", "batch_size=1"),
+    *("data=synthetic", "device=torch", "device.compiler=eager", "hydra.run.dir=out"),
+)
+SAMPLE_EVERY_S = 0.05
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("overrides", nargs="*", help="such as mode=train")
+    parser.add_argument("--root", type=Path, default=ROOT, help="another checkout to measure")
+    options = parser.parse_args()
+    config = CONFIGS[options.model]
+    with torch.device("meta"):
+        weights = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(Path(folder, "model"))
+        started = time.perf_counter()
+        peak = _peak_bytes([*JOB, *options.overrides], options.root, folder)
+        seconds = time.perf_counter() - started
+        result = json.loads(Path(folder, "out", "result.json").read_text())
+    print(f"{result['verdict']}, {result['evidence']}: {peak / weights:.2f} copies of the weights, {seconds:.0f} s")
+
+
+def _peak_bytes(overrides: list[str], root: Path, folder: str) -> int:
+    """The most that the job's processes and files hold at one time. Nothing else may write to the disk meanwhile."""
+    env = os.environ | {"PYTHONPATH": str(root), "RUNNER_CACHE_DIR": "cache", "TMPDIR": folder}
+    used, peak = shutil.disk_usage(folder).used, 0
+    job = psutil.Popen([sys.executable, "-m", "runner", *overrides], cwd=folder, env=env, stderr=subprocess.STDOUT)
+    while job.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            # A mapped file counts once, on the disk.
+            sizes = [process.memory_info() for process in (job, *job.children(recursive=True))]
+            in_memory = sum(size.rss - size.shared for size in sizes)
+            peak = max(peak, in_memory + shutil.disk_usage(folder).used - used)
+        time.sleep(SAMPLE_EVERY_S)
+    return peak
+
+
+if __name__ == "__main__":
+    main()
