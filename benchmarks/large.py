@@ -17,11 +17,10 @@ import transformers
 
 from benchmarks.measuring import ROOT
 
-QWEN = {"hidden_size": 896, "num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2}
-LLAMA = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
-CONFIGS = {
-    "qwen": transformers.Qwen2Config(**QWEN, intermediate_size=4864, vocab_size=151_936, tie_word_embeddings=True),
-    "llama": transformers.LlamaConfig(**LLAMA, intermediate_size=8192, vocab_size=128_256, tie_word_embeddings=True),
+SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+MODELS = {  # Qwen2.5 0.5B and Llama 3.2 1B: the type, the sizes above, and the number of tokens
+    "qwen": ("qwen2", (896, 24, 14, 2, 4864), 151_936),
+    "llama": ("llama", (2048, 16, 32, 8, 8192), 128_256),
 }
 JOB = (
     *("model=hf", "model.name=model", "model.pretrained=false", "model.sequence_length=64", "batch_size=1"),
@@ -32,11 +31,13 @@ SAMPLE_EVERY_S = 0.05
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("overrides", nargs="*", help="such as mode=train")
     parser.add_argument("--root", type=Path, default=ROOT, help="another checkout to measure")
     options = parser.parse_args()
-    config = CONFIGS[options.model]
+    kind, sizes, tokens = MODELS[options.model]
+    keys = dict(zip(SIZES, sizes, strict=True))
+    config = transformers.AutoConfig.for_model(kind, **keys, vocab_size=tokens, tie_word_embeddings=True)
     with torch.device("meta"):
         weights = 4 * transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     with tempfile.TemporaryDirectory() as folder:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from runner.errors import Phase
 
-_OUR_FOLDERS = [f"{Path(__file__).parent / folder}/" for folder in ("export", "devices", "checks")]
+_OUR_FOLDERS = [f"{Path(__file__).parent / folder}/" for folder in ("export", "devices", "reference", "checks")]
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", *_OUR_FOLDERS, __file__, contextlib.__file__, "<")
 
 
@@ -29,21 +31,46 @@ class Origin:
         return f"{place} ({', '.join(filter(None, [self.phase, self.source]))})"
 
 
+class Hooked(NamedTuple):
+    module: nn.Module
+    entering: RemovableHandle
+    leaving: RemovableHandle
+
+
+def hook_modules(root: nn.Module, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Hooked]:
+    """Calls `enter(path, module, arguments, keywords)` and `leave(path, module, arguments, result)` around each call.
+
+    As torch's hooks, they may return replacements. What a module's other hooks do counts as that module's work. A
+    scripted module takes no hooks, and counts as its caller's code.
+    """
+    hooked = []
+    for path, module in root.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            entering = module.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True, prepend=True)
+            hooked.append(Hooked(module, entering, module.register_forward_hook(functools.partial(leave, path))))
+    return hooked
+
+
+@contextlib.contextmanager
+def watching_modules(root: nn.Module, enter: Callable[..., Any], leave: Callable[..., Any]) -> Iterator[None]:
+    """As `hook_modules`, within the block."""
+    with contextlib.ExitStack() as stack:
+        for each in hook_modules(root, enter, leave):
+            stack.enter_context(each.entering)
+            stack.enter_context(each.leaving)
+        yield
+
+
 class OriginTracker:
     """Follows a model's passes. After an exception it still points at the module that raised."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._paths = {module: path for path, module in model.named_modules()}
+        self._model = model
         self._running = [""]
         self._by_autograd_node: dict[int, Origin] = {}
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for module in self._paths:
-                hooks.enter_context(module.register_forward_pre_hook(self._enter))
-                hooks.enter_context(module.register_forward_hook(self._leave))
-            yield
+    def following(self) -> ContextManager[None]:
+        return watching_modules(self._model, self._enter, self._leave)
 
     @property
     def module(self) -> str:
@@ -62,8 +89,8 @@ class OriginTracker:
         self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, origin)
         return origin
 
-    def _enter(self, module: nn.Module, *_: object) -> None:
-        self._running.append(self._paths[module])
+    def _enter(self, path: str, *_: object) -> None:
+        self._running.append(path)
 
     def _leave(self, *_: object) -> None:
         self._running.pop()

@@ -4,25 +4,52 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Callable, Collection, Dict, Iterator, Mapping, Sequence, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from runner.errors import InvalidInput
+from runner.host import memory
 from runner.host.copying import copy_module
-from runner.host.memory import host_copy, page_out, spill
 from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
 GRADIENT_NORM = "gradient_norm"  # an output of a step that clips: the norm before it does
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class OnDemand(Mapping[Key, Value]):
+    """Makes a value each time that it is asked for, so that only one at a time takes memory."""
+
+    def __init__(self, keys: Collection[Key], make: Callable[[Key], Value]) -> None:
+        self._keys, self._make = dict.fromkeys(keys), make
+
+    def __getitem__(self, key: Key) -> Value:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._make(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 @dataclass(frozen=True)
 class State:
-    weights: Tensors  # parameters and buffers, by their names in the user's model
-    slots: Tensors = field(default_factory=dict)  # the optimizer's tensors, by `slot_name`
+    weights: Mapping[str, Tensor]  # parameters and buffers, by their names in the user's model
+    slots: Mapping[str, Tensor] = field(default_factory=dict)  # the optimizer's tensors, by `slot_name`
     step: int = 0  # steps taken so far
+
+    def copy(self, like: Step | None = None) -> State:
+        """In dicts on the host. A weight that is still as in `like` takes no memory."""
+        return State(memory.keep(self.weights, like.weights() if like else None), memory.keep(self.slots), self.step)
 
 
 def slot_name(parameter: str, slot: str) -> str:
@@ -56,6 +83,14 @@ class Step:
         """The model's own parameters and buffers. A tied tensor appears once."""
         return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
 
+    def buffers(self) -> Tensors:
+        return dict(self.model.named_buffers())
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a further copy of its training state may not fit in memory."""
+        return memory.is_large(self.trainable().values())
+
     def trainable(self) -> Tensors:
         if not self.training:
             return {}
@@ -86,20 +121,47 @@ class Step:
         sample = batch or self.split(self.sample)[0]
         return dataclasses.replace(self, sample=sample, micro_batches=1, replicas=1, device_iterations=1)
 
-    def initial_state(self) -> State:
+    def slot_names(self) -> dict[str, Tensor]:
+        """Those of the optimizer's tensors, each with its parameter."""
         slots = self.optimizer.slots if self.optimizer else ()
-        zeros = ((slot_name(name, slot), torch.zeros_like(p)) for name, p in self.trainable().items() for slot in slots)
-        return State(spill(self.weights().items(), copy=True), spill(zeros))
+        return {slot_name(name, slot): p for name, p in self.trainable().items() for slot in slots}
+
+    def initial_state(self) -> State:
+        weights = memory.keep(self.weights(), like=self.weights())
+        return State(weights, {name: memory.zeros_like(p) for name, p in self.slot_names().items()})
 
     def copy(self) -> Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
-        module = copy_module(self.module)
+        return self._with_parameters(lambda p: p.detach().clone())
+
+    def shared(self, weights: Mapping[str, Tensor] | None = None) -> Step:
+        """As `copy`, but a parameter takes no memory until it is written to. `weights` replace those of their names.
+
+        It is for the job's own step. A device must use `copy`, since a later write would move its tensors.
+        """
+        weights, names = weights or {}, {id(p): name for name, p in self.model.named_parameters()}
+        taken = set()
+
+        def value_of(p: nn.Parameter) -> Tensor:
+            value = weights.get(name := names.get(id(p), ""))
+            if value is None or (value.dtype, value.device, value.stride()) != (p.dtype, p.device, p.stride()):
+                return memory.share(p)
+            taken.add(name)
+            return memory.share(value)
+
+        step = self._with_parameters(value_of)
+        assign(step.weights(), OnDemand([name for name in weights if name not in taken], weights.__getitem__))
+        return step
+
+    def _with_parameters(self, value_of: Callable[[nn.Parameter], Tensor]) -> Step:
+        if memory.is_large(self.module.parameters()):
+            memory.collect()  # the copies that are no longer used
+        module = copy_module(self.module, value_of)
         module.train(self.training)
         for encoder in module.modules():
             # Eager inference would drop the padding and return zeros there, which no program of static shapes does.
             if isinstance(encoder, nn.TransformerEncoder):
                 encoder.enable_nested_tensor = encoder.use_nested_tensor = False
-        page_out()
         return dataclasses.replace(self, module=module)
 
 
@@ -108,10 +170,11 @@ def lacks_optimizer_state(state: State, step: Step) -> bool:
     return bool(step.optimizer and step.optimizer.slots and not state.slots)
 
 
-def with_unread_weights(state: State, step: Step) -> State:
-    """The tensors that the device cannot read back get their initial values."""
-    unread = {name: x for name, x in step.weights().items() if name not in state.weights}
-    return dataclasses.replace(state, weights={**state.weights, **snapshot(unread)})
+def for_saving(live: State, step: Step) -> State:
+    """On the host, without a copy of what lies there already. What the device cannot read back is as it started."""
+    weights = {name: live.weights.get(name, x).detach().cpu().contiguous() for name, x in step.weights().items()}
+    weights.update(snapshot({name: weights[name] for name in step.buffers()}))  # two may be views of one tensor
+    return State(weights, {name: x.cpu().contiguous() for name, x in live.slots.items()}, live.step)
 
 
 def merged(outputs: Sequence[Tensors]) -> Tensors:
@@ -143,7 +206,7 @@ def tensors_only(batch: Mapping[str, Any], name: str) -> Tensors:
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:
     """Contiguous copies on the host."""
-    return {name: host_copy(x) for name, x in tensors.items()}
+    return {name: memory.host_copy(x) for name, x in tensors.items()}
 
 
 def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
@@ -151,6 +214,6 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     with torch.no_grad():
         for name, value in values.items():
             # A buffer that is an expanded view cannot be written, but then it never changes either.
-            if not torch.equal(targets[name].cpu(), value):
+            # Nor is a weight written to without need, which may be sharing its memory.
+            if not memory.same(targets[name], value):
                 targets[name].copy_(value)
-            page_out()

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.faults import peers
 from benchmarks.faults.models import MODELS
-from runner.checks.isolated import OUTSIDE
+from runner.checks.blame import OUTSIDE
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
 from runner.protocol.events import Reporter

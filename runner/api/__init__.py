@@ -12,23 +12,23 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, outside_callers_modes, returned_names
+from runner.api.arguments import Sample, as_batch, as_optimizer, as_step, outside_callers_modes, returned_by
 from runner.api.devices import device_config, find_device
 from runner.api.torch_settings import TorchSettings
-from runner.checks.reference import Reference
 from runner.data import BatchSource
 from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
-from runner.devices.casting import widened, widened_batch
+from runner.devices.casting import widened_batch
 from runner.devices.profiling import Profile
 from runner.errors import InvalidInput
 from runner.executables import model_exec
 from runner.executables.manifest import Manifest, ModelFacts, Randomness, keys_that_load_code
 from runner.executables.model_exec import ExecutableFile
-from runner.protocol.optimizer import Optimizer, Schedule
+from runner.protocol.optimizer import Optimizer
+from runner.reference import Reference
 from runner.step import State, Step, Tensors, assign, snapshot
 from runner.storage.weights import WeightsFile
-from runner.tasks.outputs import nested
+from runner.tasks.outputs import nested, output_names
 
 
 class Compiled:
@@ -56,7 +56,7 @@ class Compiled:
 
     def state_dict(self) -> Tensors:
         """A copy of the weights, as the module's own `state_dict` names them."""
-        assign(self._step.weights(), self._live().read_state().weights)
+        assign(self._step.weights(), self._live().live_state().weights)
         return snapshot(self._step.model.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -64,7 +64,7 @@ class Compiled:
         WeightsFile("the state dict", as_batch(state_dict)).load_into(self._step.model)
         self._lacks_weights = False
         executable = self._live()
-        executable.write_state(State(snapshot(self._step.weights()), step=executable.read_state().step))
+        executable.write_state(State(snapshot(self._step.weights()), step=executable.live_state().step))
 
     def save(self, path: str | Path, *, weights: bool = True) -> None:
         """With `weights`, the file holds the state as it is now, the optimizer's too, and needs no model."""
@@ -104,23 +104,20 @@ def compile(  # noqa: A001
     With an optimizer it is compiled in training mode, and must return its loss. `device_keys` are those that the
     command line has under `device.`, `exporter`, and `config_dir` for a folder of plug-ins.
     """
-    spec, plain = as_optimizer(optimizer), Plain(module, by_position=not isinstance(sample, Mapping))
-    step = Step(plain, snapshot(as_batch(sample)), spec, Schedule(spec.lr if spec else 0.0), root="network").copy()
-    step.module.cpu()
+    spec = as_optimizer(optimizer)
     with (own := TorchSettings()).applied():
         plugin, found = find_device(device, device_keys, profile=profile)
-        widened(step.module, found.lacks_dtypes)
-        step = dataclasses.replace(step, sample=widened_batch(step.sample, found.lacks_dtypes))
-        names = returned_names(step)
-        if not plain.by_position and isinstance(names, dict) and all(key == name for key, name in names.items()):
+        step = as_step(module, sample, spec, found)
+        names = output_names(returned_by(Reference(step)))
+        if isinstance(sample, Mapping) and isinstance(names, dict) and all(key == name for key, name in names.items()):
             step, names = _unwrapped(step), None
-        reference = Reference(step)
+        traits = Reference(step).traits
         features.require(found, plugin.name, features.needed_by(step))
         facts, model = model_exec.device_facts(plugin, found), ModelFacts(type(module).__name__, returns=names)
-        manifest = model_exec.manifest_of(step, facts, model, Randomness(reference.is_random, reference.stays_random))
+        manifest = model_exec.manifest_of(step, facts, model, Randomness(traits.is_random, traits.stays_random))
         found.open()
         compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
-        compiled._executable = found.compile(step.copy(), compiled._folder)
+        compiled._executable = found.compile(step.shared(), compiled._folder)
         if profile:
             folder = compiled._folder / "profile"
             compiled.profile = Profile.measure(compiled._executable, step.sample, profiling.STEPS, folder)

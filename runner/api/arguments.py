@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,10 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.errors import InvalidInput, raising
-from runner.protocol.optimizer import Optimizer
-from runner.step import Step, Tensors, tensors_only
-from runner.tasks.outputs import named_outputs, output_names
+from runner.devices.base import Device
+from runner.devices.casting import widened, widened_batch
+from runner.errors import InvalidInput
+from runner.protocol.optimizer import Optimizer, Schedule
+from runner.reference import Reference
+from runner.step import Step, Tensors, snapshot, tensors_only
+from runner.tasks.outputs import named_outputs
+from runner.workload.fitting import require_pass_fits
 
 Sample = Mapping[str, Tensor] | Sequence[Tensor] | Tensor
 POSITIONAL = "input_"  # followed by its position, it names an argument that has no keyword
@@ -23,18 +26,18 @@ POSITIONAL = "input_"  # followed by its position, it names an argument that has
 class Plain(nn.Module):
     """Gives any module with tensors in and out the form of a Step's module."""
 
-    def __init__(self, network: nn.Module, by_position: bool, *, adds_loss: bool = False) -> None:
-        super().__init__()
-        self.network, self.by_position, self.adds_loss = network, by_position, adds_loss
+    adds_loss = False  # it trains the network's outputs towards fixed targets
 
-    def call(self, batch: Tensors) -> Any:
-        if self.by_position:
-            return self.network(*(batch[f"{POSITIONAL}{number}"] for number in range(len(batch))))
-        return self.network(**batch)
+    def __init__(self, network: nn.Module, by_position: bool) -> None:
+        super().__init__()
+        self.network, self.by_position = network, by_position
 
     def forward(self, **batch: Tensor) -> Tensors:
-        outputs = named_outputs(self.call(batch))
-        if self.adds_loss and self.training and "loss" not in outputs:
+        if self.by_position:
+            outputs = named_outputs(self.network(*(batch[f"{POSITIONAL}{number}"] for number in range(len(batch)))))
+        else:
+            outputs = named_outputs(self.network(**batch))
+        if self.adds_loss and self.training:
             distances = [_distance_to_wave(x) for x in outputs.values() if x.is_floating_point()]
             outputs = {**outputs, "loss": torch.stack(distances).sum()}
         return outputs
@@ -62,18 +65,26 @@ def as_batch(sample: Sample) -> Tensors:
     return {name: tensor.cpu() for name, tensor in tensors_only(tensors, "the argument").items()}
 
 
-def returned_names(step: Step) -> Any:
-    """How the tensors that the step's Plain module returns are nested."""
-    plain: Any = step.copy().module
-    with raising(InvalidInput, "the model fails in eager PyTorch"), torch.random.fork_rng(devices=[]):
-        return output_names(plain.call(copy.deepcopy(step.sample)))
+def as_step(module: nn.Module, sample: Sample, optimizer: Optimizer | None, device: Device, **fields: Any) -> Step:
+    """On copies that lie on the host, in types that the device has. `fields` are further ones of a Step."""
+    if not isinstance(module, nn.Module):
+        raise InvalidInput(f"expected an nn.Module, not a {type(module).__name__}")
+    plain = Plain(module, by_position=not isinstance(sample, Mapping))
+    batch = widened_batch(snapshot(as_batch(sample)), device.lacks_dtypes)
+    schedule = Schedule(optimizer.lr if optimizer else 0.0)
+    step = Step(plain, batch, optimizer, schedule, root="network", **fields).copy()
+    widened(step.module.cpu(), device.lacks_dtypes)
+    require_pass_fits(step)
+    return step
 
 
-def lacks_loss(step: Step) -> bool:
-    """Whether the step's Plain module has to make one up."""
-    plain: Any = step.copy().module
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        return "loss" not in named_outputs(plain.call(copy.deepcopy(step.sample)))
+def returned_by(reference: Reference) -> Any:
+    """What the caller's own module returns, in its own form."""
+    step, returned = reference.copy(), []
+    step.model.register_forward_hook(lambda module, arguments, result: returned.append(result))
+    with torch.random.fork_rng(devices=[]):
+        reference.validate(dataclasses.replace(step, optimizer=None))  # it may have no loss
+    return returned[-1]
 
 
 def as_optimizer(given: Optimizer | Mapping[str, Any] | None) -> Optimizer | None:

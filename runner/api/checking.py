@@ -10,32 +10,30 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
+import torch
 from torch import nn
 
-from runner.api.arguments import Plain, Sample, as_batch, as_optimizer, lacks_loss, outside_callers_modes
+from runner.api.arguments import Plain, Sample, as_optimizer, as_step, outside_callers_modes, returned_by
 from runner.api.devices import find_device
 from runner.api.torch_settings import TorchSettings
+from runner.checks.log import CheckLog
 from runner.devices.base import Device
 from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.host.seeding import seeded
-from runner.model import InputSpec, Model
-from runner.modes.requirement import check_requirement
-from runner.modes.run import run_mode
+from runner.modes.run import run_job
 from runner.protocol.events import Reporter
-from runner.protocol.job import Job, Mode, Plugin, WeightsSource
+from runner.protocol.job import Job, Mode
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import COMPARISONS, Check, Evidence, Located, Placement, Result
-from runner.step import Step, Tensors, snapshot
-from runner.storage.results import read_tensors
-from runner.tasks.base import Classes, Task
-from runner.workload.from_model import FromModel
+from runner.step import Step
+from runner.tasks.outputs import named_outputs
+from runner.workload.base import Workload
+from runner.workload.first_call import first_call
+from runner.workload.from_step import from_step
 
 log = logging.getLogger(__name__)
-
-MODE_KEYS = ("steps", "tolerance", "layers", "compare_steps", "require")
-NUMBERS = ("norm", "error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,61 +85,53 @@ def check(
     device: str | type[Device],
     optimizer: Optimizer | Mapping[str, Any] | None = None,
     seed: int = 0,
+    steps: int | None = None,
+    compare_steps: int | None = None,
+    tolerance: float | None = None,
+    layers: bool | None = True,
+    require: Literal["matched", "ran"] | None = None,
+    reference_device: str | torch.device = "cpu",
     locate: bool = False,
     folder: str | Path | None = None,
-    **keys: Any,
+    **device_keys: Any,
 ) -> Checked:
     """Run the checks of `mode=infer` on a copy of `module` or, with an optimizer, those of `mode=train`.
 
-    `folder` keeps the job's files. `keys` are those of `runner.compile`, and MODE_KEYS.
-    A module that returns no loss is trained towards fixed targets. A failure is also logged in full.
+    The keywords are the command line's keys without their group. `folder` keeps the job's files, and `device_keys`
+    are those of `runner.compile`. A module that returns no loss is trained towards fixed targets. A failure is also
+    logged in full.
     """
     spec = as_optimizer(optimizer)
-    mode = _mode("train" if spec else "infer", {key: keys.pop(key) for key in MODE_KEYS if key in keys})
+    if layers not in (None, True, False):
+        raise InvalidInput("layers must be True or False")
+    mode = Mode("train" if spec else "infer", layers=layers is None or bool(layers), checkpoint_every=0)
+    mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
+    _require_valid(mode)
     with ExitStack() as stack:
         stack.enter_context(TorchSettings().applied())
         stack.enter_context(seeded(seed))
         folder = _empty(Path(folder)) if folder else stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
-        plugin, found = find_device(device, keys)
-        job = Job(
-            device=plugin,
-            settings=found.settings,
-            stand_in=None,
-            allow_fallback=True,
-            model=Plugin(type(module).__name__, f"{type(module).__module__}.{type(module).__qualname__}"),
-            weights=WeightsSource(),
-            fp8=None,
-            data=Plugin("synthetic", "runner.datasets.synthetic.Synthetic"),
-            data_workers=0,
-            mode=dataclasses.replace(mode, exporter=found.settings.exporter),
-            optimizer=spec or Optimizer("sgd", 0.0),
-            batch_size=1,
-            seed=seed,
-            folder=str(folder),
-            import_paths=[],
-            main_versions={},
-            locate=locate,
-        )
-        checked = _run(job, found, _Given(module, sample))
+        plugin, found = find_device(device, device_keys)
+        mode = dataclasses.replace(mode, exporter=found.settings.exporter)
+        job = Job(plugin, found.settings, mode, str(folder), reference_device=str(reference_device), seed=seed)
+        job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate)
+        checked = _run(job, found, _workload(job, as_step(module, sample, spec, found, seed=seed)))
     if not checked:
         log.error("%s", checked)
     return checked
 
 
-def _mode(name: Any, keys: dict[str, Any]) -> Mode:
-    for key in ("steps", "compare_steps"):
-        if keys.get(key) is not None and not (isinstance(keys[key], int) and keys[key] > 0):
+def _require_valid(mode: Mode) -> None:
+    for key, value in {"steps": mode.steps, "compare_steps": mode.compare_steps}.items():
+        if value is not None and not (isinstance(value, int) and value > 0):
             raise InvalidInput(f"{key} must be a positive integer")
-    if keys.get("require") not in (None, "matched", "ran"):
+    if mode.require not in (None, "matched", "ran"):
         raise InvalidInput('require must be "matched" or "ran"')
-    tolerance = keys.get("tolerance")
+    tolerance = mode.tolerance
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
         raise InvalidInput(
             f"tolerance must be at least 0 and below 1, which is the error of a tensor of zeros, not {tolerance!r}"
         )
-    if keys.get("layers") not in (None, True, False):
-        raise InvalidInput("layers must be True or False")
-    return Mode(name, checkpoint_every=0, **keys)
 
 
 def _empty(folder: Path) -> Path:
@@ -151,61 +141,26 @@ def _empty(folder: Path) -> Path:
     return folder
 
 
-def _run(job: Job, device: Device, model: _Given) -> Checked:
+def _workload(job: Job, step: Step) -> Workload:
+    work, plain = from_step(job, step), cast(Plain, step.module)
+    plain.adds_loss = step.training and "loss" not in named_outputs(returned_by(work.reference))
+    first_call(step, work.place)
+    return dataclasses.replace(work, has_made_up_loss=plain.adds_loss)
+
+
+def _run(job: Job, device: Device, work: Workload) -> Checked:
     """A fault of the caller's input, or a missing device, is raised. Any other error is the device's failure."""
     result = Result(Placement(job.device.name), "", job.mode.name)
     report = Reporter(lambda event: event.apply(result))
-    work = _FromModule(job, report, device, model).build()
-    work = dataclasses.replace(work, has_made_up_loss=work.step.training and lacks_loss(work.step))
+    checks = CheckLog(report, Path(job.folder), job.mode.name)
     try:
-        run_mode(job, work, job.device, device, report)
-        check_requirement(job, report)
-        message = report.failure()
-        if not message and (parity := report.checks["parity"]).passed is None:
+        run_job(job, work, job.device, device, report, checks)
+        message = checks.failure()
+        if not message and (parity := result.checks["parity"]).passed is None:
             message = f"nothing was compared, since {parity.reason}"
     except (InvalidInput, DeviceUnavailable):
         raise
     except Exception as error:
         log.info("The job stopped", exc_info=True)
         message = describe(error)
-    rows = [
-        row | {name: float(row[name]) if row[name] else None for name in NUMBERS}
-        for row in read_tensors(Path(job.folder))
-    ]
-    return Checked(message is None, result.evidence, message, result.checks, rows, result.located)
-
-
-class _Given(Model):
-    initial_source = "the caller"
-
-    def __init__(self, module: nn.Module, sample: Sample) -> None:
-        if not isinstance(module, nn.Module):
-            raise InvalidInput(f"expected an nn.Module, not a {type(module).__name__}")
-        self._module, self.by_position = module, not isinstance(sample, Mapping)
-        self.inputs = InputSpec(batch=snapshot(as_batch(sample)))
-
-    def build(self, num_classes: int | None, pretrained: bool) -> nn.Module:
-        return Step(self._module, {}).copy().module.cpu()
-
-
-class _PlainTask(Task):
-    root = "network"
-
-    def __init__(self, model: _Given) -> None:
-        super().__init__(model.inputs)
-        self._by_position = model.by_position
-
-    def wrap(self, network: nn.Module) -> nn.Module:
-        return Plain(network, self._by_position, adds_loss=True)
-
-
-class _FromModule(FromModel):
-    def __init__(self, job: Job, report: Reporter, device: Device, model: _Given) -> None:
-        super().__init__(job, report, device.lacks_dtypes)
-        self._model = model
-
-    def model(self) -> Model:
-        return self._model
-
-    def step(self, task: Task, model: nn.Module, batch: Tensors, ids: list[str] | None) -> tuple[Step, Classes | None]:
-        return super().step(_PlainTask(self._model), model, batch, ids)
+    return Checked(message is None, result.evidence, message, result.checks, checks.rows(), result.located)

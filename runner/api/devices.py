@@ -38,7 +38,8 @@ def find_device(device: str | type[Device], keys: Mapping[str, Any], *, profile:
     if isinstance(device, str):
         defaults = {key: x for key, x in device_config(device, config_dir).items() if key not in NOT_FOR_THE_CLASS}
         name, target = device, defaults.pop("_target_")
-        for key in own.keys() - {*defaults, *SETTINGS}:
+        if unknown := own.keys() - {*defaults, *SETTINGS}:
+            key = min(unknown)
             raise InvalidInput(f"the device {name} has no key {key!r}. {suggest(key, [*defaults, *SETTINGS])}")
         own = defaults | own
     elif isinstance(device, type) and issubclass(device, Device):

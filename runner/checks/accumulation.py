@@ -8,30 +8,36 @@ from __future__ import annotations
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from runner.checks.measuring import ratio
-from runner.checks.rounding import format_of
+from runner.checks.given import Given
+from runner.checks.judging import Finding
 from runner.devices.deterministic import without_randomness
 from runner.errors import describe
+from runner.measuring import ratio
 from runner.protocol.result import Check
-from runner.step import Step, Tensors, assign, snapshot
+from runner.reference import Reference
+from runner.reference.rounding import format_of
+from runner.step import Tensors, assign, snapshot
 
 LIMIT = 1e-4  # as for any output
 
 
-def accumulation(step: Step, *, is_repeatable: bool) -> Check:
+def check(given: Given) -> Finding:
+    return Finding(_compare_pairs(given.reference))
+
+
+def _compare_pairs(reference: Reference) -> Check:
     """In eager PyTorch, on each pair of neighbours and without gradients, since the whole batch may not fit."""
-    if not is_repeatable:
+    if reference.stays_random or reference.traits.drifts:
         return Check.not_run("the model gives another loss in each call")
-    step = without_randomness(step)
+    step = without_randomness(reference.copy())
     for module in step.module.modules():
         if isinstance(module, _BatchNorm):  # which is known to see one micro-batch at a time
             module.eval()
-    buffers = snapshot(dict(step.model.named_buffers()))
+    buffers = snapshot(step.buffers())
 
     def loss_of(batch: Tensors) -> float:
         assign(step.weights(), buffers)
-        with torch.no_grad():
-            return float(step.module(**snapshot(batch))["loss"])
+        return float(reference.call(step, batch, torch.no_grad())["loss"])
 
     parts, limit = step.split(step.sample), max(LIMIT, format_of(step, "fp32").floor)
     losses, largest = [loss_of(part) for part in parts], 0.0

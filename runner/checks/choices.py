@@ -17,13 +17,13 @@ class Choice(NamedTuple):
     largest: bool
     indices: Tensor
 
-    def worth(self, indices: Tensor) -> Tensor:
+    def scores_at(self, indices: Tensor) -> Tensor:
         """The scores at `indices`, in order. For a right choice they are those of the best, whichever it takes."""
         if (
             indices.shape != self.indices.shape
             or not 0 <= indices.min() <= indices.max() < self.scores.shape[self.axis]
         ):
-            return torch.full(self.indices.shape, torch.nan)
+            return torch.full(self.indices.shape, torch.nan, device=self.indices.device)
         ordered = indices.sort(self.axis).values
         repeats = (ordered == ordered.roll(1, self.axis)) & (ordered.shape[self.axis] > 1)
         chosen = self.scores.detach().gather(self.axis, ordered).masked_fill(repeats, torch.nan)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable
 
 import torch
 from torch import Tensor
 
-from runner.checks.reference import Reference
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.step import State, Tensors
@@ -33,29 +31,13 @@ def run_once(executable: Executable, batch: Tensors) -> tuple[Tensors, float]:
     return outcome.outputs, outcome.seconds
 
 
-def on_device(task: Generation, prompts: Tensors, prefill: Executable, decode: Executable, new_tokens: int) -> Run:
+def greedy(task: Generation, prompts: Tensors, prefill: Executable, decode: Executable, new_tokens: int) -> Run:
     prefilled, _ = run_once(prefill, prompts)
     decode.write_state(State(cache_of(prefilled)))
-    return _greedy(task, prompts, prefilled, lambda batch: run_once(decode, batch), new_tokens)
-
-
-def on_reference(task: Generation, prompts: Tensors, prefill: Reference, decode: Reference, new_tokens: int) -> Run:
-    prefilled = prefill.run(prompts)
-    decode.write_state(State(cache_of(prefilled)))
-    return _greedy(task, prompts, prefilled, lambda batch: (decode.run(batch), 0.0), new_tokens)
-
-
-def _greedy(
-    task: Generation,
-    prompts: Tensors,
-    prefilled: Tensors,
-    decode: Callable[[Tensors], tuple[Tensors, float]],
-    new_tokens: int,
-) -> Run:
     run = Run(prompts, prefilled, [prefilled["logits"]])
     for number in range(1, new_tokens):
         run.fed.append(task.decode_batch(prompts, run.logits[-1].argmax(1), number))
-        outputs, seconds = decode(run.fed[-1])
+        outputs, seconds = run_once(decode, run.fed[-1])
         run.logits.append(outputs["logits"])
         run.seconds.append(seconds)
     return run

@@ -6,17 +6,19 @@ import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Callable, Collection, Dict, Iterable, Literal, Mapping, NamedTuple, Sequence
+from typing import Callable, Dict, Iterable, Literal, Mapping, NamedTuple, Sequence, TypeVar
 
 import torch
 from torch import Tensor
 
-from runner.checks.measuring import Measurement, measure, ratio
 from runner.errors import Phase, listing
 from runner.formats import Format
+from runner.measuring import Measurement, measure, ratio
 from runner.protocol.result import Check
+from runner.step import Step
 
 Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update"]
+Found = TypeVar("Found", bound="Finding")
 
 
 class Errors(NamedTuple):
@@ -80,8 +82,18 @@ class Resolution(NamedTuple):
         """For a difference of two values near `stored`, divided by `divisor`."""
         if not (stored.is_floating_point() and stored.numel()):
             return cls()
-        finite, unit = stored.detach().float().nan_to_num(0.0, 0.0, 0.0), 2 * torch.finfo(stored.dtype).eps / divisor
-        return cls(unit * float(finite.norm()), unit * float(finite.abs_().max()))
+        finite, unit = stored.detach().float(), 2 * torch.finfo(stored.dtype).eps / divisor
+        if not math.isfinite(norm := float(finite.norm())):
+            finite = finite.nan_to_num(0.0, 0.0, 0.0)
+            norm = float(finite.norm())
+        return cls(unit * norm, unit * max(abs(float(end)) for end in finite.aminmax()))
+
+
+class Slack(NamedTuple):
+    """What widens one tensor's limits, apart from the noise of rounding."""
+
+    resolution: Resolution = Resolution()
+    new_share: float = 1.0  # of the tensor, that this step computed. The rest is momentum, which both sides were given
 
 
 @dataclass(frozen=True)
@@ -139,6 +151,7 @@ class Finding:
 
     check: Check
     comparisons: Sequence[Comparison] = ()
+    failed_step: Step | None = None  # with its batch as the sample, where a check has run more than the job's own
 
     @classmethod
     def not_run(cls, reason: str) -> Finding:
@@ -148,8 +161,8 @@ class Finding:
     def not_due(cls, reason: str) -> Finding:
         return cls(Check.not_due(reason))
 
-    def noting(self, notes: Sequence[str]) -> Finding:
-        return Finding(dataclasses.replace(self.check, notes=[*self.check.notes, *notes]), self.comparisons)
+    def noting(self: Found, notes: Sequence[str]) -> Found:
+        return dataclasses.replace(self, check=dataclasses.replace(self.check, notes=[*self.check.notes, *notes]))
 
 
 @dataclass(frozen=True)
@@ -167,88 +180,84 @@ class Rules:
 def compare(
     actual: Observed,
     expected: Observed,
-    reruns: Iterable[Observed] | None,
+    reruns: Iterable[Observed],
     rules: Rules,
     *,
-    resolutions: Mapping[Subject, Resolution] | None = None,
-    new_shares: Mapping[Subject, float] | None = None,
     always_rerun: bool = False,
-    before_rerun: Callable[[Collection[Subject]], None] = lambda pending: None,
     when: str = "",
 ) -> list[Comparison]:
-    """Compare what both sides have.
+    """`Judge.settle`, for tensors without any slack."""
+    return Judge(actual, expected, rules, when=when).settle(reruns, always_rerun=always_rerun)
 
-    `reruns` yields the reference's tensors in the device's arithmetic. A limit grows with the largest error of any
-    rerun, and never depends on the device's tensors. So drawing reruns only while some tensor is beyond its limit gives
-    the verdict of drawing them all. `always_rerun` draws the first for every tensor, to learn each one's limit.
-    None means that a device is compared with itself, so its noise cannot be separated from its faults.
-    `before_rerun` is told which tensors the next one is needed for.
-    `new_shares` gives the share of a tensor that this step computed. The rest is momentum, which both sides were given.
-    """
-    measured, exact = {}, set()
-    for subject in expected:
-        if subject in actual:
-            tensor = expected[subject]()
-            measured[subject] = measure(actual[subject](), tensor)
-            exact |= set() if tensor.is_floating_point() or tensor.is_complex() else {subject}
-    small = {kind: NEGLIGIBLE * _median_size(measured, kind) for kind in ("change", "slot")}
 
-    def judge(subject: Subject, noise: Errors | None) -> Comparison:
-        floors = Errors(0, 0, 0) if subject in exact else rules.floors(subject.kind)
+class Judge:
+    """Measures the tensors that both sides have, one at a time, and then finds their limits."""
+
+    def __init__(
+        self,
+        actual: Observed,
+        expected: Observed,
+        rules: Rules,
+        *,
+        slack: Callable[[Subject], Slack] = lambda subject: Slack(),
+        knows_noise: bool = True,
+        when: str = "",
+    ) -> None:
+        """Without `knows_noise` a device is compared with itself, so its noise cannot be told from its faults."""
+        self._expected, self._rules, self._knows_noise, self._when = expected, rules, knows_noise, when
+        self._measured: dict[Subject, Measurement] = {}
+        self._slack: dict[Subject, Slack] = {}
+        for subject in expected:
+            if subject in actual:
+                self._measured[subject] = measure(actual[subject](), expected[subject]())
+                self._slack[subject] = slack(subject)
+        self._negligible = {kind: NEGLIGIBLE * _median_size(self._measured, kind) for kind in ("change", "slot")}
+        self.pending: list[Subject] = []  # those that the next rerun is needed for
+
+    def settle(self, reruns: Iterable[Observed], *, always_rerun: bool = False) -> list[Comparison]:
+        """`reruns` yields the reference's tensors in the device's arithmetic.
+
+        A limit grows with the largest error of any rerun, and never depends on the device's tensors. So drawing reruns
+        only while some tensor is beyond its limit gives the verdict of drawing them all. `always_rerun` draws the
+        first for every tensor, to learn each one's limit.
+        """
+        comparisons = {subject: self._limited(subject, None) for subject in self._measured}
+        finite = [subject for subject, each in self._measured.items() if not math.isnan(each.distance)]
+        self.pending = [subject for subject in finite if always_rerun or not comparisons[subject].passed]
+        noises, draws = dict.fromkeys(self.pending, Errors(0, 0, 0)), iter(reruns)
+        while self.pending and (rerun := next(draws, None)) is not None:
+            for subject in filter(rerun.__contains__, self.pending):
+                noise = measure(rerun[subject](), self._expected[subject]())
+                if not math.isnan(noise.distance):
+                    drawn = (noise.distance, abs(noise.scale_error), noise.element_error)
+                    noises[subject] = Errors(*map(max, noises[subject], drawn))
+                    comparisons[subject] = self._limited(subject, noises[subject])
+            self.pending = [subject for subject in self.pending if not comparisons[subject].passed]
+            del rerun  # before the next is made
+        return list(comparisons.values())
+
+    def _limited(self, subject: Subject, drawn: Errors | None) -> Comparison:
+        """`drawn` is the noise of the reruns so far, and its `l2` is a distance."""
+        rules, measured, (resolution, new_share) = self._rules, self._measured[subject], self._slack[subject]
+        size, noise, underflow = measured.size, drawn or Errors(0, 0, 0), rules.format.smallest
+        floors = Errors(0, 0, 0) if measured.of_integers else rules.floors(subject.kind)
         # A gradient that is zero in exact arithmetic, such as that of a bias before BatchNorm, is noise on both sides.
-        is_noisy = reruns is None or (noise and NOISE_MULTIPLES.l2 * noise.l2 >= floors.l2 * measured[subject].size)
-        least = small.get(subject.kind, 0.0) if is_noisy else 0.0
-        resolution = (resolutions or {}).get(subject, Resolution())
-        noise, share = noise or Errors(0, 0, 0), (new_shares or {}).get(subject, 1.0)
-        return _limited(subject, measured[subject], floors, noise, resolution, least, share, rules, when)
-
-    comparisons = {subject: judge(subject, None) for subject in measured}
-    finite = [subject for subject in measured if not math.isnan(measured[subject].distance)]
-    # Made now, since a rerun may overwrite the state behind `expected`.
-    pending = {subject: expected[subject]() for subject in finite if always_rerun or not comparisons[subject].passed}
-    noises = dict.fromkeys(pending, Errors(0, 0, 0))
-    draws = iter(reruns or ())
-    while pending:
-        before_rerun(pending.keys())
-        if (rerun := next(draws, None)) is None:
-            break
-        for subject in pending.keys() & rerun.keys():
-            noise = measure(rerun[subject](), pending[subject])
-            if not math.isnan(noise.distance):
-                drawn = (noise.distance, abs(noise.scale_error), noise.element_error)
-                noises[subject] = Errors(*map(max, noises[subject], drawn))
-                comparisons[subject] = judge(subject, noises[subject])
-        pending = {subject: tensor for subject, tensor in pending.items() if not comparisons[subject].passed}
-        del rerun  # before the next is made
-    return list(comparisons.values())
-
-
-def _limited(
-    subject: Subject,
-    measured: Measurement,
-    floors: Errors,
-    noise: Errors,
-    resolution: Resolution,
-    negligible: float,
-    new_share: float,
-    rules: Rules,
-    when: str,
-) -> Comparison:
-    """`noise.l2` is a distance. A tensor smaller than `negligible` only has to be as small on the device."""
-    size, underflow = measured.size, rules.format.smallest
-    unresolved = resolution.norm + underflow * math.sqrt(math.prod(measured.shape))
-    if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces only parity's limits
-        allowed = rules.tolerance * size + unresolved
-        return Comparison(subject, measured, max(allowed, negligible * (size < negligible)), judged=size > 0, when=when)
-    allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved
-    mostly_noise = NOISE_MULTIPLES.l2 * noise.l2 > UNJUDGED_LIMIT * size * new_share
-    if mostly_noise or allowed >= UNJUDGED_LIMIT * size or size < negligible:
-        allowed = max(UNJUDGED_MULTIPLE * allowed, negligible * (size < negligible))
-        return Comparison(subject, measured, allowed, judged=False, when=when)
-    scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
-    element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
-    element += ratio(resolution.element + underflow, measured.typical)
-    return Comparison(subject, measured, allowed, scale, element, when=when)
+        # It only has to be negligible on the device too.
+        is_noisy = not self._knows_noise or (drawn and NOISE_MULTIPLES.l2 * noise.l2 >= floors.l2 * size)
+        negligible = self._negligible.get(subject.kind, 0.0) if is_noisy else 0.0
+        least = negligible if size < negligible else 0.0
+        unresolved = resolution.norm + underflow * math.sqrt(math.prod(measured.shape))
+        if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces only parity's limits
+            allowed = max(rules.tolerance * size + unresolved, least)
+            return Comparison(subject, measured, allowed, judged=size > 0, when=self._when)
+        allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved
+        mostly_noise = NOISE_MULTIPLES.l2 * noise.l2 > UNJUDGED_LIMIT * size * new_share
+        if mostly_noise or allowed >= UNJUDGED_LIMIT * size or size < negligible:
+            return Comparison(subject, measured, max(UNJUDGED_MULTIPLE * allowed, least), judged=False, when=self._when)
+        scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
+        element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
+        element += ratio(resolution.element + underflow, measured.typical)
+        return Comparison(subject, measured, allowed, scale, element, when=self._when)
 
 
 def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:

@@ -1,63 +1,22 @@
-"""The checks of a whole training run: `loss_curve`, `loss_decreased` and `accuracy`."""
+"""The checks of a whole training run: `loss_decreased` and `accuracy`."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import statistics
 import time
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
-import torch
-
-from runner.checks.judging import NOISE_MULTIPLES, Finding, Observed, Rules, Subject, compare, conclude
-from runner.checks.reference import Reference, RoundedExecutable
-from runner.checks.rounding import Rounding, roundings
+from runner.checks.judging import NOISE_MULTIPLES
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.deterministic import without_randomness
 from runner.formats import Format
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
-from runner.step import State, Step, Tensors
-
-CURVE = Subject("curve", "loss")
-
-
-def compare_curves(
-    executable: Executable,
-    reference: Reference,
-    rules: Rules,
-    source: BatchSource,
-    steps: int,
-    progress: Callable[[str, int, int], None],
-) -> tuple[Finding, dict[str, list[float]]]:
-    """Train the device and the reference independently, from the step's weights and with randomness off."""
-
-    def collect(side: str, losses: Iterable[torch.Tensor]) -> list[float]:
-        curve: list[float] = []
-        for loss in losses:
-            curve.append(float(loss))
-            progress(f"Training {side} for comparison", len(curve), steps)
-        return curve
-
-    def train_reference(rounding: Rounding | None = None) -> list[float]:
-        reference.write_state(reference.step.initial_state())
-        batches, rate = enumerate(itertools.islice(source.open(), steps)), reference.step.schedule.rate
-        return collect("eager PyTorch", (reference.run(batch, rate(n), rounding)["loss"] for n, batch in batches))
-
-    with executable.restoring_state():
-        outcomes = executable.run(source, steps, randomness=False)
-        curves = {"device": collect("the device", (outcome.outputs["loss"] for outcome in outcomes))}
-    curves["reference"] = train_reference()
-    reruns = (_observe(train_reference(rounding)) for rounding in roundings(rules.format))
-    return conclude(compare(_observe(curves["device"]), _observe(curves["reference"]), reruns, rules), rules), curves
-
-
-def _observe(losses: list[float]) -> Observed:
-    return {CURVE: lambda: torch.tensor(losses, dtype=torch.float64)}
-
+from runner.reference import Reference
+from runner.reference.rounding import Rounding, roundings
+from runner.step import State
 
 SMALLEST_FALL = 1e-3  # of the loss: far above rounding, far below any learning
 RANDOM_REPEATS = 16
@@ -65,18 +24,18 @@ STANDARD_ERRORS = 5
 
 
 def measure_loss(
-    executable: Executable, source: BatchSource, batches: int, weights: Tensors, *, stays_random: bool
+    executable: Executable, source: BatchSource, batches: int, state: State, *, stays_random: bool
 ) -> list[float]:
-    """The mean loss over the first batches under `weights`, with nothing learned and randomness off.
+    """The mean loss over the first batches from `state`, with nothing learned and randomness off.
 
-    That is one exact number, unless the model stays random: then it is measured repeatedly.
+    That is one exact number, unless the model stays random: then it is measured repeatedly. It leaves the executable
+    in another state.
     """
     losses = []
-    with executable.restoring_state() as original:
-        executable.write_state(State(weights, step=original.step))
-        for _ in range(RANDOM_REPEATS if stays_random else 1):
-            outcomes = executable.run(source, batches, schedule=Schedule(0.0), randomness=False)
-            losses.append(sum(float(outcome.outputs["loss"]) for outcome in outcomes) / batches)
+    executable.write_state(state)
+    for _ in range(RANDOM_REPEATS if stays_random else 1):
+        outcomes = executable.run(source, batches, schedule=Schedule(0.0), randomness=False)
+        losses.append(sum(float(outcome.outputs["loss"]) for outcome in outcomes) / batches)
     return losses
 
 
@@ -107,13 +66,13 @@ LONGEST_EAGER_RUN_S = 300
 
 
 def in_eager_pytorch(
-    step: Step, start: State, source: BatchSource, steps: int, batches: int, number_format: Format
+    reference: Reference, start: State, source: BatchSource, steps: int, batches: int, number_format: Format
 ) -> Cause:
     """Whether the same training works without a compiler, exactly and with the device's rounding."""
     deadline = time.monotonic() + LONGEST_EAGER_RUN_S
 
     def train(rounding: Rounding | None = None) -> Check:
-        trained, losses = RoundedExecutable(step.copy(), rounding), []
+        trained, losses = reference.executable(rounding, randomness=True), []
         trained.write_state(start)
         for outcome in trained.run(dataclasses.replace(source, start=start.step), steps):
             losses.append(float(outcome.outputs["loss"]))
@@ -121,9 +80,10 @@ def in_eager_pytorch(
                 break
             if time.monotonic() > deadline and len(losses) < steps:
                 return Check(None, reason=f"it took {len(losses)} of the {steps} steps")
-        measured = RoundedExecutable(without_randomness(step), rounding)
-        sides = step.initial_state(), trained.live_state()
-        before, after = (measure_loss(measured, source, batches, side.weights, stays_random=False) for side in sides)
+        sides = State(reference.step.weights()), State(trained.live_state().weights)
+        trained.close()
+        measured = reference.executable(rounding)
+        before, after = (measure_loss(measured, source, batches, side, stays_random=False) for side in sides)
         return loss_decreased(before, after, losses)
 
     exact = train()

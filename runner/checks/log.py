@@ -1,67 +1,88 @@
-"""Recording what the checks find: in the result, and in tensors.csv with a row for each compared tensor."""
+"""What a job's checks have found so far. It is reported as it comes, with a row in tensors.csv for each tensor."""
 
 from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Sequence
+from typing import Any
 
-from runner.checks.isolated import OUTSIDE
+from runner.checks.blame import OUTSIDE
 from runner.checks.judging import Comparison, Finding
 from runner.protocol.events import Reporter, Update
-from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, missing_comparisons
-from runner.step import Step, Tensors
+from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, Check, Evidence, missing_comparisons
+from runner.step import Step
 from runner.storage.files import csv_writer, spreadsheet_cell
 
-COLUMNS = (
-    *("check", "tensor", "module", "phase", "shape", "result", "norm"),
-    *("error", "limit", "scale_error", "scale_limit", "element_error", "element_limit"),
-    *("worst_index", "worst_device", "worst_reference"),
-)
+FIGURES = ("norm", "error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
+NAMES, WORST = ("tensor", "module", "phase"), ("worst_index", "worst_device", "worst_reference")
+COLUMNS = ("check", *NAMES, "shape", "result", *FIGURES, *WORST)
 
 
 class CheckLog:
     def __init__(self, report: Reporter, folder: Path, mode: str) -> None:
-        self._expected = ["parity", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
-        self.failed_batch: Tensors | None = None  # the first on which inference differed from the reference
-        self.failed_step: Step | None = None  # in a job with several
         self._report, self._folder = report, folder
-        self._comparisons: dict[str, Sequence[Comparison]] = {}
+        self._expected = ["parity", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
+        self._findings: dict[str, Finding] = {}
+        self.evidence: Evidence | None = None
+
+    @property
+    def checks(self) -> dict[str, Check]:
+        return {name: finding.check for name, finding in self._findings.items()}
 
     @property
     def agrees(self) -> bool:
         """Whether parity has passed, and no other comparison has failed so far."""
-        outcomes = {name: check.passed for name, check in self._report.checks.items() if name in COMPARISONS}
-        return bool(outcomes["parity"]) and False not in outcomes.values()
+        outcomes = {name: check.passed for name, check in self.checks.items() if name in COMPARISONS}
+        return bool(outcomes.get("parity")) and False not in outcomes.values()
 
     @property
-    def matched(self) -> bool:
-        """Whether, beyond that, every comparison that is due has been made."""
-        checks = self._report.checks
-        return all(name in checks for name in self._expected) and self.agrees and not missing_comparisons(checks)
+    def failed_step(self) -> Step | None:
+        """The first that a check has named."""
+        return next((each.failed_step for each in self._findings.values() if each.failed_step), None)
+
+    def failure(self) -> str | None:
+        """The first check that failed, and `layers`, which says where."""
+        failed = {name: check.reason for name, check in self.checks.items() if check.passed is False}
+        shown = [name for number, name in enumerate(failed) if number == 0 or name == "layers"]
+        return ". ".join(f"{name}: {failed[name]}" for name in shown) or None
 
     def wrong_modules(self) -> list[str]:
         """Those that `layers` has named."""
-        modules = [each.subject.module for each in self._comparisons.get("layers", ()) if not each.passed]
-        return [name for name in dict.fromkeys(modules) if name and name != OUTSIDE]
+        comparisons = self._findings["layers"].comparisons if "layers" in self._findings else ()
+        modules = dict.fromkeys(each.subject.module for each in comparisons if not each.passed)
+        return [name for name in modules if name and name != OUTSIDE]
 
-    def record(self, name: str, finding: Finding) -> None:
-        self._report.check(name, finding.check)
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of tensors.csv. An infinite figure is None."""
+        return [_row(name, each) for name, finding in self._findings.items() for each in finding.comparisons]
+
+    def record(self, name: str, found: Finding | Check) -> None:
+        self._findings[name] = finding = found if isinstance(found, Finding) else Finding(found)
+        self._report.send(Update(checks={name: finding.check}))
         if name in COMPARISONS:
-            self._report.send(Update(evidence="matched" if self.matched else "ran"))
+            is_complete = self._findings.keys() >= set(self._expected) and not missing_comparisons(self.checks)
+            self.reach("matched" if is_complete and self.agrees else "ran")
         if finding.comparisons:
-            self._comparisons[name] = finding.comparisons
             with csv_writer(self._folder / TENSORS, COLUMNS) as writer:
-                writer.writerows(_row(check, each) for check, own in self._comparisons.items() for each in own)
+                writer.writerows(map(_cells, self.rows()))
+
+    def reach(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self._report.send(Update(evidence=evidence))
 
 
-def _row(check: str, comparison: Comparison) -> list[object]:
+def _row(check: str, comparison: Comparison) -> dict[str, Any]:
     subject, measured, limits = comparison.subject, comparison.measured, comparison.limits
-    result = "failed" if not comparison.passed else "passed" if comparison.judged else "not judged"
-    names = (f"{subject}{comparison.when}", subject.module, subject.phase or "")
+    result = "passed" if comparison.judged else "not judged"
+    names = f"{subject}{comparison.when}", subject.module, subject.phase or ""
     figures = [measured.size, measured.error, limits.l2]
     figures += [measured.scale_error, limits.scale, measured.element_error, limits.element]
     worst = measured.worst
-    element = (list(worst.index), f"{worst.actual:.9g}", f"{worst.expected:.9g}") if worst else ("", "", "")
-    numbers = ("" if math.isinf(x) else f"{x:.4g}" for x in figures)
-    return [check, *map(spreadsheet_cell, names), list(measured.shape), result, *numbers, *element]
+    element = (str(list(worst.index)), f"{worst.actual:.9g}", f"{worst.expected:.9g}") if worst else ("", "", "")
+    cells = [check, *names, str(list(measured.shape)), result if comparison.passed else "failed"]
+    return dict(zip(COLUMNS, [*cells, *(None if math.isinf(x) else x for x in figures), *element]))
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    figures = {name: "" if row[name] is None else f"{row[name]:.4g}" for name in FIGURES}
+    return list({**row, **{name: spreadsheet_cell(row[name]) for name in NAMES}, **figures}.values())

@@ -9,19 +9,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from runner.checks.isolated import CheckInput, read_steps, with_plain_sgd
-from runner.checks.judging import Comparison, Finding, Observed, Resolution, Rules, Subject, compare, conclude
-from runner.checks.step_parity import RATES
+from runner.checks.changes import RATES, comparable_slot
+from runner.checks.given import Given
+from runner.checks.gradients import read_steps, with_plain_sgd
+from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.pytorch.executable import torch_optimizer
-from runner.host.memory import host_copy, page_out, release_free_memory, spill
+from runner.measuring import dot
 from runner.protocol.optimizer import Schedule
+from runner.reference.update import Updated, update
 from runner.step import State, Step, Tensors, slot_name
 
 LATE = 1000  # a step at which Adam's second bias correction is still far from both of its ends
@@ -44,16 +45,13 @@ class GivenGradients(nn.Module):
         self.module = module
 
     def forward(self, rows: Tensor, columns: Tensor) -> Tensors:
-        gradients, terms = {}, []
-        for p in (p for p in self.module.parameters() if p.requires_grad):
-            kind = (*map(int, p.shape), p.dtype)
-            if kind not in gradients:  # parameters of one shape share a product, which is quicker to trace
-                gradients[kind] = _outer(p, rows, columns)
-            terms.append((p * gradients[kind]).sum())
+        parameters = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        gradients = _outer_products(parameters, rows, columns)
+        terms = [(p * gradients[name]).sum() for name, p in parameters.items()]
         return {"loss": sum(terms[1:], terms[0])}
 
 
-def check(given: CheckInput) -> Finding:
+def check(given: Given) -> Finding:
     job_step, rules, can_reset = given.step, given.rules, given.can_reset
     step = dataclasses.replace(
         job_step.one_pass(),
@@ -63,13 +61,15 @@ def check(given: CheckInput) -> Finding:
     )
     stages = _stages(step, can_reset)
     step = dataclasses.replace(step, schedule=stages[0].schedule)
-    gradients = spill((name, _outer(p, **step.sample)) for name, p in step.trainable().items())
+    place = given.reference.place
+    gradients = _outer_products(step.trainable(), step.sample["rows"].to(place), step.sample["columns"].to(place))
     with given.compile(step, "update", "") as executable:
         finding = conclude(_compare_stages(executable, step, stages, gradients, rules), rules)
     if finding.check.passed is False and can_reset and step.optimizer and step.optimizer.slots:
         # The optimizer is right if its state agrees with the gradients that the device really computes.
         with given.compile(plain := with_plain_sgd(step, rules.format), "update", "") as executable:
-            own = {**gradients, **next(read_steps(executable, plain)).gradients}
+            read = next(read_steps(executable, plain)).gradients
+        own = {name: read[name].to(place) if name in read else x for name, x in gradients.items()}
         if not 0 < _norm(own) < math.inf:
             return finding
         with given.compile(step, "update", "") as executable:
@@ -86,8 +86,9 @@ def _stages(step: Step, can_reset: bool) -> list[Stage]:
         schedule = dataclasses.replace(schedule, peak=RATES[optimizer.name])
     late = schedule.steps - 1 if schedule.warmup is not None else max(schedule.steps - 1, LATE)
     limit = optimizer.max_grad_norm or 1.0
-    # Adam counts the steps that it has taken, unless its state can be set.
-    numbers = (0, 1, late) if can_reset else (1, 2, 3 if optimizer.name == "adamw" else late)
+    if not can_reset and optimizer.name == "adamw":  # which then counts the steps that it has taken
+        late = 3
+    numbers = (0, 1, late) if can_reset else (1, 2, late)
     # The second step's gradients are small: they are not clipped, and beside them the momentum counts most.
     norms = (4 * limit, limit / 8, limit / 2)
     # At the job's own rate, the decay may be too small to change a float32 weight.
@@ -100,83 +101,74 @@ def _stages(step: Step, can_reset: bool) -> list[Stage]:
 def _compare_stages(
     executable: Executable, step: Step, stages: list[Stage], gradients: Tensors, rules: Rules
 ) -> list[Comparison]:
-    host = _HostOptimizer(step)
-    full_norm = _norm(gradients)
-
-    def compare_stage(stage: Stage, factor: float) -> list[Comparison]:
-        """A function, so that its copies of the state are freed before the next stage makes its own."""
-        # From zero, a weight's change is exact however small the rate.
-        start = 0.0 if stage.norm else DECAYED_WEIGHT
-        before = {name: torch.tensor(start).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
-        executable.write_state(State(before, step=stage.number))
-        batch = {**step.sample, "columns": step.sample["columns"] * factor}
-        list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule, randomness=False))
-        release_free_memory()
-        expected = host.take_step(before, gradients, factor, stage.schedule.rate(stage.number), stage.number)
-        release_free_memory()
-        weights = {} if stage.norm else {_subject(name): Resolution.of(x) for name, x in before.items()}
-        seen = [
-            _observe(state, None if stage.norm else DECAYED_WEIGHT) for state in (executable.read_state(), expected)
-        ]
-        return compare(seen[0], seen[1], (), rules, resolutions=weights, when=stage.when)
-
+    expected, full_norm = _Expected(step, gradients), _norm(gradients)
     comparisons: list[Comparison] = []
     for taken, stage in enumerate(stages):
         factor = (-1) ** taken * 2.0 ** round(math.log2(stage.norm / full_norm)) if stage.norm else 0.0
-        comparisons += compare_stage(stage, factor)
+        comparisons += _compare_stage(executable, step, stage, factor, expected, rules)
         if not all(each.passed for each in comparisons):
             break
     return comparisons
 
 
+def _compare_stage(
+    executable: Executable, step: Step, stage: Stage, factor: float, expected: _Expected, rules: Rules
+) -> list[Comparison]:
+    start = 0.0 if stage.norm else DECAYED_WEIGHT  # from zero, a weight's change is exact however small the rate
+    before = {name: torch.tensor(start).to(p.dtype).expand(p.shape) for name, p in step.trainable().items()}
+    executable.write_state(State(before, step=stage.number))
+    batch = {**step.sample, "columns": step.sample["columns"] * factor}
+    list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule, randomness=False))
+    sides = executable.live_state(), expected.take_step(start, factor, stage)
+    resolutions = {_subject(name): Resolution.of(x) for name, x in before.items() if start}
+
+    def slack(subject: Subject) -> Slack:
+        return Slack(resolutions.get(subject, Resolution()))
+
+    actual, wanted = (_observe(side, start, expected.place) for side in sides)
+    return Judge(actual, wanted, rules, slack=slack, when=stage.when).settle(())
+
+
 def _norm(gradients: Tensors) -> float:
-    return math.sqrt(sum(float(gradient.double().square().sum()) for gradient in gradients.values()))
+    distinct = {id(x): x for x in gradients.values()}
+    squares = {key: dot(x, x) for key, x in distinct.items()}
+    return math.sqrt(sum(squares[id(x)] for x in gradients.values()))
 
 
-class _HostOptimizer:
-    """torch's own, on a float32 copy of the parameters."""
+class _Expected:
+    """torch's optimizer, in float32 or wider. Parameters that share their gradient share their whole course."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step.copy()
-        for parameter in self._step.trainable().values():
-            parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
-        self._optimizer = torch_optimizer(self._step)
-        self._take_weights()
+    def __init__(self, step: Step, gradients: Tensors) -> None:
+        assert step.optimizer
+        self._spec, self._courses = step.optimizer, {name: id(x) for name, x in gradients.items()}
+        self._gradients = {id(x): x.to(torch.promote_types(x.dtype, torch.float32)) for x in gradients.values()}
+        self._last: dict[int, Updated] = {}
+        norms = {course: x.norm() for course, x in self._gradients.items()}
+        self._norm = torch.stack([norms[course] for course in self._courses.values()]).norm()
+        self.place = self._norm.device
 
-    def take_step(self, weights: Tensors, gradients: Tensors, factor: float, rate: float, number: int) -> State:
-        parameters, spec = self._step.trainable(), self._step.optimizer
-        assert spec
-        for name, parameter in parameters.items():
-            parameter.data = host_copy(weights[name].to(parameter.dtype))
-            parameter.grad = (gradients[name] * factor).to(parameter.dtype)
-            page_out()
-            if "step" in self._optimizer.state[parameter]:
-                self._optimizer.state[parameter]["step"].fill_(number)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._step.clip_gradients()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        state = self._optimizer.state
-        slots = {slot_name(name, slot): state[p][slot] for name, p in parameters.items() for slot in spec.slots}
-        return State(self._take_weights(), slots)
-
-    def _take_weights(self) -> Tensors:
-        """Each step is given its weights, so none are kept while the device takes its own."""
-        weights = {}
-        for name, parameter in self._step.trainable().items():
-            weights[name], parameter.data = parameter.data, parameter.new_empty(0)
-        return weights
+    def take_step(self, start: float, factor: float, stage: Stage) -> State:
+        """From weights that are all `start`, with the gradients times `factor`."""
+        spec, rate = self._spec, stage.schedule.rate(stage.number)
+        if spec.max_grad_norm is not None:  # as torch's clip_grad_norm_ does
+            factor *= float((spec.max_grad_norm / (self._norm * abs(factor) + 1e-6)).clamp(max=1))
+        for course, gradient in self._gradients.items():
+            slots = self._last.pop(course).slots if course in self._last else {}
+            weight = gradient.new_full((), start).expand(gradient.shape)
+            self._last[course] = update(spec, weight, gradient * factor, slots, rate, stage.number)
+        updated = {name: self._last[course] for name, course in self._courses.items()}
+        slots = {slot_name(name, slot): x for name, each in updated.items() for slot, x in each.slots.items()}
+        return State({name: each.weight for name, each in updated.items()}, slots)
 
 
-def _observe(state: State, start: float | None) -> Observed:
-    observed: Observed = {}
-    for name, x in state.weights.items():
-        observed[_subject(name)] = x.detach if start is None else functools.partial(torch.sub, x, start)
-    for name, x in state.slots.items():
-        # The root of Adam's second moment, so that its error is on the gradient's scale.
-        observed[_subject(name)] = x.sqrt if name.endswith("_sq") else x.detach
-    return observed
+def _observe(state: State, start: float, place: torch.device) -> Observed:
+    def change(name: str) -> Tensor:
+        weight = state.weights[name].to(place)
+        return weight - start if start else weight
+
+    changes = {_subject(name): functools.partial(change, name) for name in state.weights}
+    slots = {_subject(key): functools.partial(comparable_slot, state.slots, key, place) for key in state.slots}
+    return {**changes, **slots}
 
 
 def _subject(name: str) -> Subject:
@@ -190,9 +182,16 @@ def _as_matrix(p: Tensor) -> tuple[int, int]:
     return rows, p.numel() // max(rows, 1)
 
 
-def _outer(p: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    height, width = _as_matrix(p)
-    return (rows[:height, None] * columns[None, :width]).reshape(p.shape).to(p.dtype)
+def _outer_products(parameters: Mapping[str, Tensor], rows: Tensor, columns: Tensor) -> Tensors:
+    """Parameters of one shape and type share a tensor, which saves memory and is quicker to trace."""
+    by_kind, products = {}, {}
+    for name, p in parameters.items():
+        kind = (*map(int, p.shape), p.dtype)
+        if kind not in by_kind:
+            height, width = _as_matrix(p)
+            by_kind[kind] = (rows[:height, None] * columns[None, :width]).reshape(p.shape).to(p.dtype)
+        products[name] = by_kind[kind]
+    return products
 
 
 def _seeded_factors(step: Step, rules: Rules) -> Tensors:

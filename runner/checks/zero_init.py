@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from runner.step import Step, Tensors, assign, snapshot
+from runner.reference import Reference
+from runner.step import Step, Tensors, assign
 
 NEAR_ZERO = 0.01
 REPLACEMENT_SIZE = 0.1
@@ -21,7 +23,7 @@ def zero_init_replacements(step: Step) -> Tensors:
     replacements = {}
     for name, parameter in step.model.named_parameters():
         values = parameter.detach().flatten()
-        if not (len(values) and abs(values[0]) < NEAR_ZERO and (values == values[0]).all()):
+        if not (len(values) and abs(values[0]) < NEAR_ZERO and values.equal(values[0].expand(len(values)))):
             continue
         if sum(length > 1 for length in parameter.shape) > 1:
             drawn = generator.normal(0, min(REPLACEMENT_SIZE, parameter[0].numel() ** -0.5), len(values))
@@ -34,13 +36,13 @@ def zero_init_replacements(step: Step) -> Tensors:
 def randomize_zero_init(step: Step) -> None:
     """Give random values to parameters that start at zero, and the sample's statistics to BatchNorm layers."""
     assign(step.weights(), zero_init_replacements(step))
-    calibrated = step.copy()
-    for module in calibrated.module.modules():
-        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+    reference = Reference(step)  # on the host, so that the weights are the same wherever the checks run
+    calibrated = reference.copy()
+    if norms := [each for each in calibrated.module.modules() if isinstance(each, _BatchNorm)]:
+        for module in norms:
             module.register_forward_pre_hook(_calibrate)
-    with torch.no_grad():
-        calibrated.module(**snapshot(step.sample))
-    assign(step.weights(), snapshot(dict(calibrated.model.named_buffers())))
+        reference.call(calibrated, mode=torch.no_grad())
+        assign(step.weights(), calibrated.buffers())
 
 
 def _calibrate(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:

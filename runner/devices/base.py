@@ -73,9 +73,13 @@ class Executable(ABC):
     def write_state(self, state: State) -> None:
         """Between runs: set the step number and the tensors that `state` holds. The others keep their values."""
 
-    def read_weights(self, names: Collection[str]) -> Tensors:
-        """A part of `read_state().weights`. A device can override this to avoid copying the rest."""
-        return {name: x for name, x in self.read_state().weights.items() if name in names}
+    def live_state(self) -> State:
+        """As `read_state`, but only until the next run or write, and never written to.
+
+        A device overrides it to spare the host a copy of a large state: it may return its own tensors where they lie,
+        or mappings that fetch a tensor when it is asked for.
+        """
+        return self.read_state()
 
     def save(self, folder: Path, *, alone: bool) -> None:
         """Write what `Device.load` needs, except the state. `alone`: it may be loaded without the model's code."""
@@ -93,9 +97,9 @@ class Executable(ABC):
         """Free what it holds on the device."""
 
     @contextmanager
-    def restoring_state(self) -> Iterator[State]:
-        """Yields the state, and writes it back after the block."""
-        original = self.read_state()
+    def restoring_state(self, like: Step | None = None) -> Iterator[State]:
+        """Yields a copy of the state, as `State.copy` makes it, and writes that back after the block."""
+        original = self.live_state().copy(like)
         yield original
         self.write_state(original)
 
@@ -130,7 +134,7 @@ class Device(ABC):
 
     arithmetic: Arithmetic = "fp32"
     features: frozenset[Feature] = frozenset({"adamw", "resume"})
-    is_reference = False  # eager float32 PyTorch on the CPU, which cannot be checked against itself
+    eager_on: str | None = None  # the type of torch device, if it is plain float32 PyTorch, as the reference is
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back
     only_lowers = False  # `compile` stops short of a program, so nothing can run

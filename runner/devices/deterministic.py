@@ -9,28 +9,30 @@ import functools
 import pickle
 import random
 from contextlib import contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from runner.devices.pytorch import places
 from runner.recomputation import RecomputedMode, call_under, is_traced_checkpoint, keeping_modes
 from runner.step import Step
 
 
-def without_randomness(step: Step) -> Step:
-    """A copy of the step whose module draws no random numbers, as far as that can be arranged."""
-    deterministic = step.copy()
+def without_randomness(step: Step, weights: Mapping[str, Tensor] | None = None) -> Step:
+    """As `step.shared`, with a module that draws no random numbers, as far as that can be arranged."""
+    deterministic = step.shared(weights)
     deterministic.module.forward = functools.partial(call_under, _MeanOfDraws, deterministic.module.forward)
     _zero_dropouts(deterministic.module)
     return deterministic
 
 
-def generator_states() -> tuple[bytes, ...]:
-    """Changes whenever torch, NumPy or Python draws a number from its global generator."""
-    return (torch.get_rng_state().numpy().tobytes(), pickle.dumps((np.random.get_state(), random.getstate())))
+def generator_states(place: torch.device) -> bytes:
+    """Changes whenever NumPy, Python or torch, on the host or on `place`, draws a number from its global generator."""
+    of_torch = [state.tolist() for state in places.generator_states(place)]
+    return pickle.dumps((of_torch, np.random.get_state(), random.getstate()))
 
 
 def _zero_dropouts(module: nn.Module) -> dict[nn.Dropout, float]:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from runner.devices import messages
 from runner.devices.deterministic import switched_off
-from runner.devices.eager import Eager
+from runner.devices.pytorch import Torch
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, raising
@@ -61,7 +61,7 @@ def _store(mode: Mode, rank: int, store_file: Path) -> dist.Store:
 class Replica(EagerExecutable):
     """Computes its share of each batch's micro-batches. All then make the same update."""
 
-    def __init__(self, step: Step, device: Eager) -> None:
+    def __init__(self, step: Step, device: Torch) -> None:
         super().__init__(step, device.place, device.arithmetic)
         self._rank = dist.get_rank()
 
@@ -101,7 +101,7 @@ class Replica(EagerExecutable):
         dist.all_reduce(flat)
         for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters])):
             parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
-        self._set_buffers(self._of_replica(0, dict(self.step.model.named_buffers())))
+        self._set_buffers(self._of_replica(0, self.step.buffers()))
         return merged([self._of_replica(rank, outputs) for rank in range(self.step.replicas)])
 
     def _of_replica(self, rank: int, own: Tensors) -> Tensors:
@@ -112,12 +112,12 @@ class Replica(EagerExecutable):
         return snapshot(own)
 
 
-class Replicated(Eager):
+class Replicated(Torch):
     """An eager device whose training steps are shared with the other replicas."""
 
     def __init__(self, settings: DeviceSettings, backend: str = "cpu") -> None:
-        super().__init__(settings, backend)
-        self.features = Eager.features | {"randomness_switch"}
+        super().__init__(settings, type=backend)
+        self.features = Torch.features | {"replicas", "randomness_switch"}
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
         if step.replicas == 1:  # an evaluation, or a program of the checks

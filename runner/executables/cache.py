@@ -39,7 +39,8 @@ from runner.executables.skeleton import specs_of, weight_specs
 from runner.host.imports import is_installed, source_file
 from runner.protocol.job import Job
 from runner.protocol.result import flattened
-from runner.step import Step, snapshot
+from runner.reference import Reference
+from runner.step import Step
 from runner.storage.weights import fingerprint
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Cache:
             return None
         try:
             archive.unpack(entry, folder / "cached")
-            executable = device.load(step.copy(), folder / "cached", folder)
+            executable = device.load(step.shared(), folder / "cached", folder)
         except DeviceUnavailable:
             raise
         except Exception as error:
@@ -92,9 +93,11 @@ class Cache:
             with contextlib.suppress(FileNotFoundError):  # another job prunes too
                 status = path.stat()
                 if not path.name.startswith("."):
-                    entries += [(status.st_mtime_ns, status.st_size, path)] if path.suffix == SUFFIX else []
+                    if path.suffix == SUFFIX:
+                        entries.append((status.st_mtime_ns, status.st_size, path))
                 elif time.time() - status.st_mtime > ABANDONED_AFTER_S:
-                    (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+                    remove = shutil.rmtree if path.is_dir() else Path.unlink
+                    remove(path)
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             if (kept := kept + size) > self._limit:
@@ -113,7 +116,7 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts, job: Job, derivati
     options = {key: value for key, value in facts.keys.items() if key not in facts.run_time_keys}
     classes = {*type(device).__mro__, *map(type, step.module.modules())}
     parts = {
-        "operators": derivation or _operators(step.copy()),
+        "operators": derivation or _operators(Reference(step)),
         "modules": [(name, *_described(module)) for name, module in step.module.named_modules()],
         "model": job.model,
         "tensors": [specs_of(step.sample), weight_specs(step)],
@@ -141,32 +144,34 @@ def _described(module: nn.Module) -> tuple[Any, ...]:
     return type(module).__qualname__, source_file(type(module).__module__), plain(own)
 
 
-def _operators(step: Step) -> str:
-    batch = snapshot(step.split(step.sample)[0])
-    log = _OperatorLog([*step.module.parameters(), *step.module.buffers(), *batch.values()])
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(step.training), log:
-        outputs = step.module(**batch)
+def _operators(reference: Reference) -> str:
+    """On the host, where a device's exporter traces too."""
+    step, log = reference.copy().one_pass(), _OperatorLog()
+    log.number([*step.module.parameters(), *step.module.buffers()])
+    step.module.register_forward_pre_hook(lambda _, __, batch: log.number(batch), with_kwargs=True, prepend=True)
+    with torch.random.fork_rng(devices=[]):
+        outputs = reference.call(step, mode=log)
         log.note(list(outputs), list(outputs.values()))
         # Otherwise the backward pass follows from the forward pass and torch's version.
         if step.training and runs_python(outputs["loss"]):
-            outputs["loss"].backward()
+            with log:
+                outputs["loss"].backward()
     return log.digest.hexdigest()
 
 
 class _OperatorLog(TorchDispatchMode):
     """A tensor is identified by its origin, so the values of weights and inputs are ignored. Constants are hashed."""
 
-    def __init__(self, given: list[Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.digest = hashlib.sha256()
         self._numbers: Any = WeakIdKeyDictionary()
         self._count = 0
-        self._number(given)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.note(str(func), (args, kwargs))
         result = func(*args, **(kwargs or {}))
-        self._number(result)
+        self.number(result)
         return result
 
     def note(self, what: object, arguments: Any) -> None:
@@ -179,7 +184,7 @@ class _OperatorLog(TorchDispatchMode):
         origin = self._numbers[leaf] if leaf in self._numbers else fingerprint({"": leaf.detach()})
         return origin, leaf.dtype, leaf.shape, leaf.requires_grad
 
-    def _number(self, tensors: Any) -> None:
+    def number(self, tensors: Any) -> None:
         for leaf in tree_flatten(tensors)[0]:
             if isinstance(leaf, Tensor):
                 self._numbers[leaf], self._count = self._count, self._count + 1

@@ -20,7 +20,7 @@ from runner.executables import archive, skeleton
 from runner.executables.manifest import DeviceFacts, Manifest, ModelFacts, Randomness, reading_manifest
 from runner.protocol.job import Plugin
 from runner.protocol.optimizer import Schedule
-from runner.step import State, Step, Tensors, signature, snapshot, with_unread_weights
+from runner.step import State, Step, Tensors, for_saving, signature, snapshot
 from runner.storage.checkpoint import flat_tensors, state_from
 from runner.storage.files import SCRATCH
 from runner.storage.old_pickles import old_class_paths
@@ -58,7 +58,7 @@ def manifest_of(step: Step, device: DeviceFacts, model: ModelFacts, randomness: 
 def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, weights: bool) -> None:
     """With `weights`, the file includes the executable's current state."""
     constants = {name: x for name, x in step.weights().items() if manifest.weights[name].role == "constant"}
-    state = with_unread_weights(executable.read_state(), step) if weights else State(snapshot(constants))
+    state = for_saving(executable.read_state(), step) if weights else State(snapshot(constants))
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as temporary:
         folder = Path(temporary)
@@ -90,7 +90,7 @@ class ExecutableFile:
         with reading_manifest(path):
             sample, weights = skeleton.zeros(manifest.inputs), skeleton.zeros(manifest.weights)
             listed = weights if manifest.has_weights else {name: weights[name] for name in state.weights}
-            if faults := describe_mismatch(state.weights, listed, "the manifest"):
+            if faults := describe_mismatch(dict(state.weights), listed, "the manifest"):
                 raise ValueError(faults)
             if stored and (faults := describe_mismatch(stored, sample, "it")):
                 raise ValueError(faults)
@@ -99,7 +99,7 @@ class ExecutableFile:
     def model(self) -> nn.Module:
         """A module with the model's tensors, but without its code."""
         with reading_manifest(self.path):
-            return skeleton.module_from_specs(self.manifest.weights, self.state.weights)
+            return skeleton.module_from_specs(self.manifest.weights, dict(self.state.weights))
 
     def step(self, sample: Tensors | None = None, model: nn.Module | None = None) -> Step:
         manifest = self.manifest
@@ -133,7 +133,7 @@ class ExecutableFile:
             raise InvalidInput(
                 f"{self.path} holds a program without weights; name them with model= or model.checkpoint"
             )
-        return WeightsFile(self.path, self.state.weights, self.manifest.model.class_ids)
+        return WeightsFile(self.path, dict(self.state.weights), self.manifest.model.class_ids)
 
     @property
     def optimizer_state(self) -> State:

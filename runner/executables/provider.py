@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator
 
 from runner.devices.base import Device, Executable
-from runner.errors import InvalidInput, listing
+from runner.errors import InvalidInput
 from runner.executables.cache import Cache, cache_key
 from runner.executables.model_exec import ExecutableFile, device_facts
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job, Plugin
-from runner.protocol.result import Check, Evidence, Provenance
 from runner.step import Step
-
-log = logging.getLogger(__name__)
 
 
 class Programs:
@@ -30,11 +26,11 @@ class Programs:
         self._cache = Cache(Path(job.cache_dir), job.cache_limit_gb) if job.cache_dir and caches else None
         self.main_step: Step | None = None  # the one that was compiled last
         self._keys: dict[int, str] = {}  # by the id of a main step
-        self._fallbacks: list[str] = []
+        self.fallbacks: list[str] = []  # of all main steps
         self._seconds, self._all_cached = 0.0, True
 
     def main(self, step: Step, name: str | None = None) -> Executable:
-        """The program of a step that the job is about. The time and the fallbacks of all these are reported."""
+        """The program of a step that the job is about. The time of all these is reported."""
         self.main_step, started = step, time.perf_counter()
         try:
             folder = self._new_folder(name or ("train" if step.training else "infer"))
@@ -42,14 +38,12 @@ class Programs:
         except Exception as error:
             self.compile_error = error if getattr(error, "verdict", "error") == "error" else None
             raise
-        evidence: Evidence = "lowered" if self._device.only_lowers else "compiled"
         self._seconds, self._all_cached = self._seconds + time.perf_counter() - started, self._all_cached and cache_hit
-        self._fallbacks += [each for each in executable.fallbacks if each not in self._fallbacks]
-        self._report.send(Update(evidence=evidence, cache_hit=self._all_cached, metrics={"compile_s": self._seconds}))
-        self._report_fallbacks(self._fallbacks)
+        self.fallbacks += [each for each in executable.fallbacks if each not in self.fallbacks]
+        self._report.send(Update(cache_hit=self._all_cached, metrics={"compile_s": self._seconds}))
         return executable
 
-    def further(self, step: Step, name: str) -> Executable:
+    def compile_auxiliary(self, step: Step, name: str) -> Executable:
         return self._obtain(step, self._new_folder(name), self._device.compile)[0]
 
     @contextmanager
@@ -83,23 +77,15 @@ class Programs:
         """Also says whether it came from the cache."""
         if self._file and step is self.main_step:
             self._report.stage("compile", f"Loading {self._file.path.name}")
-            return self._file.load(self._device, step.copy(), folder), False
+            return self._file.load(self._device, step.shared(), folder), False
         self._report.stage("compile", f"Compiling the {folder.name} step")
         if not self._cache:
-            return compile_step(step.copy(), folder), False
+            return compile_step(step.shared(), folder), False
         key = cache_key(step, self._device, self.facts, self._job, derivation)
         if step is self.main_step:
             self._keys[id(step)] = key
         if executable := self._cache.load(key, self._device, step, folder):
             return executable, True
-        executable = compile_step(step.copy(), folder)
+        executable = compile_step(step.shared(), folder)
         self._cache.store(key, executable)
         return executable, False
-
-    def _report_fallbacks(self, fallbacks: Sequence[str]) -> None:
-        reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None
-        if reason:
-            log.warning(reason)
-            self._report.provenance(Provenance(fallbacks=list(fallbacks)))
-        if not self._job.allow_fallback:
-            self._report.check("no_fallback", Check(not fallbacks, len(fallbacks), 0, reason))

@@ -1,23 +1,38 @@
-"""A copy of a module that shares no weight with the original."""
+"""A copy of a module that no write to the original reaches."""
 
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from contextlib import suppress
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, Callable
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    # torch's older weight_norm leaves a computed tensor in an attribute, which deepcopy refuses.
-    attributes = (x for each in module.modules() for x in vars(each).values() if isinstance(x, Tensor))
-    copies: dict[int, Any] = {id(x): x.detach().clone() for x in attributes if x.grad_fn}
-    copied = copy.deepcopy(module, copies)
+def copy_module(module: nn.Module, copy_parameter: Callable[[nn.Parameter], Tensor]) -> nn.Module:
+    """A parameter of another class than torch's own is copied in that class's way."""
+    plain = (p for p in module.parameters() if type(p) is nn.Parameter)
+    copies: dict[int, Any] = {id(p): nn.Parameter(copy_parameter(p), p.requires_grad) for p in plain}
+    for value in (value for each in module.modules() for value in vars(each).values()):
+        if type(value) in (OrderedDict, dict, set) and not value:  # the hooks, which take most of deepcopy's time
+            copies[id(value)] = type(value)()
+    with _Detaching():
+        copied = copy.deepcopy(module, copies)
     for each in copied.modules():
         _rebind_functions_in(vars(each), copies)
     return copied
+
+
+class _Detaching(TorchFunctionMode):
+    """deepcopy refuses a computed tensor, as weight_norm keeps one, or a layer that keeps its last auxiliary loss."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and args[0].grad_fn:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def _rebind_functions_in(container: dict[Any, Any] | list[Any], copies: dict[int, Any], depth: int = 1) -> None:

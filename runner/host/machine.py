@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import platform
 import re
+import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,12 @@ def hardware(threads: int | None) -> Provenance:
 def processor_features() -> str:
     """The instruction sets that code compiled for this host may use."""
     return _read_proc("cpuinfo", "flags") or _read_proc("cpuinfo", "Features") or platform.processor()
+
+
+def peak_rss_mb() -> float:
+    """The peak memory of the whole worker, including the reference."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 def _read_proc(file: str, field: str) -> str | None:

@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator
 
-from runner.checks.inference_parity import InferenceParity
-from runner.checks.isolated import CheckInput
+from runner.checks import parity
+from runner.checks.given import Given
 from runner.checks.judging import Rules
-from runner.checks.reference import Reference
-from runner.checks.rounding import format_of
-from runner.checks.step_parity import training_parity
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable
 from runner.devices.deterministic import without_randomness
@@ -23,6 +20,8 @@ from runner.host.imports import resolve
 from runner.locate import isolation
 from runner.protocol.job import Job, Symptom
 from runner.protocol.result import ISOLATED_CHECKS
+from runner.reference import Reference, find_place
+from runner.reference.rounding import format_of
 from runner.step import Step
 from runner.storage.files import SCRATCH
 
@@ -45,6 +44,7 @@ class Question:
     symptom: Symptom
     tolerance: float | None
     job_folder: Path
+    reference_device: str
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -53,7 +53,8 @@ class Question:
 
     @contextmanager
     def compiled(self, device: Device, step: Step, *, deterministic: bool = False) -> Iterator[Executable]:
-        own = without_randomness(step) if deterministic and "randomness_switch" not in device.features else step.copy()
+        lacks_switch = "randomness_switch" not in device.features
+        own = without_randomness(step) if deterministic and lacks_switch else step.shared()
         with self.scratch() as folder, closing(device.compile(own, folder)) as executable:
             yield executable
 
@@ -62,7 +63,7 @@ class Examiner:
     def __init__(self, job: Job, device: Device, symptom: Symptom) -> None:
         """After a crash or a timeout `device` is not open, and each candidate runs in a process of its own."""
         self.device, self.symptom, self._job = device, symptom, job
-        self.question = Question(symptom, job.mode.tolerance, Path(job.folder))
+        self.question = Question(symptom, job.mode.tolerance, Path(job.folder), job.reference_device)
         self.compiles = 0
 
     def examine(self, step: Step) -> Finding:
@@ -84,9 +85,8 @@ class Examiner:
             return Finding(alike or None, "it hangs" if hangs else f"it ends the process with {death}")
         except Exception as error:
             log.info("A candidate fails", exc_info=True)
-            alike = symptom.kind == "error" and normalized_message(describe(error)) == normalized_message(
-                symptom.message
-            )
+            messages = {normalized_message(describe(error)), normalized_message(symptom.message)}
+            alike = symptom.kind == "error" and len(messages) == 1
             return Finding(alike or None, describe(error))
 
 
@@ -100,36 +100,30 @@ def try_step(device: Device, question: Question, step: Step) -> Finding:
 
 
 def _compare(device: Device, question: Question, step: Step) -> Finding:
-    reference, rules = Reference(step), Rules(format_of(step, device.arithmetic), question.tolerance)
-    with question.compiled(device, step, deterministic=reference.is_random) as executable:
-        if step.training:
-            found = training_parity(executable, reference, rules, loss_only=device.trains_with_loss_alone)
-            check, failures = found.check, [each for each in found.comparisons if not each.passed]
-            in_forward = any(each.subject.kind in ("output", "buffer") for each in failures)
-        else:
-            parity = InferenceParity(reference, rules, classifier=False)
-            [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=False)
-            parity.add(step.sample, outcome.outputs, {})
-            parity.add_buffers(executable)
-            check, in_forward = parity.parity().check, True
-    if check.passed is not False and "parity" not in question.symptom.checks:
-        sharper = _compare_in_isolation(device, question, reference, rules)
-        if sharper:
-            return sharper
-    wrong = None if check.passed is None else not check.passed
-    return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
-
-
-def _compare_in_isolation(device: Device, question: Question, reference: Reference, rules: Rules) -> Finding | None:
-    """Look for a fault that is too small for parity, using the sharper check that found it in the job."""
+    reference = Reference(step, find_place(question.reference_device))
+    rules = Rules(format_of(step, device.arithmetic), question.tolerance)
 
     def compiled(program: Step, *_names: str) -> ContextManager[Executable]:
         return question.compiled(device, program)
 
-    step, loss_only = reference.step, device.trains_with_loss_alone
-    given = CheckInput(step, compiled, rules, reference.is_random, loss_only, "resume" in device.features)
-    for name in reversed(question.symptom.checks):  # `update` first, since a wrong update disturbs `layers` too
-        if ("train" if step.training else "infer") not in ISOLATED_CHECKS.get(name, ()):
+    with question.compiled(device, step, deterministic=reference.is_random) as program:
+        loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features
+        given = Given(step, reference, program, compiled, rules, loss_only, can_reset)
+        found = parity.check(given)
+    failures = [each for each in found.comparisons if not each.passed]
+    in_forward = not step.training or any(each.subject.kind in ("output", "buffer") for each in failures)
+    check = found.check
+    may_be_too_small = check.passed is not False and "parity" not in question.symptom.checks
+    if may_be_too_small and (sharper := _compare_in_isolation(given, question.symptom.checks)):
+        return sharper
+    wrong = None if check.passed is None else not check.passed
+    return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
+
+
+def _compare_in_isolation(given: Given, failed: list[str]) -> Finding | None:
+    """Look for a fault that is too small for parity, using the sharper check that found it in the job."""
+    for name in reversed(failed):  # `update` first, since a wrong update disturbs `layers` too
+        if ("train" if given.step.training else "infer") not in ISOLATED_CHECKS.get(name, ()):
             continue
         found = resolve(f"runner.checks.{name}.check")(given)
         if found.check.passed is False:

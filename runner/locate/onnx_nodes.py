@@ -12,9 +12,8 @@ import onnx
 import onnxruntime
 import torch
 
-from runner.checks.isolated import with_plain_sgd
+from runner.checks.gradients import with_plain_sgd
 from runner.checks.judging import Comparison, Observed, Rules, Subject, compare, worst_first
-from runner.checks.rounding import roundings
 from runner.devices.base import Span
 from runner.devices.graph import executable
 from runner.errors import ExportError, Phase
@@ -25,6 +24,7 @@ from runner.locate import standalone
 from runner.locate.examiner import Examiner, Finding, Question
 from runner.locate.parts import Part
 from runner.protocol.job import Symptom
+from runner.reference.rounding import roundings
 
 Arrays = dict[str, Array]
 FINEST_BITS = 15  # as in the check `layers`, since one node's sums may be long

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
-import itertools
 import re
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ContextManager
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +15,9 @@ from torch.utils._pytree import tree_map
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import switched_off
 from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
-from runner.origins import calling_line
-from runner.step import Step, Tensors, assign, snapshot
+from runner.origins import calling_line, watching_modules
+from runner.reference import Reference
+from runner.step import Step, Tensors, snapshot
 
 
 @dataclass(frozen=True)
@@ -44,19 +42,16 @@ class Part:
         return self.harness.get("path", self.step.root)
 
 
-def whole(step: Step, batch: Tensors) -> Part:
+def whole(step: Step) -> Part:
     """The whole model on one micro-batch, with the weights that parity uses."""
-    step = step.one_pass(step.split(batch)[0]).copy()
-    if step.training:
-        assign(step.weights(), zero_init_replacements(step))
+    step = step.one_pass().shared(zero_init_replacements(step) if step.training else {})
     return Part("", step.model, step)
 
 
 def children(part: Part) -> list[Part]:
     """The calls that its module makes of others, in order. Containers that are never called are skipped."""
-    ran = part.step.copy()
-    recorder = _Recorder(ran.module.get_submodule(part.path))
-    run_passes(ran, recorder)
+    ran, recorder = part.step.shared(), _Recorder()
+    run_passes(ran, watching_modules(ran.module.get_submodule(part.path), recorder.enter, recorder.leave))
     found = []
     for call in recorder.calls:
         name = f"{part.name}.{call.name}".lstrip(".")
@@ -79,7 +74,7 @@ def forward_only(part: Part) -> Part:
 
 def update_only(part: Part) -> Part | None:
     """The optimizer on its parameters, given their right gradients. None if it has none."""
-    ran = part.step.copy()
+    ran = part.step.shared()
     run_passes(ran)
     parameters = numbered(OUTPUT, list(ran.module.get_submodule(part.path).parameters()))
     gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None}
@@ -123,11 +118,11 @@ def make_part(
     return Part(name, module, step, harness)
 
 
-def run_passes(step: Step, recorder: _Recorder | None = None) -> None:
-    with switched_off(step.module), torch.set_grad_enabled(step.training):
-        with recorder or ExitStack():  # a pass that is recomputed is not recorded again
-            outputs = step.module(**snapshot(step.sample))
-        if step.training:
+def run_passes(own: Step, recording: ContextManager[None] | None = None) -> None:
+    """Of a copy, on the host, where its parts are put together. A pass that is recomputed is not recorded again."""
+    with switched_off(own.module):
+        outputs = Reference(own).call(own, mode=recording)
+        if own.training:
             outputs["loss"].backward()
 
 
@@ -142,28 +137,25 @@ class _Call:
     gradients: Tensors = field(default_factory=dict)
 
 
-class _Recorder(ExitStack):
-    def __init__(self, parent: nn.Module) -> None:
-        super().__init__()
+class _Recorder:
+    """Of the calls that the watched module makes itself."""
+
+    def __init__(self) -> None:
         self.calls: list[_Call] = []
         self._depth = 0
-        for name, module in itertools.islice(parent.named_modules(), 1, None):
-            before = functools.partial(self._before, name)
-            self.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            self.enter_context(module.register_forward_hook(self._after))
 
-    def _before(self, name: str, _: nn.Module, arguments: Any, keywords: Any) -> None:
-        self._depth += 1
-        if self._depth == 1:
+    def enter(self, name: str, _: nn.Module, arguments: Any, keywords: Any) -> None:
+        self._depth += bool(name)
+        if name and self._depth == 1:
             given = numbered(INPUT, (arguments, keywords))
             keys = iter(given)
             structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
             differentiated = [key for key in given if given[key].requires_grad]
             self.calls.append(_Call(name, structure, snapshot(given), differentiated, calling_line(__file__)))
 
-    def _after(self, module: nn.Module, arguments: Any, result: Any) -> Any:
-        self._depth -= 1
-        if self._depth:
+    def leave(self, name: str, _: nn.Module, arguments: Any, result: Any) -> Any:
+        self._depth -= bool(name)
+        if self._depth or not name:
             return None
         # A copy has a gradient of its own: the result may be an input, or be changed in place later.
         call, result = self.calls[-1], tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, result)

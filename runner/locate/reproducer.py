@@ -21,12 +21,10 @@ import torch
 import torch.fx
 from torch import nn
 
-from runner.checks.reference import Reference
-from runner.checks.step_parity import RATES, STEPS
+from runner.checks.changes import RATES
+from runner.checks.parity.training import STEPS
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.deterministic import without_randomness
-from runner.devices.pytorch.executable import EagerExecutable
 from runner.executables.manifest import DeviceFacts
 from runner.host.imports import is_installed, source_file
 from runner.locate.operators import Case
@@ -35,6 +33,7 @@ from runner.locate.search import Examiner
 from runner.protocol.job import Job, Symptom
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Located, flattened, without_non_finite
+from runner.reference import Reference
 from runner.step import Step, Tensors, snapshot
 from runner.storage.checkpoint import flat_tensors
 from runner.storage.files import SCRATCH, atomically
@@ -62,10 +61,10 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
         for source, name in {"harness.py": "alone.py", "script.py": "repro.py"}.items():
             shutil.copyfile(Path(__file__).with_name(source), partial / name)
         _save_module(partial, part.harness)
-        values = {"inputs": step.sample, "expected": _trajectory(EagerExecutable(without_randomness(step)), step)}
+        reference = Reference(step)
+        values = {"inputs": step.sample, "expected": _trajectory(reference.executable(), step)}
         if examiner.symptom.kind == "check":
-            is_random = Reference(step).is_random
-            with examiner.question.compiled(examiner.device, step, deterministic=is_random) as executable:
+            with examiner.question.compiled(examiner.device, step, deterministic=reference.is_random) as executable:
                 values["actual"] = _trajectory(executable, step)
         for name, tensors in values.items():
             save_tensors(partial / f"{name}.safetensors", tensors)

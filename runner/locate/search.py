@@ -55,7 +55,8 @@ class ModuleSearch:
             if finding.wrong:
                 self._untried[:0] = children[number:]
                 return self._descend(child, finding)
-            unjudged += [child.name] * (finding.wrong is None)
+            if finding.wrong is None:
+                unjudged.append(child.name)
         return part, found, not children, unjudged
 
     def _search_on(self) -> list[str]:
@@ -93,7 +94,7 @@ def _message(part: Part, found: Finding, phase: Phase | None, *, alone: bool) ->
             "It may be slow drift, a race, or in how micro-batches or iterations are put together"
         )
     place = f"{part.name} ({part.type})" if part.name else "the whole model"
-    when = "" if phase is None else " in the update" if phase == "update" else f" in the {phase} pass"
+    when = {None: "", "update": " in the update"}.get(phase, f" in the {phase} pass")
     if alone:
         return f"{place} is wrong by itself{when}: {found.text}"
     return (

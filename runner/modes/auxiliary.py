@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Iterator
 
-from runner.checks.isolated import ProgramFails
+from runner.checks.given import ProgramFails
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, DeviceUnavailable, VersionMismatch, advice_on_writing, describe
@@ -26,6 +26,10 @@ class Auxiliary(Executable):
     def read_state(self) -> State:
         with on_the_device():
             return self._program.read_state()
+
+    def live_state(self) -> State:
+        with on_the_device():
+            return self._program.live_state()
 
     def write_state(self, state: State) -> None:
         with on_the_device():

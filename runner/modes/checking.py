@@ -1,25 +1,24 @@
-"""Which checks apply to a job, and on which program they run."""
+"""Which checks apply to a job, and what each is given."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Any, Iterator
 
-from runner.checks.isolated import CheckInput, ProgramFails
+from runner.checks import repeatable
+from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding, Rules
-from runner.checks.repetition import repeatable
-from runner.checks.rounding import format_of
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
 from runner.errors import JobError, describe, listing
 from runner.host.imports import resolve
-from runner.host.memory import release_free_memory
 from runner.modes.auxiliary import Auxiliary, on_the_device
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import ISOLATED_CHECKS
+from runner.reference.rounding import format_of
 from runner.step import Step, Tensors, lacks_optimizer_state
 
 log = logging.getLogger(__name__)
@@ -33,61 +32,63 @@ FROM_A_FILE = "it needs a program of its own, which would say nothing about the 
 
 class Checker:
     """Checks compare single steps without randomness, and then restore the state. If the job's own program cannot
-    do that, `program` is a second one, and `notes` says so."""
+    do that, `given.program` is a second one, and the findings say so."""
 
     def __init__(self, trial: Trial, executable: Executable, probe: str = "probe") -> None:
-        self._trial, self._executable = trial, executable
-        work, device = trial.work, trial.device
-        self.rules = Rules(format_of(work.step, device.arithmetic), trial.job.mode.tolerance)
-        self._step, self._reasons = work.step, []
+        work, device, step = trial.work, trial.device, trial.work.step
+        self._trial, self._step, self._reasons = trial, step, []
+        self._fallbacks: set[str] = set()  # of the running check's own programs
         lacks_switch = work.randomness.is_random and "randomness_switch" not in device.features
-        if work.reference and lacks_switch:
+        if step.has_code and lacks_switch:
             self._step = without_randomness(self._step)
             self._reasons.append("compiled with the model's randomness off")
-        if work.reference and work.step.device_iterations > 1:
+        if step.has_code and step.device_iterations > 1:
             self._step = dataclasses.replace(self._step, device_iterations=1)
             self._reasons.append("compiled for one device iteration")
-        self.iterations = self._step.device_iterations  # the fewest steps that `program` can take
-        self.stays_random = work.randomness.stays_random or (lacks_switch and not work.reference)
-        drifts = work.reference and work.reference.drifts
-        self._why_not_repeatable = STAYS_RANDOM if self.stays_random else DRIFTS if drifts else None
-        why_not = IS_REFERENCE if device.is_reference else self._why_not_repeatable
-        self.why_no_parity = why_not if work.reference else NO_REFERENCE
-        self.reference = None if self.why_no_parity else work.reference  # if a comparison with it can show anything
-
         # A device may declare `resume` and yet leave its optimizer's state out.
-        is_hidden = work.step.training and lacks_optimizer_state(executable.read_state(), work.step)
-        self.can_reset = "resume" in device.features and not is_hidden
+        is_hidden = step.training and lacks_optimizer_state(executable.live_state(), step)
         if is_hidden and not self._reasons:
             self._reasons.append("because the device cannot reset its optimizer")
-        self.notes = [f"checked on a second program, {' and '.join(self._reasons)}"] if self._reasons else []
-        self.program = self.new_program(probe)
-        self._step = self._step if trial.job.mode.compare_steps else work.step  # frees a copy of the weights
+        self.iterations = self._step.device_iterations  # the fewest steps that the program can take
+        self.stays_random = work.randomness.stays_random or (lacks_switch and not step.has_code)
+        self.given = Given(
+            step,
+            work.reference,
+            trial.programs.compile_auxiliary(self._step, probe) if self._reasons else executable,
+            self._compiled,
+            Rules(format_of(step, device.arithmetic), trial.job.mode.tolerance),
+            loss_only=device.trains_with_loss_alone,
+            can_reset="resume" in device.features and not is_hidden,
+            executable=executable,
+        )
 
-    def new_program(self, name: str) -> Executable:
-        return self._trial.programs.further(self._step, name) if self._reasons else self._executable
+    def uncompared(self) -> Finding | None:
+        """The finding of each comparison with the reference, if none can show anything."""
+        if not self._step.has_code:
+            return Finding.not_due(NO_REFERENCE)
+        return Finding.not_due(IS_REFERENCE) if self._trial.is_own_reference else self._unrepeatable()
 
-    def record(self, name: str, finding: Finding | None) -> None:
-        """Record a comparison between `program` and `reference`. `finding` is None if there is no reference."""
-        if finding:
-            finding = finding.noting(self.notes)
-        elif self.why_no_parity in (IS_REFERENCE, NO_REFERENCE):
-            finding = Finding.not_due(self.why_no_parity)
-        else:
-            finding = Finding.not_run(str(self.why_no_parity))
-        self._trial.checks.record(name, finding)
+    def record(self, name: str, finding: Finding) -> None:
+        """Of a check on `given.program`."""
+        notes = [f"checked on a second program, {' and '.join(self._reasons)}"] if self._reasons else []
+        self._trial.checks.record(name, finding.noting(notes))
+
+    def with_fresh_optimizer(self) -> Given:
+        """The earlier checks have changed the optimizer's state, if it cannot be reset."""
+        if self.given.can_reset or not self._reasons:
+            return self.given
+        return dataclasses.replace(self.given, program=self._trial.programs.compile_auxiliary(self._step, "curve"))
 
     def check_repeatable(self) -> Tensors | None:
         """Returns the outputs of the first step on the sample, if the check has computed them."""
         self._trial.report.progress("Taking the same step twice")
-        release_free_memory()
-        if self._why_not_repeatable:
-            self.record("repeatable", Finding.not_run(self._why_not_repeatable))
+        if unrepeatable := self._unrepeatable():
+            self.record("repeatable", unrepeatable)
             return None
-        step = dataclasses.replace(self._trial.work.step, device_iterations=self.iterations)
-        finding, outputs = repeatable(self.program, step, self._trial.work.reference, self.rules)
+        step = dataclasses.replace(self.given.step, device_iterations=self.iterations)
+        finding = repeatable.check(dataclasses.replace(self.given, step=step))
         self.record("repeatable", finding)
-        return outputs if self.iterations == 1 else None
+        return finding.outputs if self.iterations == 1 else None
 
     def check_isolated(self) -> None:
         """Run the mode's checks that compile a program of their own."""
@@ -95,39 +96,35 @@ class Checker:
             self._trial.checks.record(name, finding)
 
     def isolated_findings(self) -> Iterator[tuple[str, Finding]]:
-        trial = self._trial
-        why_not = IS_REFERENCE if trial.device.is_reference else FROM_A_FILE if trial.job.executable else None
-        for name in (name for name, modes in ISOLATED_CHECKS.items() if trial.job.mode.name in modes):
-            reason = why_not or (f"mode.{name}=false" if getattr(trial.job.mode, name, None) is False else None)
-            yield name, Finding.not_due(reason) if reason else self._attempt(name)
+        for name, modes in ISOLATED_CHECKS.items():
+            if self._trial.job.mode.name in modes:
+                yield name, self._left_out(name) or self._attempt(name)
+
+    def _unrepeatable(self) -> Finding | None:
+        if self.stays_random:
+            return Finding.not_run(STAYS_RANDOM)
+        return Finding.not_run(DRIFTS) if self._step.has_code and self.given.reference.traits.drifts else None
+
+    def _left_out(self, name: str) -> Finding | None:
+        job = self._trial.job
+        if self._trial.is_own_reference:
+            return Finding.not_due(IS_REFERENCE)
+        if job.executable:
+            return Finding.not_due(FROM_A_FILE)
+        if getattr(job.mode, name, None) is False:
+            return Finding.not_due(f"mode.{name}=false")
+        return self._unrepeatable() if name == "layers" else None
 
     def _attempt(self, name: str) -> Finding:
         """If the device fails on the check's program, the check is not run. Any other error ends the job."""
-        trial, work, fallbacks = self._trial, self._trial.work, set()
-        compile_step = on_the_device()(trial.device.compile)
-
-        @contextmanager
-        def compiled(step: Step, program: str, recipe: str) -> Iterator[Executable]:
-            with trial.programs.temporary(step, program, recipe, work.step, compile_step) as own:
-                fallbacks.update(set(own.fallbacks) - set(self._executable.fallbacks))
-                trial.report.stage("check", f"Running the check {name}")
-                yield Auxiliary(own)
-
-        given = CheckInput(
-            dataclasses.replace(work.step, sample=trial.checks.failed_batch or work.step.sample),
-            compiled,
-            self.rules,
-            is_random=work.randomness.is_random,
-            loss_only=trial.device.trains_with_loss_alone,
-            can_reset=self.can_reset,
-            executable=self._executable,
-            agrees=trial.checks.agrees,
-            why_no_reference=self.why_no_parity,
-        )
-        trial.report.send(Update(stage="check"))
-        release_free_memory()
+        checks, step = self._trial.checks, self.given.step
+        if checks.failed_step and checks.failed_step.module is step.module:
+            step = checks.failed_step  # whose sample shows the fault
+        self._trial.report.send(Update(stage="check"))
+        self._fallbacks.clear()
         try:
-            finding = resolve(f"runner.checks.{name}.check")(given)
+            check: Any = resolve(f"runner.checks.{name}.check")
+            finding: Finding = check(dataclasses.replace(self.given, step=step, agrees=checks.agrees))
         except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)
             finding = Finding.not_run(f"its program does not compile or run: {describe(error)}")
@@ -136,5 +133,17 @@ class Checker:
             raise
         except Exception as error:
             raise JobError(f"the check {name} stopped: {describe(error)}") from error
-        note = f"part of its program does not run on the device: {listing(fallbacks)}"
-        return finding.noting([note] if fallbacks else [])
+        if finding.check.passed is False:
+            finding = dataclasses.replace(finding, failed_step=step)
+        assert self.given.executable
+        if fallbacks := self._fallbacks - set(self.given.executable.fallbacks):
+            return finding.noting([f"part of its program does not run on the device: {listing(fallbacks)}"])
+        return finding
+
+    @contextmanager
+    def _compiled(self, step: Step, name: str, recipe: str) -> Iterator[Executable]:
+        trial, compile_step = self._trial, on_the_device()(self._trial.device.compile)
+        with trial.programs.temporary(step, name, recipe, self.given.step, compile_step) as own:
+            self._fallbacks.update(own.fallbacks)
+            trial.report.stage("check", f"Running the check {name}")
+            yield Auxiliary(own)

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from runner.checks.log import CheckLog
 from runner.devices.base import Device
 from runner.devices.profiling import Profile
 from runner.modes.saving import record_profile, save_executable
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Update
 from runner.protocol.optimizer import Optimizer, Schedule
-from runner.protocol.result import Evidence
 from runner.step import Step
 from runner.tasks.classification import Classifier
 
@@ -33,7 +33,7 @@ def compile_only(trial: Trial) -> None:
         record_profile(trial, Profile(executable.operators()))
 
 
-def install_check(device: Device, folder: Path, report: Reporter) -> None:
+def install_check(device: Device, folder: Path, report: Reporter, checks: CheckLog) -> None:
     """Compile one small training step. It never uses the cache, since the compiler is what is checked."""
     sample = {"input": torch.randn(1, 10), "label": torch.zeros(1, dtype=torch.int64)}
     step = Step(Classifier(nn.Linear(10, 2)), sample, Optimizer("sgd", RATE), Schedule(RATE), root="network")
@@ -41,5 +41,5 @@ def install_check(device: Device, folder: Path, report: Reporter) -> None:
     (folder / "train").mkdir(parents=True)
     started = time.perf_counter()
     device.compile(step.copy(), folder / "train")
-    evidence: Evidence = "lowered" if device.only_lowers else "compiled"
-    report.send(Update(evidence=evidence, metrics={"compile_s": time.perf_counter() - started}))
+    checks.reach("lowered" if device.only_lowers else "compiled")
+    report.send(Update(metrics={"compile_s": time.perf_counter() - started}))

@@ -7,12 +7,15 @@ import logging
 import math
 import shutil
 from pathlib import Path
+from typing import Mapping
+
+from torch import Tensor
 
 from runner.devices.base import Executable
 from runner.modes.predictions import batch_indices, check_accuracy, recording
 from runner.modes.trial import Trial
 from runner.protocol.events import Evaluated, Update
-from runner.step import State, Tensors, assign
+from runner.step import State
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.files import atomically
 from runner.storage.weights import save_weights
@@ -34,21 +37,21 @@ class Evaluator:
         if self.history:
             self._take_over_best_weights(Path(str(trial.job.mode.resume)).expanduser())
 
-    def during_training(self, step: int, weights: Tensors) -> None:
+    def during_training(self, step: int, weights: Mapping[str, Tensor]) -> None:
         """Keeps the weights, if they are the best so far."""
         metrics, work = self._measure(weights), self._trial.work
         self.history.append({"step": step, **metrics})
         self._trial.report.send(Evaluated(step, metrics))
         if self._best() is self.history[-1]:
-            assign((copy := work.step.copy()).weights(), weights)
-            save_weights(self._trial.folder / BEST, copy.model, classes=work.classes.ids if work.classes else None)
+            network = work.step.shared(weights).model
+            save_weights(self._trial.folder / BEST, network, classes=work.classes.ids if work.classes else None)
         self._trial.report.stage("run", "Training")
 
-    def after_training(self, weights: Tensors, steps: int) -> None:
-        is_known = self.history and self.history[-1]["step"] == steps
-        metrics = (
-            {name: x for name, x in self.history[-1].items() if name != "step"} if is_known else self._measure(weights)
-        )
+    def after_training(self, weights: Mapping[str, Tensor], steps: int) -> None:
+        if self.history and self.history[-1]["step"] == steps:
+            metrics = {name: x for name, x in self.history[-1].items() if name != "step"}
+        else:
+            metrics = self._measure(weights)
         best = {f"best_{name}": value for name, value in self._best().items()} if self.history else {}
         self._trial.report.send(Update(metrics={**metrics, **best}))
         check_accuracy(self._trial, metrics)
@@ -58,16 +61,15 @@ class Evaluator:
         finite = [each for each in self.history if math.isfinite(each["eval_loss"])] or self.history
         return max(finite, key=lambda each: (each["top1_accuracy"], -each["eval_loss"]))
 
-    def _measure(self, weights: Tensors) -> dict[str, float]:
+    def _measure(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         trial, feed, classes = self._trial, self._trial.work.evaluation, self._trial.work.classes
         assert feed
         assert classes
         if self._executable:
             self._executable.write_state(State(weights))
         else:
-            step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).copy()
-            assign(step.weights(), weights)
-            self._executable = trial.programs.further(step, "evaluation")
+            step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).shared(weights)
+            self._executable = trial.programs.compile_auxiliary(step, "evaluation")
         trial.report.stage("run", "Evaluating")
         batches, scorer, inputs = feed.batches_in(1), trial.work.task.scorer(feed), feed.source().open()
         with recording(trial, classes) as predictions:

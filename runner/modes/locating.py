@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from runner.errors import JobError, Verdict, describe
+from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
 from runner.locate import operators, parts, reproducer
@@ -19,44 +19,38 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Locating, Reporter, Update
 from runner.protocol.job import Job, Symptom
 from runner.protocol.result import LOCATABLE
-from runner.step import Tensors
-from runner.workload.base import Workload
+from runner.step import Step
 
 log = logging.getLogger(__name__)
 
 
 def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     """`raised` is the error that has ended the job, if one has."""
-    report, error = trial.report, trial.programs.compile_error
-    failed = [name for name in LOCATABLE if name in report.checks and report.checks[name].passed is False]
+    checks, error = trial.checks, trial.programs.compile_error
+    failed = [name for name in LOCATABLE if name in checks.checks and checks.checks[name].passed is False]
     if not (error or failed):
         return
-    verdict: Verdict = raised.verdict if isinstance(raised, JobError) else "error" if raised else "failed"
-    report.send(Locating(verdict, describe(raised) if raised else report.failure()))
+    if raised:
+        trial.report.send(Locating(raised.verdict if isinstance(raised, JobError) else "error", describe(raised)))
+    else:
+        trial.report.send(Locating("failed", checks.failure()))
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
-    examiner, checks = Examiner(trial.job, trial.device, symptom), trial.checks
     step = (trial.programs.main_step if error else checks.failed_step) or trial.work.step
-    work = dataclasses.replace(trial.work, step=step)
-    locate_fault(trial.job, work, trial.programs.facts, examiner, report, checks.failed_batch, checks.wrong_modules())
+    examiner = Examiner(trial.job, trial.device, symptom)
+    locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules())
 
 
 def locate_fault(
-    job: Job,
-    work: Workload,
-    facts: DeviceFacts,
-    examiner: Examiner,
-    report: Reporter,
-    batch: Tensors | None = None,
-    named: Sequence[str] = (),
+    job: Job, step: Step, facts: DeviceFacts, examiner: Examiner, report: Reporter, named: Sequence[str] = ()
 ) -> None:
-    """`batch` is the one that failed, and `named` are the modules that the checks have named."""
-    if not work.step.has_code:
+    """`step` has the batch that failed as its sample, and `named` are the modules that the checks have named."""
+    if not step.has_code:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
     folder = Path(job.folder, "repro")
     facts = dataclasses.replace(facts, versions={**library_versions(job.libraries), **facts.versions})
     with _only_warning("Nothing is located"):
-        search = ModuleSearch(parts.whole(work.step, batch or work.step.sample), examiner, report.progress)
+        search = ModuleSearch(parts.whole(step), examiner, report.progress)
         located, smallest = search.run(named)
         report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))
         case = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.checks import learning
-from runner.checks.inference_parity import TOP
+from runner.checks.parity.inference import TOP
 from runner.data import Feed
 from runner.errors import printable
 from runner.modes.trial import Trial
@@ -73,7 +73,7 @@ def recording(trial: Trial, classes: Classes) -> Iterator[Predictions]:
 
 def check_accuracy(trial: Trial, metrics: dict[str, float]) -> None:
     if trial.job.mode.min_accuracy is not None:
-        trial.report.check("accuracy", learning.accuracy(metrics["top1_accuracy"], trial.job.mode.min_accuracy))
+        trial.checks.record("accuracy", learning.accuracy(metrics["top1_accuracy"], trial.job.mode.min_accuracy))
 
 
 def batch_indices(feed: Feed, batches: int) -> Iterator[range]:

@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Iterator
 
 from runner.checks.log import CheckLog
 from runner.devices.base import Device
 from runner.devices.pytorch import float32
+from runner.devices.pytorch.places import HOST
 from runner.executables.provider import Programs
-from runner.host import memory
+from runner.host.machine import peak_rss_mb
 from runner.modes.compile_only import compile_only
 from runner.modes.generate import generate
 from runner.modes.infer import infer
 from runner.modes.locating import locate_if_failed
+from runner.modes.requirement import check_requirement
 from runner.modes.train import train
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job, Plugin
+from runner.protocol.result import Provenance
 from runner.workload.base import Workload
 
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
 
 
 @float32.declared()
-def run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter) -> None:
-    _ = work.reference  # now, so that a fault of the model shows before the device is opened
-    programs = Programs(job, plugin, device, report, work.file)
-    trial = Trial(job, work, device, report, programs, CheckLog(report, Path(job.folder), job.mode.name))
+def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter, checks: CheckLog) -> None:
+    """What both the command line and `runner.check` call. `plugin` is the job's device, or its stand-in."""
+    if work.place != HOST:
+        report.provenance(Provenance(reference_device=job.reference_device))
+    _ = work.randomness  # which runs the model now, so that a fault of its own shows before the device is opened
+    trial = Trial(job, work, device, report, Programs(job, plugin, device, report, work.file), checks)
     try:
         with opened(device, report):
             try:
@@ -38,7 +42,8 @@ def run_mode(job: Job, work: Workload, plugin: Plugin, device: Device, report: R
                 if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
                     locate_if_failed(trial, sys.exc_info()[1])
     finally:
-        report.send(Update(metrics={"peak_rss_mb": memory.peak_rss_mb()}))
+        report.send(Update(metrics={"peak_rss_mb": peak_rss_mb()}))
+    check_requirement(job, checks, on_stand_in=plugin is job.stand_in)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from pathlib import Path
 import safetensors.torch
 
 from runner.checks.judging import Rules
-from runner.checks.repetition import StepResult, agreement, take_step
-from runner.checks.rounding import format_of
+from runner.checks.repeatable import StepResult, agreement, take_step
 from runner.devices import profiling
 from runner.devices.base import Device, Executable
 from runner.devices.profiling import Profile
@@ -20,6 +19,7 @@ from runner.modes.checking import STAYS_RANDOM
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check
+from runner.reference.rounding import format_of
 from runner.step import snapshot
 from runner.storage.checkpoint import flat_tensors, state_from, under_prefix
 
@@ -61,10 +61,11 @@ def record_profile(trial: Trial, profile: Profile) -> None:
 
 def leave_next_step(trial: Trial, executable: Executable) -> None:
     step = trial.work.step
-    taken = take_step(executable, step, executable.read_state(), randomness=True)
-    tensors = {f"output/{key}": x for key, x in taken.outputs.items()}
-    tensors.update({f"batch/{key}": x for key, x in step.sample.items()})
-    safetensors.torch.save_file({**snapshot(tensors), **flat_tensors(taken.after)}, str(trial.folder / NEXT_STEP))
+    with executable.restoring_state(like=step) as before:
+        taken = take_step(executable, step, before, randomness=True)
+        tensors = {f"output/{key}": x for key, x in taken.outputs.items()}
+        tensors.update({f"batch/{key}": x for key, x in step.sample.items()})
+        safetensors.torch.save_file(snapshot({**tensors, **flat_tensors(taken.after)}), str(trial.folder / NEXT_STEP))
 
 
 def check_reloaded(device: Device, job_folder: Path) -> Check:
@@ -78,6 +79,6 @@ def check_reloaded(device: Device, job_folder: Path) -> Check:
     step = file.step(under_prefix(left, "batch/"))
     executable = file.load(device, step.copy(), folder)
     executable.write_state(file.optimizer_state)
-    before, live = executable.read_state(), StepResult(under_prefix(left, "output/"), state_from(left, 0))
+    before, left_step = executable.read_state(), StepResult(under_prefix(left, "output/"), state_from(left, 0))
     loaded = take_step(executable, step, before, randomness=True)
-    return agreement(step, before, live, loaded, Rules(format_of(step, device.arithmetic))).check
+    return agreement(step, before, left_step, loaded, Rules(format_of(step, device.arithmetic))).check

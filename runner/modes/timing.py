@@ -12,10 +12,11 @@ import numpy as np
 
 from runner.data import BatchSource
 from runner.devices.base import Executable, HostDriven
-from runner.host.memory import would_spill
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
+from runner.reference import Reference
+from runner.step import Step
 
 WARMUP_STEPS = 2  # the first steps pay for allocation and cold caches
 FEWEST_ROUNDS = 3  # few, because a model that needs an accelerator is slow on the host
@@ -37,9 +38,9 @@ def record_step_times(
 
 def time_reference(trial: Trial) -> None:
     """By itself, where the device cannot take turns with it."""
-    if trial.work.reference and not trial.device.is_reference:
+    if trial.work.step.has_code and not trial.is_own_reference:
         trial.report.progress("Timing eager PyTorch")
-        seconds = list(itertools.islice(trial.work.reference.step_times(), 1, 1 + FEWEST_ROUNDS))
+        seconds = list(itertools.islice(_eager_step_times(trial.work.reference), 1, 1 + FEWEST_ROUNDS))
         trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(seconds)}))
 
 
@@ -48,18 +49,29 @@ def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int 
 
     Returns the times of the device's first `warmup` + `steps` steps.
     """
-    source, reference = BatchSource.repeating(trial.work.step.sample), trial.work.reference
+    step = trial.work.step
     trial.report.progress("Timing")
-    takes_turns = isinstance(executable, HostDriven) and trial.work.step.replicas == 1
-    takes_turns &= not would_spill(trial.work.step.trainable().values())  # both would hold a whole training state
-    if not (reference and takes_turns) or trial.device.is_reference:
-        seconds = [outcome.seconds for outcome in executable.run(source, warmup + steps)] if steps else []
+    takes_turns = isinstance(executable, HostDriven) and step.replicas == 1 and step.has_code
+    if not takes_turns or trial.is_own_reference:
+        outcomes = executable.run(BatchSource.repeating(step.sample), warmup + steps) if steps else ()
+        seconds = [outcome.seconds for outcome in outcomes]
         time_reference(trial)
         return seconds
-    device = (outcome.seconds for _ in itertools.count() for outcome in executable.run(source, 1))
-    seconds, metrics = take_turns(device, reference.step_times(), steps, warmup)
+    sides = _step_times(executable, step), _eager_step_times(trial.work.reference)
+    seconds, metrics = take_turns(*sides, steps, warmup)
     trial.report.send(Update(metrics=metrics))
     return seconds
+
+
+def _step_times(executable: Executable, step: Step) -> Iterator[float]:
+    while True:
+        [outcome] = executable.run(BatchSource.repeating(step.sample), 1)
+        yield outcome.seconds
+
+
+def _eager_step_times(reference: Reference) -> Iterator[float]:
+    """With its randomness on, as in a user's own loop."""
+    return _step_times(reference.executable(randomness=True), reference.step)
 
 
 def take_turns(

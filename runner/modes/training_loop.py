@@ -22,7 +22,7 @@ from runner.modes.timing import record_step_times
 from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Steps, Training, Update
 from runner.protocol.result import Provenance
-from runner.step import GRADIENT_NORM, lacks_optimizer_state, with_unread_weights
+from runner.step import GRADIENT_NORM, State, for_saving, lacks_optimizer_state
 from runner.storage.checkpoint import IN_BLOCKS, Checkpoint, read_checkpoint
 from runner.workload.base import Workload
 
@@ -80,7 +80,7 @@ def run_steps(
                 break
             done = len(log.losses)
             if evaluator and eval_every and (done % eval_every == 0 or done == work.steps):
-                evaluator.during_training(done, executable.read_state().weights)
+                evaluator.during_training(done, State(executable.live_state().weights).copy(like=work.step).weights)
             is_due = clock.is_due() if clock else every and done % every == 0
             if not (is_due or done == work.steps or interrupted.is_set()):
                 continue
@@ -165,10 +165,10 @@ def save_checkpoint(
     trial: Trial, executable: Executable, losses: list[float], evaluations: list[dict[str, float]]
 ) -> bool:
     """Returns whether a run can go on from it."""
-    state = executable.read_state()
+    state = executable.live_state()
     if any(tensor.isnan().any() for tensor in state.weights.values()):  # keep the last usable checkpoint
         return False
-    checkpoint = Checkpoint(with_unread_weights(state, trial.work.step), losses, _run_settings(trial), evaluations)
+    checkpoint = Checkpoint(for_saving(state, trial.work.step), losses, _run_settings(trial), evaluations)
     try:
         checkpoint.save(trial.folder)
     except CannotWrite as error:

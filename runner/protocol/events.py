@@ -137,33 +137,17 @@ def decode(kind: str, fields: dict[str, Any]) -> Event:
 
 
 class Reporter:
-    """The sending side. It remembers the checks and the evidence that it has sent."""
+    """The sending side."""
 
     def __init__(self, send: Listener) -> None:
-        self._send = send
-        self.checks: dict[str, Check] = {}
-        self.evidence: Evidence | None = None
-
-    def send(self, event: Event) -> None:
-        if isinstance(event, Update):
-            self.checks.update(event.checks)
-            self.evidence = event.evidence or self.evidence
-        self._send(event)
+        self.send = send
 
     def stage(self, stage: Stage, activity: str) -> None:
         self.send(Update(stage=stage))
         self.progress(activity)
 
-    def failure(self) -> str | None:
-        """The first check that failed, and `layers`, which says where."""
-        failed = [name for name, check in self.checks.items() if check.passed is False]
-        return ". ".join(f"{n}: {self.checks[n].reason}" for n in failed if n in (failed[0], "layers")) or None
-
     def progress(self, activity: str, done: int = 0, total: int | None = None) -> None:
         self.send(Activity(activity, done, total))
-
-    def check(self, name: str, check: Check) -> None:
-        self.send(Update(checks={name: check}))
 
     def provenance(self, provenance: Provenance) -> None:
         self.send(Update(provenance=provenance.entries()))

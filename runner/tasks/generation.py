@@ -56,13 +56,12 @@ class Prefill(_WithCache):
         self.filled_layout, tensors = self.cache.take_apart()
         return {"logits": logits, **{f"{CACHE}.{name}": x for name, x in tensors.items()}}
 
-    @torch.no_grad()
-    def alone(self, tokens: Tensor, count: int) -> Tensor:
+    def alone(self, tokens: Tensor, count: int) -> Tensors:
         """The logits that follow the last `count` tokens of one text, without padding and without a cache."""
         inputs = {"input_ids": tokens[None], "attention_mask": torch.ones_like(tokens[None])}
         with raising(InvalidInput, "the model fails in eager PyTorch on a text without padding"):
             logits = self.logits(**inputs, use_cache=False, logits_to_keep=count)
-        return logits[0, -count:]
+        return {"logits": logits[0, -count:]}
 
     def decoder(self, outputs: Tensors) -> Decode:
         """It goes on from the `outputs` of the last call, and shares this module's weights."""
@@ -134,27 +133,11 @@ class Generation(TextTask):
             batch["position_ids"] = prompts["position_ids"][:, -1:] + number
         return batch
 
-    @torch.no_grad()
-    def decode_step(self, prefill: Step) -> Step:
-        """It shares the weights of `prefill`. Its sample and its initial cache follow the sample's prompts."""
+    def decode_step(self, prefill: Step, outputs: Tensors) -> Step:
+        """`prefill` has just returned `outputs` for its sample, which give the initial cache. They share weights."""
         module: Any = prefill.module
-        outputs = module(**snapshot(prefill.sample))
         sample = self.decode_batch(prefill.sample, outputs["logits"].argmax(1), 1)
         return dataclasses.replace(prefill, module=module.decoder(outputs), sample=sample)
-
-    @torch.no_grad()
-    def generate_eagerly(self, prefill: Step, prompts: Tensors) -> Tensor:
-        """The logits by row and new token. It refuses a model that cannot decode with static shapes."""
-        module: Any = prefill.module
-        outputs = module(**snapshot(prompts))
-        decode, logits = module.decoder(outputs), [outputs["logits"]]
-        for number in range(1, max(self.spec.new_tokens, 2)):
-            batch = self.decode_batch(prompts, logits[-1].argmax(1), number)
-            with raising(InvalidInput, "the model fails in eager PyTorch when it decodes"):
-                logits.append(decode(**batch)["logits"])
-            if decode.next_layout != decode.cache.layout:
-                raise InvalidInput("the model's cache is not static: a shape or a number in it changes with each token")
-        return torch.stack(logits, 1)
 
     def text(self, tokens: Sequence[int]) -> str:
         """Up to the first token that ends a text."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Callable
 
 from runner.checks.conformance import conformance
+from runner.checks.log import CheckLog
 from runner.devices import features
 from runner.devices.base import Device
 from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
 from runner.executables.model_exec import device_facts
-from runner.host import machine, memory
+from runner.host import machine
 from runner.host.imports import instantiate, resolve
 from runner.host.seeding import seed_everything
 from runner.locate import isolation
@@ -19,7 +21,7 @@ from runner.locate.examiner import Examiner
 from runner.modes.compile_only import install_check
 from runner.modes.locating import locate_fault
 from runner.modes.requirement import check_requirement
-from runner.modes.run import opened, run_mode
+from runner.modes.run import opened, run_job
 from runner.modes.saving import check_reloaded
 from runner.protocol.events import Names, Reporter, Update
 from runner.protocol.job import Job, Plugin
@@ -33,21 +35,22 @@ log = logging.getLogger(__name__)
 MODES_OF_THE_DEVICE = {"check": install_check, "conformance": conformance}
 
 
-def execute(job: Job, report: Reporter) -> None:
+def execute(job: Job, report: Reporter) -> str | None:
     plugin, device = _describe_device(job, report)
+    checks = CheckLog(report, Path(job.folder), job.mode.name)
     if job.mode.name in MODES_OF_THE_DEVICE:
         features.require(device, job.device.name)
         seed_everything(job.seed)
         with opened(device, report):
-            MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report)
+            MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report, checks)
+        check_requirement(job, checks, on_stand_in=plugin is job.stand_in)
     elif job.replicas > 1 and device.replica_class:
-        _execute_as_replica(job, device.replica_class, report)
+        _execute_as_replica(job, device.replica_class, report, checks)
     elif job.mode.nodes > 1 and job.mode.trains:
         raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
     else:
-        run_mode(job, _prepare(job, report, device), plugin, device, report)
-    if not job.follows_another_node:
-        check_requirement(job, report, on_stand_in=plugin is job.stand_in)
+        run_job(job, _prepare(job, report, device), plugin, device, report, checks)
+    return checks.failure()
 
 
 def probe_environment(job: Job, report: Reporter) -> None:
@@ -65,10 +68,12 @@ def probe_device(job: Job, report: Reporter) -> None:
     device.close()
 
 
-def reload(job: Job, report: Reporter) -> None:
+def reload(job: Job, report: Reporter) -> str | None:
+    checks = CheckLog(report, Path(job.folder), job.mode.name)
     with opened(_find_device(job)[1], report) as device:
         report.stage("check", "Loading the executable in a new process")
-        report.check("reload", check_reloaded(device, Path(job.folder)))
+        checks.record("reload", check_reloaded(device, Path(job.folder)))
+    return checks.failure()
 
 
 def locate(job: Job, report: Reporter) -> None:
@@ -76,7 +81,7 @@ def locate(job: Job, report: Reporter) -> None:
     assert job.symptom
     plugin, device, _ = _find_device(job)
     facts, work = device_facts(plugin, device), prepare(job, report, device.lacks_dtypes)
-    locate_fault(job, work, facts, Examiner(job, device, job.symptom), report)
+    locate_fault(job, work.step, facts, Examiner(job, device, job.symptom), report)
 
 
 def try_candidate(job: Job, report: Reporter) -> None:
@@ -87,31 +92,22 @@ def try_candidate(job: Job, report: Reporter) -> None:
 
 
 def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
-    memory.keep_room(Path(job.folder), _copies_on_disk(job))
     work = prepare(job, report, device.lacks_dtypes)
     report.send(Update(versions=machine.library_versions(job.libraries)))
     return work
 
 
-def _copies_on_disk(job: Job) -> int:
-    """The most copies of the weights that the job writes."""
-    if not job.mode.trains:
-        return 4  # the job's program, that of a check, the cache's entry and the executable
-    state = 1 + len(job.optimizer.slots)
-    return 3 * state + 3  # two checkpoints at once and the executable; the last, the best and the exported weights
-
-
-def _execute_as_replica(job: Job, replica_class: str, report: Reporter) -> None:
+def _execute_as_replica(job: Job, replica_class: str, report: Reporter, checks: CheckLog) -> None:
     group = ReplicaGroup(job, replica_class)
     work = _prepare(job, report, group.device)
     report.stage("setup", "Waiting for the other replicas")
     group.join()
     if group.rank == 0:
-        run_mode(job, work, job.device, group.device, report)
+        run_job(job, work, job.device, group.device, report, checks)
     else:
         report.stage("run", "Training for the first node, which runs the checks")
-        group.device.follow(work.step.copy())
-        report.send(Update(evidence="ran"))
+        group.device.follow(work.step.shared())
+        checks.reach("ran")
     group.leave()
 
 
@@ -146,7 +142,8 @@ def _unused_options(job: Job) -> str:
     return ", ".join(f"device.{key}={value}" for key, value in options.items() if value is not None)
 
 
-COMMANDS = {
+# A command that runs checks returns why they failed.
+COMMANDS: dict[str, Callable[[Job, Reporter], str | None]] = {
     "run": execute,
     "reload": reload,
     "locate": locate,

@@ -55,7 +55,7 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
             _require_packages()
             from runner.worker.execute import COMMANDS
 
-        COMMANDS[task](job, report)
+        message = COMMANDS[task](job, report)
     except KeyboardInterrupt as interruption:
         report.send(Finished("interrupted", str(interruption) or "the worker was interrupted"))
     except (Exception, SystemExit) as error:
@@ -64,7 +64,7 @@ def run_to_verdict(job: Job, report: Reporter, task: str = "run") -> None:
             report.send(Update(stage=error.stage))
         report.send(Finished(error.verdict if isinstance(error, JobError) else "error", describe(error)))
     else:
-        if message := report.failure():
+        if message:
             report.send(Update(stage="check"))
         report.send(Finished("failed" if message else "passed", message))
     finally:

@@ -13,7 +13,7 @@ from runner.data import DataRequest, Dataset, Feed
 from runner.errors import InvalidInput, listing
 from runner.host.imports import instantiate
 from runner.host.seeding import seeded
-from runner.model import Model
+from runner.model import InputSpec
 from runner.protocol.job import Job
 from runner.storage.checkpoint import IN_BLOCKS, read_checkpoint
 from runner.tasks.base import Classes
@@ -26,19 +26,18 @@ DEFAULT_STEPS = 12
 MOST_EXAMPLES = 10**8  # each has a label and a place in the shuffled order
 
 
-def open_feed(job: Job, model: Model, training: bool, batch_size: int | None = None, first_step: int = 0) -> Feed:
-    different_batches = job.mode.steps or DEFAULT_STEPS if job.mode.repeat_batch is False or job.mode.epochs else 1
+def open_feed(job: Job, inputs: InputSpec, training: bool, batch_size: int | None = None, first_step: int = 0) -> Feed:
+    is_stream = job.mode.repeat_batch is False or job.mode.epochs
+    different_batches = (job.mode.steps or DEFAULT_STEPS) if is_stream else 1
     size = batch_size or job.batch_size * (job.micro_batches if training else 1)
-    require_batch_fits({"input": torch.empty(model.inputs.shape, device="meta")}, size)
+    require_batch_fits({"input": torch.empty(inputs.shape, device="meta")}, size)
     in_blocks = True
     if training and job.mode.resume:
         resumed = read_checkpoint(Path(job.mode.resume).expanduser(), with_tensors=False)
         first_step, in_blocks = max(first_step, resumed.state.step), resumed.settings.get(IN_BLOCKS, False)
     batches = _most_batches(job, training)
     examples = batches and (first_step + batches) * size
-    request = DataRequest(
-        model.inputs, training, size, different_batches, job.seed, job.skip_damaged, examples, in_blocks
-    )
+    request = DataRequest(inputs, training, size, different_batches, job.seed, job.skip_damaged, examples, in_blocks)
     dataset = instantiate(job.data, Dataset, request)
     if training and dataset.repeat_batch and size * different_batches > MOST_EXAMPLES:
         raise InvalidInput(f"mode.steps times the batch's size is above {MOST_EXAMPLES:,}, the limit for made-up data")
@@ -106,8 +105,8 @@ def wants_evaluation(job: Job, feed: Feed) -> bool:
     return asked and feed.training and feed.dataset.labels is not None
 
 
-def evaluation_feed(job: Job, model: Model, feed: Feed, classes: Classes) -> Feed | None:
-    held_out = open_feed(job, model, False, job.mode.eval_batch_size)
+def evaluation_feed(job: Job, inputs: InputSpec, feed: Feed, classes: Classes) -> Feed | None:
+    held_out = open_feed(job, inputs, False, job.mode.eval_batch_size)
     labels = labels_for_head(held_out.dataset, classes)
     if held_out.dataset.description == feed.dataset.description:
         if job.mode.min_accuracy is not None:

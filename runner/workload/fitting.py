@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten
 
 from runner.errors import InvalidInput
 from runner.host.limits import total_bytes
+from runner.reference import Reference
 from runner.step import Step, Tensors, signature
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,10 @@ def require_pass_fits(step: Step) -> None:
     weight = sum(x.numel() * (x.element_size() if x.is_floating_point() else BYTES_PER_INDEX) for x in batch.values())
     if weight < LARGE_BATCH_BYTES:
         return
-    module, tally = step.copy().module, _Tally()
+    own, tally = (reference := Reference(step)).copy(), _Tally()
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True) as fake, tally, torch.set_grad_enabled(step.training):
-            module(**{key: fake.from_tensor(x) for key, x in batch.items()})
+        with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+            reference.call(own, {key: fake.from_tensor(x) for key, x in batch.items()}, tally)
     except Exception:
         log.info("The estimate of memory stops early", exc_info=True)
     _require(tally.peak, f"eager PyTorch's forward pass on {_shapes(batch)}")

@@ -9,7 +9,6 @@ from typing import Collection, NamedTuple
 import torch
 from torch import nn
 
-from runner.checks.reference import validate_forward
 from runner.checks.zero_init import randomize_zero_init
 from runner.data import Feed
 from runner.devices.casting import widened, widened_batch
@@ -17,18 +16,19 @@ from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts
 from runner.executables.model_exec import ExecutableFile
 from runner.host.imports import instantiate
-from runner.host.memory import spill_parameters
 from runner.host.seeding import seed_everything
 from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job
 from runner.protocol.result import DataProvenance, Provenance, WeightsProvenance
+from runner.reference import find_place
 from runner.step import State, Step, Tensors
 from runner.storage.weights import WeightsFile, fingerprint
 from runner.tasks import task_of
 from runner.tasks.base import Classes, Task
 from runner.workload import feeds
 from runner.workload.base import Workload
+from runner.workload.first_call import first_call
 from runner.workload.fitting import require_pass_fits
 from runner.workload.fp8 import LinearFP8, with_fp8
 from runner.workload.initial_weights import build_network, read_named_weights
@@ -53,6 +53,7 @@ class FromModel:
     def __init__(self, job: Job, report: Reporter, lacking: Collection[torch.dtype] = ()) -> None:
         """Tensors of the types in `lacking` are cast to float32."""
         self.job, self.report, self.lacking = job, report, lacking
+        self.place = find_place(job.reference_device)
 
     def build(self) -> Workload:
         job, report, training = self.job, self.report, self.job.mode.trains
@@ -62,7 +63,7 @@ class FromModel:
         task, checkpoint = task_of(model.inputs), read_named_weights(job, model) or self.default_weights()
 
         report.stage("data", "Reading the data")
-        feed = feeds.open_feed(job, model, training, first_step=self.start().step)
+        feed = feeds.open_feed(job, model.inputs, training, first_step=self.start().step)
         self._report_batch_size(feed)
 
         report.stage("setup", "Loading the weights")
@@ -79,7 +80,6 @@ class FromModel:
             step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
         if randomized:
             randomize_zero_init(step)
-        spill_parameters(step.model)
         repeat_batch, start = feeds.repeats_batch(job, feed.dataset), self.start()
         steps = feeds.count_steps(job, feed, repeat_batch)
         if training:
@@ -97,7 +97,9 @@ class FromModel:
         if job.skip_damaged:
             report.send(Update(metrics={"skipped_files": len(data["skipped"])}))
         shown = None if head.size == 0 else task.shown_classes(feed, classes)  # without a head it returns features
-        return Workload(step, feed, steps, repeat_batch, model, task, facts, shown, evaluation, start, self.file)
+        return Workload(
+            step, self.place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, self.file
+        )
 
     def model(self) -> Model:
         assert self.job.model
@@ -132,7 +134,7 @@ class FromModel:
         # A model that computes its own loss may return it only in training mode.
         trains = job.mode.trains and not task.adds_loss
         require_pass_fits(dataclasses.replace(step, optimizer=job.optimizer) if job.mode.trains else step)
-        outputs = _first_call(dataclasses.replace(step, optimizer=job.optimizer) if trains else step)
+        outputs = first_call(dataclasses.replace(step, optimizer=job.optimizer) if trains else step, self.place)
         return step, task.head_classes(outputs, ids)
 
     def start(self) -> State:
@@ -143,11 +145,12 @@ class FromModel:
         assert plugin
         keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
         takes_images = bool(inputs.preprocessing) or job.data.name == "images"
+        data_without_a_path = "samples" if takes_images else "synthetic"
         return ModelFacts(
             name=keys.get("name") or keys.get("factory") or plugin.name,
             choice=plugin.name,
             keys={**keys, **(vars(job.fp8) if job.fp8 else {})},
-            data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else "samples" if takes_images else "synthetic",
+            data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else data_without_a_path,
             batch_size=feed.batch_size // job.micro_batches,
             input_shape=list(inputs.shape) if inputs.batch is None else None,
             preprocessing=inputs.preprocessing,
@@ -162,7 +165,7 @@ class FromModel:
         )
 
     def evaluation(self, model: Model, feed: Feed, classes: Classes) -> Feed | None:
-        return feeds.evaluation_feed(self.job, model, feed, classes)
+        return feeds.evaluation_feed(self.job, model.inputs, feed, classes)
 
     def _inputs(self, inputs: InputSpec) -> InputSpec:
         if self.job.mode.name == "generate":
@@ -189,16 +192,3 @@ def _data_provenance(model: Model, feed: Feed, step: Step, evaluation: Feed | No
     if model.inputs.tokens:
         data["tokenizer"] = model.inputs.tokens.source or "bytes"
     return data
-
-
-def _first_call(step: Step) -> Tensors:
-    """The outputs of a copy. A buffer that it sizes to suit the input is adopted, since a device's state is static."""
-    called = step.copy()
-    outputs, _ = validate_forward(called)
-    before = dict(step.model.named_buffers())
-    for name, buffer in called.model.named_buffers():
-        if name not in before or before[name].shape != buffer.shape:
-            owner, _, attribute = name.rpartition(".")
-            if hasattr(step.model.get_submodule(owner), attribute):
-                setattr(step.model.get_submodule(owner), attribute, buffer)
-    return outputs

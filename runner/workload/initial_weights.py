@@ -36,7 +36,7 @@ def _read_any(path: Path, key: str | None, scratch: Path) -> WeightsFile:
     if key and (path.is_dir() or archive.is_executable(path)):
         raise InvalidInput(f"{path} holds one set of weights; leave model.checkpoint_key out")
     if path.is_dir() or (is_checkpoint(path) and not key):
-        return WeightsFile(path, read_checkpoint(path, "model.checkpoint").state.weights)
+        return WeightsFile(path, dict(read_checkpoint(path, "model.checkpoint").state.weights))
     if not archive.is_executable(path):
         return read_weights(path, key)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=scratch) as folder:

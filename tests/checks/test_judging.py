@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.checks.judging import Rules, Subject, compare, conclude
-from runner.checks.measuring import CHUNK, measure
-from runner.checks.rounding import Rounding
+from runner.checks.judging import Judge, Rules, Slack, Subject, compare, conclude
 from runner.formats import FORMATS
+from runner.measuring import CHUNK, measure
+from runner.reference.rounding import Rounding
 
 RULES = Rules(FORMATS["fp32"])
 
@@ -87,7 +87,9 @@ def test_integers_must_be_equal():
 def test_momentum_does_not_make_a_noisy_gradient_look_exact(new_share, error, passed):
     subject, expected = Subject("slot", "w:momentum_buffer"), noise(1000)
     actual, rerun = ({subject: (expected + size * noise(1000, seed=1)).clone} for size in (error, 0.02))
-    [found] = compare(actual, {subject: expected.clone}, [rerun], RULES, new_shares={subject: new_share})
+    [found] = Judge(actual, {subject: expected.clone}, RULES, slack=lambda _: Slack(new_share=new_share)).settle(
+        [rerun]
+    )
     assert (found.passed, found.judged) == (passed, new_share == 1)
 
 

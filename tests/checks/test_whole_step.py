@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from runner.checks import judging
-from runner.checks.inference_parity import _ranked_alike
 from runner.checks.learning import _could_hide_the_fall, loss_decreased
-from runner.checks.reference import RoundedExecutable
-from runner.checks.rounding import Rounding
+from runner.checks.parity.inference import _ranked_alike
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.formats import FORMATS
+from runner.reference.arithmetic import RoundedExecutable
+from runner.reference.rounding import Rounding
 from tests.checks.support import awkward, planted, simulated
 from tests.support import TINY_RESNET, custom, failure, matches, passes, run_job
 

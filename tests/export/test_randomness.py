@@ -5,7 +5,7 @@ import torch
 from timm.layers import drop_path
 from torch.nn import functional as F
 
-from runner.checks.reference import Reference
+from runner.reference import Reference, ReferenceState
 from runner.step import State
 from tests.export.harness import EXPORTERS, Applied, compiled, run, step_of
 
@@ -52,8 +52,9 @@ def test_draws_have_their_distribution_and_switch_off_as_in_the_reference(export
     executable, reference = compiled(step, exporter), Reference(step)
     assert (reference.is_random, reference.stays_random) == (True, False)
 
-    torch.testing.assert_close(run(executable, randomness=False)[0]["y0"], reference.run({})["y0"])
-    torch.testing.assert_close(executable.read_state().slots, reference.live_state().slots, rtol=1e-3, atol=1e-3)
+    outputs, state = reference.run(ReferenceState({}), {})
+    torch.testing.assert_close(run(executable, randomness=False)[0]["y0"], outputs["y0"])
+    torch.testing.assert_close(executable.read_state().slots, dict(state.slots), rtol=1e-3, atol=1e-3)
     drawn = run(executable)[0]["y0"]
     assert float(drawn.mean()) == pytest.approx(mean, abs=0.03 * deviation)
     assert float(drawn.std()) == pytest.approx(deviation, rel=0.03)

@@ -4,14 +4,14 @@ import torch
 
 from runner.devices.pytorch import Torch
 from runner.devices.pytorch.executable import AUTOCAST, EagerExecutable
-from runner.step import State
+from runner.step import State, snapshot
 from runner.tasks.generation import cache_of
 from tests.plugins.language import Replacing
 
 
 class ForgetsItsWrites(EagerExecutable):
     def call(self, batch, rate, randomness):
-        before = self.read_weights(cache_of(self.step.weights()))
+        before = snapshot(cache_of(self.step.weights()))
         outputs = super().call(batch, rate, randomness)
         super().write_state(State(before))
         return outputs
@@ -28,9 +28,9 @@ class CommitsOnlyWhenRead(EagerExecutable):
         super().write_state(state)
         self.committed = state
 
-    def read_weights(self, names):
-        self.committed = State(super().read_weights(names))
-        return self.committed.weights
+    def live_state(self):
+        self.committed = self.read_state()
+        return self.committed
 
 
 class AttendsBeforeItWrites(EagerExecutable):

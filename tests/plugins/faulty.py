@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from runner.devices.base import Device
+from runner.devices.base import Device, Executable
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.step import State
 
@@ -64,6 +64,8 @@ class FaultyExecutable(EagerExecutable):
         if fault == "output_lost":
             del outputs[self.device.tensor]
         return outputs
+
+    live_state = Executable.live_state  # as in a plug-in, which has only `read_state`
 
     def read_state(self):
         state = super().read_state()

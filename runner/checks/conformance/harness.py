@@ -11,18 +11,18 @@ import functools
 import itertools
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from runner.checks.judging import Observed, Rules, Subject, compare, conclude
-from runner.checks.rounding import Rounding, roundings
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable, Outcome
 from runner.errors import JobError
 from runner.formats import FORMATS
 from runner.protocol.optimizer import Optimizer, Schedule
+from runner.reference.rounding import Rounding, roundings
 from runner.step import Step, Tensors, snapshot
 from runner.tasks.classification import Classifier
 
@@ -67,9 +67,12 @@ class Harness:
         needed = {"loss"} if step.training else {"loss", "logits"}
         expect(needed <= outcomes[0].outputs.keys(), f"the outputs are {list(outcomes[0].outputs)}")
         weights, initial = executable.read_state().weights, snapshot(step.weights())
+        live = executable.live_state().weights
+        is_same = live.keys() == weights.keys() and all(live[name].cpu().equal(x) for name, x in weights.items())
+        expect(is_same, "live_state and read_state differ")
         expect(weights.keys() >= step.trainable().keys(), "the state lacks a parameter")
 
-        def observe(outputs: Sequence[Tensors], after: Tensors) -> Observed:
+        def observe(outputs: Sequence[Tensors], after: Mapping[str, Tensor]) -> Observed:
             observed: Observed = {}
             for key in outputs[0]:
                 observed[Subject("output", key)] = functools.partial(torch.stack, [each[key] for each in outputs])

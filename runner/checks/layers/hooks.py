@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from runner.checks.choices import Choice, intercept_choices
+from runner.origins import hook_modules
 from runner.step import Tensors
 
 CHOICE = "choice"
 
 
-class Place(NamedTuple):
+class TapId(NamedTuple):
     """Identifies a tap. It is the same in every pass through a model, on any device."""
 
     path: str  # of the module, in the step's
@@ -33,18 +32,13 @@ class BoundaryHooks:
         self._choices: dict[tuple[str, int], int] = {}
         self.running: list[tuple[str, int]] = []  # the calls in progress. Empty while a checkpoint recomputes
         self._calls: dict[str, int] = {}
-        self._last_hooks: list[tuple[nn.Module, int]] = []
-        for path, module in root.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks, and counts as its caller's code
-                module.register_forward_pre_hook(functools.partial(self._enter, path), with_kwargs=True, prepend=True)
-                handle = module.register_forward_hook(functools.partial(self._leave, path))
-                self._last_hooks.append((module, handle.id))
+        self._last_hooks = [(each.module, each.leaving.id) for each in hook_modules(root, self._enter, self._leave)]
 
-    def cross(self, place: Place, x: Tensor) -> Tensor:
+    def cross(self, tap: TapId, x: Tensor) -> Tensor:
         """Returns the tensor with which the model goes on."""
         raise NotImplementedError
 
-    def choose(self, place: Place, choice: Choice) -> Tensor:
+    def choose(self, tap: TapId, choice: Choice) -> Tensor:
         """Returns the indices with which the model goes on."""
         raise NotImplementedError
 
@@ -64,7 +58,7 @@ class BoundaryHooks:
         path, call = self.running[-1]
         position = self._choices.get((path, call), 0)
         self._choices[path, call] = position + 1
-        return self.choose(Place(path, call, CHOICE, position), choice)
+        return self.choose(TapId(path, call, CHOICE, position), choice)
 
     def _enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> Any:
         if not path:
@@ -73,24 +67,24 @@ class BoundaryHooks:
             self.begin(keywords)
             return None
         call = self._calls.get(path, 0)
-        replaced = self._map(Place(path, call, "input", 0), (arguments, keywords))
+        replaced = self._map(TapId(path, call, "input", 0), (arguments, keywords))
         if self.running:
             self._calls[path] = call + 1
             self.running.append((path, call))
         return replaced
 
     def _leave(self, path: str, module: nn.Module, arguments: Any, result: Any) -> Any:
-        result = self._map(Place(path, self.running[-1][1] if self.running else 0, "output", 0), result)
+        result = self._map(TapId(path, self.running[-1][1] if self.running else 0, "output", 0), result)
         if self.running:
             self.running.pop()
         return result if path else self.finish(result)
 
-    def _map(self, first: Place, structure: Any) -> Any:
+    def _map(self, first: TapId, structure: Any) -> Any:
         leaves, layout = tree_flatten(structure)
         position, changed = 0, False
         for number, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                leaves[number] = self.cross(Place(first.path, first.call, first.side, position), leaf)
+                leaves[number] = self.cross(TapId(first.path, first.call, first.side, position), leaf)
                 position, changed = position + 1, changed or leaves[number] is not leaf
         return tree_unflatten(leaves, layout) if changed else structure
 

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from runner.checks.choices import Choice
-from runner.checks.isolated import ProgramFails, Reading
-from runner.checks.layers.hooks import CHOICE, BoundaryHooks, Place
+from runner.checks.given import ProgramFails
+from runner.checks.gradients import Reading
+from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
 from runner.checks.layers.taps import Part
 from runner.step import Step, Tensors
 
 
 @dataclass(frozen=True)
 class Tapped:
-    """What one side computed. Weights are by name, and taps by place."""
+    """What one side computed. Weights are by name, and taps by their ids."""
 
-    values: dict[Place | str, Tensor]
-    gradients: dict[Place | str, Tensor]
+    values: dict[TapId | str, Tensor]
+    gradients: dict[TapId | str, Tensor]
 
 
 class TappedProgram(BoundaryHooks):
@@ -30,36 +31,36 @@ class TappedProgram(BoundaryHooks):
 
     def __init__(self, step: Step, part: Part, *, loss_only: bool) -> None:
         """`loss_only`: the device returns no other output, so values too must be read as gradients."""
-        super().__init__(step.module, with_choices=any(place.side == CHOICE for place in part.taps))
+        super().__init__(step.module, with_choices=any(tap.side == CHOICE for tap in part.taps))
         self._model, self._loss_alone = step.model, loss_only
         self._outputs: Tensors = {}
-        self._values = {place: f"runner_value_{number}" for number, place in enumerate(part.taps)}
-        self._gradients: dict[Place, str] = {}
-        for place, node in part.taps.items():
-            names = [self._values[place]] * loss_only
-            for each in [place, *node.branches] * node.has_gradient:
+        self._values = {tap: f"runner_value_{number}" for number, tap in enumerate(part.taps)}
+        self._gradients: dict[TapId, str] = {}
+        for tap, node in part.taps.items():
+            names = [self._values[tap]] if loss_only else []
+            for each in [tap, *node.branches] if node.has_gradient else []:
                 names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
             for name in names:
-                dtype = torch.float32 if place.side == CHOICE else node.dtype
+                dtype = torch.float32 if tap.side == CHOICE else node.dtype
                 zeros = torch.zeros((), dtype=dtype).expand(node.shape)  # the device's copy alone takes memory
                 step.model.register_parameter(name, nn.Parameter(zeros))
 
     def begin(self, batch: Tensors) -> None:
         self._outputs = {}
 
-    def cross(self, place: Place, x: Tensor) -> Tensor:
+    def cross(self, tap: TapId, x: Tensor) -> Tensor:
         if not self.running:
             return x
-        if place in self._values:
+        if tap in self._values:
             with torch.no_grad():
-                self._outputs[self._values[place]] = x.clone()  # the model may overwrite it later
-        if place in self._gradients:
-            return x + getattr(self._model, self._gradients[place]).to(x.dtype)
-        return x.clone() if place in self._values else x  # as in the replay, a write to it does not reach `x`
+                self._outputs[self._values[tap]] = x.clone()  # the model may overwrite it later
+        if tap in self._gradients:
+            return x + getattr(self._model, self._gradients[tap]).to(x.dtype)
+        return x.clone() if tap in self._values else x  # as in the replay, a write to it does not reach `x`
 
-    def choose(self, place: Place, choice: Choice) -> Tensor:
-        if place in self._values:
-            self._outputs[self._values[place]] = choice.indices.float()  # as every other tap is of a floating type
+    def choose(self, tap: TapId, choice: Choice) -> Tensor:
+        if tap in self._values:
+            self._outputs[self._values[tap]] = choice.indices.float()  # as every other tap is of a floating type
         return choice.indices
 
     def finish(self, outputs: Tensors) -> Tensors:
@@ -76,8 +77,8 @@ class TappedProgram(BoundaryHooks):
         if not reading.gradients.keys() >= set(self._gradients.values()):
             raise ProgramFails("the device cannot read back the parameters that show the gradients")
         tapped = Tapped(
-            {place: values[name] for place, name in self._values.items()},
-            {place: reading.gradients[name] for place, name in self._gradients.items()},
+            {tap: values[name] for tap, name in self._values.items()},
+            {tap: reading.gradients[name] for tap, name in self._gradients.items()},
         )
         tapped.values.update(reading.buffers.items())
         tapped.gradients.update(reading.gradients.items())

@@ -1,4 +1,4 @@
-"""The step again on the host, where each tap takes on the device's value and gradient.
+"""The step again on the reference, where each tap takes on the device's value and gradient.
 
 So each tensor that is recorded here has gone through one module's own code since it was the device's. Errors do not
 add up from layer to layer, and a ReLU cannot flip.
@@ -14,60 +14,59 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from runner.checks.choices import Choice
-from runner.checks.layers.hooks import CHOICE, BoundaryHooks, Place
+from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
 from runner.checks.layers.program import Tapped
-from runner.checks.measuring import measure
-from runner.checks.reference import on_the_host
-from runner.step import Step, assign, snapshot
+from runner.measuring import measure
+from runner.reference import Reference
+from runner.reference.arithmetic import computing
+from runner.step import assign
 
 SAMPLED = 1024  # elements
 
 
 class Replay(BoundaryHooks):
-    def __init__(self, step: Step, device: Tapped) -> None:
-        """`step` must have no taps. The replay adds hooks to it, so pass a copy."""
-        chosen = [key for key in device.values if isinstance(key, Place) and key.side == CHOICE]
-        super().__init__(step.module, with_choices=bool(chosen))
-        self.worth_of_choices: dict[Place | str, Tensor] = {}  # the host's scores of what the device chose
-        self._step, self._device = step, device
+    def __init__(self, reference: Reference, device: Tapped) -> None:
+        self._reference, self._step, self._device = reference, reference.copy(), device
+        chosen = [key for key in device.values if isinstance(key, TapId) and key.side == CHOICE]
+        super().__init__(self._step.module, with_choices=bool(chosen))
+        self.chosen_scores: dict[TapId | str, Tensor] = {}  # the reference's scores of what the device chose
         self._replacements = _Replacements()
-        self._buffers = snapshot(dict(step.model.named_buffers()))
         self._found = Tapped({}, {})
 
     def run(self, arithmetic: ContextManager[Any]) -> Tapped:
         step, found = self._step, self._found
-        assign(step.weights(), self._buffers)
+        assign(step.weights(), self._reference.step.buffers())
         self._replacements = _Replacements()
-        with torch.set_grad_enabled(step.training), on_the_host(step.module, arithmetic):
-            outputs = step.module(**snapshot(step.sample))
+        with computing(step, self._reference.place, arithmetic):
+            outputs = self._reference.call(step)
             if step.training:
                 outputs["loss"].backward()
-        found.values.update(snapshot(dict(step.model.named_buffers())))
+        found.values.update({name: x.clone() for name, x in step.buffers().items()})
         found.gradients.update({name: p.grad for name, p in step.trainable().items() if p.grad is not None})
         step.module.zero_grad(set_to_none=True)
         self._found = Tapped({}, {})
         return found
 
-    def cross(self, place: Place, x: Tensor) -> Tensor:
-        site = place._replace(call=0)
+    def cross(self, tap: TapId, x: Tensor) -> Tensor:
+        site = tap._replace(call=0)
         if not self.running:
             earlier = self._replacements.find(site, x)
             return x if earlier is None else _Replaced.apply(x, earlier, lambda gradient: gradient)
-        value, gradient = self._device.values.get(place), self._device.gradients.get(place)
+        value, gradient = self._device.values.get(tap), self._device.gradients.get(tap)
         self._replacements.note(site, x, value)
         if value is not None:
-            self._found.values[place] = x.detach().clone()
+            self._found.values[tap] = x.detach().clone()
 
         def replace_gradient(computed: Tensor) -> Tensor:
-            self._found.gradients[place] = computed
-            return computed if gradient is None else gradient.to(computed.dtype)
+            self._found.gradients[tap] = computed
+            return computed if gradient is None else gradient.to(computed)
 
         if value is None and gradient is None:
             return x
         return _Replaced.apply(x, x.detach() if value is None else value, replace_gradient)
 
-    def choose(self, place: Place, choice: Choice) -> Tensor:
-        indices = self._devices_choice(place, choice)
+    def choose(self, tap: TapId, choice: Choice) -> Tensor:
+        indices = self._devices_choice(tap, choice)
         self._replacements.note(CHOICE, choice.scores, None if indices is choice.indices else indices)
         return indices
 
@@ -75,16 +74,14 @@ class Replay(BoundaryHooks):
         indices = self._replacements.find(CHOICE, choice.scores)
         return choice.indices if indices is None else indices
 
-    def _devices_choice(self, place: Place, choice: Choice) -> Tensor:
-        if place not in self._device.values:
+    def _devices_choice(self, tap: TapId, choice: Choice) -> Tensor:
+        if tap not in self._device.values:
             return choice.indices
-        indices = self._device.values[place].round().long()
+        indices = self._device.values[tap].round().long().to(choice.indices.device)
         with _disable_current_modes():  # the comparison itself is not rounded
-            self._found.values[place], self.worth_of_choices[place] = (
-                choice.worth(choice.indices),
-                choice.worth(indices),
-            )
-            return choice.indices if self.worth_of_choices[place].isnan().any() else indices
+            self._found.values[tap] = choice.scores_at(choice.indices)
+            self.chosen_scores[tap] = choice.scores_at(indices)
+            return choice.indices if self.chosen_scores[tap].isnan().any() else indices
 
 
 class _Replacements:

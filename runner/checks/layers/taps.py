@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.checks.choices import Choice
-from runner.checks.layers.hooks import BoundaryHooks, Place
+from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.devices.pytorch.executable import backward_nodes
-from runner.step import Step, Tensors, snapshot
+from runner.reference import Reference
+from runner.step import Step, Tensors
 
-Key = Union[Place, str]  # a tap, or a weight by its name
+Key = Union[TapId, str]  # a tap, or a weight by its name
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Node:
     parents: set[Key] = field(default_factory=set)  # the nearest nodes that it is computed from
     children: set[Key] = field(default_factory=set)
     readers: set[tuple[str, int]] = field(default_factory=set)  # the calls whose own code uses it
-    entries: list[Place] = field(default_factory=list)  # where it enters modules unchanged
+    entries: list[TapId] = field(default_factory=list)  # where it enters modules unchanged
 
     @property
     def reader(self) -> str:
@@ -41,7 +42,7 @@ class Node:
         return posixpath.commonpath(paths).replace("/", ".") if paths else self.writer
 
     @property
-    def branches(self) -> list[Place]:
+    def branches(self) -> list[TapId]:
         """Where several modules read it, each one's share of the gradient is tapped too, to tell them apart."""
         if not self.has_gradient or len(self.readers) < 2:
             return []
@@ -53,18 +54,17 @@ class Part:
     """The nodes that one program checks, and the taps that it needs for them."""
 
     judged: list[Key] = field(default_factory=list)
-    taps: dict[Place, Node] = field(default_factory=dict)
+    taps: dict[TapId, Node] = field(default_factory=dict)
 
 
-def find_taps(step: Step) -> dict[Key, Node]:
-    """Returns the taps in the order of the forward pass. It leaves hooks in `step`, so pass a copy."""
-    hooks = _TapFinder(step)
-    with torch.set_grad_enabled(step.training), _Watch(hooks.note_operator):
-        outputs = step.module(**snapshot(step.sample))
+def find_taps(reference: Reference) -> dict[Key, Node]:
+    """Returns the taps in the order of the forward pass."""
+    hooks = _TapFinder(step := reference.copy())
+    outputs = reference.call(step, mode=_Watch(hooks.note_operator))
     if step.training:  # a device may refuse a parameter that gets no gradient
         behind_loss = backward_nodes(outputs["loss"])
-        for place, function in hooks.functions.items():
-            hooks.nodes[place].has_gradient &= function in behind_loss
+        for tap, function in hooks.functions.items():
+            hooks.nodes[tap].has_gradient &= function in behind_loss
     for name, buffer in step.model.named_buffers():
         if name in hooks.nodes:
             hooks.nodes[name].parents = hooks.sources_of([buffer]) - {name}
@@ -78,7 +78,7 @@ def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
     uses = {key: min(map(order.__getitem__, nodes[key].children), default=0) for key in nodes if isinstance(key, str)}
     parts, size = [Part()], 0
     for key in sorted(nodes, key=lambda each: uses.get(each, order[each])):  # type: ignore[arg-type]
-        needed = {each: nodes[each] for each in _neighbours(nodes, key) if isinstance(each, Place)}
+        needed = {each: nodes[each] for each in _neighbours(nodes, key) if isinstance(each, TapId)}
         added = elements(node for each, node in needed.items() if each not in parts[-1].taps)
         if added and parts[-1].taps and size + added > budget:
             parts.append(Part())
@@ -87,7 +87,7 @@ def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
         parts[-1].taps.update(needed)
         size += added
     for part in parts:  # the same program in every process
-        part.taps = {place: part.taps[place] for place in sorted(part.taps, key=order.__getitem__)}
+        part.taps = {tap: part.taps[tap] for tap in sorted(part.taps, key=order.__getitem__)}
     return parts
 
 
@@ -100,7 +100,8 @@ def _neighbours(nodes: dict[Key, Node], key: Key) -> set[Key]:
             found |= {child, *nodes[child].parents}
             followed.add(child)
             # Within a reentrant checkpoint no tap has a gradient, and yet one flows through it.
-            pending += [child] * (nodes[key].has_gradient and not nodes[child].has_gradient)
+            if nodes[key].has_gradient and not nodes[child].has_gradient:
+                pending.append(child)
     return found
 
 
@@ -114,7 +115,7 @@ class _TapFinder(BoundaryHooks):
     def __init__(self, step: Step) -> None:
         super().__init__(step.module, with_choices=True)
         self.nodes: dict[Key, Node] = {}
-        self.functions: dict[Place, Any] = {}  # each tap's node in autograd's graph
+        self.functions: dict[TapId, Any] = {}  # each tap's node in autograd's graph
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
         self._homes: dict[StorageWeakRef, Key] = {}
         self._sources: dict[StorageWeakRef, set[Key]] = {}
@@ -127,28 +128,28 @@ class _TapFinder(BoundaryHooks):
         for x in batch.values():
             self._unchanged[x] = (None, x._version)
 
-    def cross(self, place: Place, x: Tensor) -> Tensor:
+    def cross(self, tap: TapId, x: Tensor) -> Tensor:
         key, version = self._unchanged.get(x, (None, None))
-        if version == x._version and place.side == "input" and isinstance(key, Place):
-            self.nodes[key].entries.append(place)
+        if version == x._version and tap.side == "input" and isinstance(key, TapId):
+            self.nodes[key].entries.append(tap)
         if version == x._version or not x.numel():
             return x
         has_gradient = self._training and x.requires_grad  # a view of a parameter requires one in inference too
         node = Node(self.running[-1][0], x.shape, x.dtype, has_gradient, self.sources_of([x]))
-        return self._tap(place, node, x)
+        return self._tap(tap, node, x)
 
-    def choose(self, place: Place, choice: Choice) -> Tensor:
+    def choose(self, tap: TapId, choice: Choice) -> Tensor:
         indices = choice.indices
         node = Node(self.running[-1][0], indices.shape, indices.dtype, False, self.sources_of([choice.scores]))
-        return self._tap(place, node, indices)
+        return self._tap(tap, node, indices)
 
-    def _tap(self, place: Place, node: Node, x: Tensor) -> Tensor:
+    def _tap(self, tap: TapId, node: Node, x: Tensor) -> Tensor:
         for parent in node.parents:
-            self.nodes[parent].children.add(place)
+            self.nodes[parent].children.add(tap)
         self._copying = True
         copy, self._copying = x.clone(), False
-        self._add(place, node, copy)
-        self.functions[place] = copy.grad_fn
+        self._add(tap, node, copy)
+        self.functions[tap] = copy.grad_fn
         return copy
 
     def note_operator(self, operands: list[Tensor], results: list[Tensor]) -> None:

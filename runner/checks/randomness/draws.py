@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runner.checks.isolated import Compile, Reading, read_steps, with_plain_sgd
+from runner.checks.given import Compile
+from runner.checks.gradients import Reading, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Rules, Subject, compare
-from runner.checks.measuring import measure
 from runner.devices.deterministic import DROPOUT_ARGUMENT
 from runner.errors import Phase
+from runner.measuring import measure
 from runner.origins import OriginTracker
-from runner.step import Step, Tensors, snapshot
+from runner.reference import Reference
+from runner.step import Step, Tensors
 
 SHAPE = (2, 4, 256, 64)  # of each operator's draws: enough to know a keep rate to half a percent
 STANDARD_ERRORS = 6  # chance goes beyond that once in 500 million times
@@ -50,16 +52,16 @@ class Draw:
         return {"bernoulli": 1.0, "attention": 1 / self.rate / SHAPE[-1]}.get(self.kind, 1 / self.rate)
 
 
-def find_draws(step: Step) -> list[Draw]:
-    step = step.one_pass().copy()
+def find_draws(reference: Reference) -> list[Draw]:
+    step = reference.copy().one_pass()
     finder = _Finder(OriginTracker(step.model))
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), finder.origins.following(), finder:
-        step.module(**snapshot(step.sample))
+    with torch.random.fork_rng(devices=[]), finder.origins.following():
+        reference.call(dataclasses.replace(step, optimizer=None), mode=finder)  # without gradients
     return list(dict.fromkeys(finder.draws))
 
 
 def compare_draws(job_step: Step, draws: list[Draw], compile_step: Compile, rules: Rules) -> list[Comparison]:
-    step = job_step.one_pass().copy()
+    step = job_step.one_pass().shared()
     signs = torch.randint(2, SHAPE, generator=torch.Generator().manual_seed(step.seed)) * 2.0 - 1
     module, root = _Draws(step, draws), f"module.{step.root}".rstrip(".")
     step = dataclasses.replace(with_plain_sgd(step, rules.format), module=module, root=root, sample={"incoming": signs})

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ class ScheduledModule(nn.Module):
 
 
 @torch.no_grad()
-def _send(targets: Tensors, values: Tensors) -> None:
+def _send(targets: Tensors, values: Mapping[str, torch.Tensor]) -> None:
     for name, value in values.items():
         targets[name].copy_(value.contiguous())
 

@@ -3,21 +3,19 @@
 import dataclasses
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 import torch
-from numpy.lib.stride_tricks import as_strided
 
 from runner.devices.base import HostDriven, Span
 from runner.export import program
 from runner.export.graph import Array, origin_of
 from runner.export.program import BATCH, NEXT, OUTPUT, STATE, SUM, as_array
-from runner.host import memory
-from runner.step import GRADIENT_NORM, State, Step, Tensors, merged, slot_name
+from runner.step import GRADIENT_NORM, OnDemand, State, Step, Tensors, merged, slot_name
 
 if TYPE_CHECKING:
     from runner.devices.graph import GraphDevice
@@ -29,6 +27,7 @@ class Session(ABC):
     """A compiled graph. Values are NumPy arrays, unless `to_device` and `to_host` say otherwise."""
 
     fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
+    is_lean = False  # while it is set, `run` may free whatever only makes the next call quicker
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -59,18 +58,18 @@ class GraphExecutable(HostDriven):
         self._scalars = scalar_inputs(step, 0.0, 0, True)
         self._state: dict[str, Any] = {}
         self._unsent: set[str] = set()  # sent only when a step runs, since compiling needs no device
-        self._replace(initial_arrays(step, model), copy=False)
+        self._is_large = step.is_large
+        self._replace(initial_arrays(step, model))
         self._open()
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         if self._unsent:
             self._send()
         scalars = self._scalars
-        scalars["learning_rate"][()], scalars["step"][()], scalars["randomness"][()] = (
-            rate,
-            self.step_number,
-            randomness,
-        )
+        scalars["learning_rate"][()] = rate
+        scalars["step"][()] = self.step_number
+        scalars["randomness"][()] = randomness
+        self._session.is_lean = self._is_large and not randomness  # a check, which runs the reference next
         if self.step.micro_batches == 1:
             return self._run_graph(batch, scalars)
         outputs = [
@@ -81,9 +80,7 @@ class GraphExecutable(HostDriven):
 
     def _send(self) -> None:
         for name in self._unsent:
-            array = self._state[name]  # which a session may write to
-            self._state[name] = self._session.to_device(array.copy() if memory.is_spilled(as_tensor(array)) else array)
-            memory.page_out()
+            self._state[name] = self._session.to_device(self._state[name])
         self._unsent.clear()
 
     def _run_graph(self, batch: Tensors, scalars: dict[str, Array]) -> Tensors:
@@ -100,25 +97,24 @@ class GraphExecutable(HostDriven):
         return outputs
 
     def read_state(self) -> State:
-        tensors = self.read_weights([name for name in self._state if not name.endswith(f":{SUM}")])
-        weights = {name: tensors.pop(name) for name in self._state if name in self._weight_names}
-        return State(weights, tensors, self.step_number)
+        return self._fetched_state().copy()
 
-    def read_weights(self, names: Collection[str]) -> Tensors:
-        tensors = memory.spill(((name, as_tensor(self._on_host(name))) for name in names), copy=True)
-        return {name: torch.view_as_complex(x) if name in self._complex else x for name, x in tensors.items()}
+    def live_state(self) -> State:
+        return self._fetched_state()
 
     def write_state(self, state: State) -> None:
-        arrays = {name: as_array(tensor) for name, tensor in (state.weights | state.slots).items()}
-        stale = any(not np.array_equal(self._state[name], arrays[name]) for name in self._frozen & arrays.keys())
-        # A large state then takes no memory while another program runs.
-        is_large = self.step.training and memory.would_spill((state.weights | state.slots).values())
-        if is_large:
+        given = {**state.weights, **state.slots}
+        stale = any(
+            not np.array_equal(self._state[name], as_array(given[name])) for name in self._frozen & given.keys()
+        )
+        if self._is_large:  # its buffers then take no memory while another program runs
             self._session.release()
-        for name in () if is_large else (arrays.keys() & self._variable) - self._unsent:
-            if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
-                own[...] = arrays.pop(name)
-        self._replace(arrays, copy=True)
+        else:
+            for name in (given.keys() & self._variable) - self._unsent:
+                if isinstance(own := self._state[name], np.ndarray) and own.flags.writeable:
+                    own[...] = as_array(given.pop(name))
+        self._state |= dict.fromkeys(given)  # frees the old values first
+        self._replace({name: as_array(x) for name, x in State(given).copy().weights.items()})
         self.step_number = state.step
         if stale:
             self._open()
@@ -135,14 +131,20 @@ class GraphExecutable(HostDriven):
         self._state.clear()
         del self._session
 
-    def _replace(self, arrays: Mapping[str, Array], *, copy: bool) -> None:
-        copies = memory.spill(((name, as_tensor(array)) for name, array in arrays.items()), copy=copy)
-        self._state |= {name: x.numpy() for name, x in copies.items()}
+    def _replace(self, arrays: Mapping[str, Array]) -> None:
+        """The session may write to them."""
+        self._state |= {name: np.asarray(array, order="C") for name, array in arrays.items()}
         self._unsent |= arrays.keys() & self._variable
 
-    def _on_host(self, name: str) -> Array:
+    def _fetched_state(self) -> State:
+        weights = [name for name in self._state if name in self._weight_names]
+        slots = [name for name in self._state if name not in self._weight_names and not name.endswith(f":{SUM}")]
+        return State(OnDemand(weights, self._fetch), OnDemand(slots, self._fetch), self.step_number)
+
+    def _fetch(self, name: str) -> torch.Tensor:
         value = self._state[name]
-        return value if isinstance(value, np.ndarray) else self._session.to_host(value)
+        tensor = as_tensor(value if isinstance(value, np.ndarray) else self._session.to_host(value))
+        return torch.view_as_complex(tensor) if name in self._complex else tensor
 
     def _open(self) -> None:
         program.save(self._model, self._path, {STATE + name: self._state[name] for name in sorted(self._frozen)})
@@ -155,12 +157,12 @@ def as_tensor(array: Array) -> torch.Tensor:
 
 
 def initial_arrays(step: Step, model: onnx.ModelProto) -> dict[str, Array]:
-    """The step's own weights, and zeros for the slots, those that only the graph has included. None is a copy."""
+    """The step's own weights, and zeros for the slots, those that only the graph has included."""
     weights = {name: as_array(x.detach()) for name, x in step.weights().items()}
     slots = step.optimizer.slots if step.optimizer else ()
     likes = {name: empty(info) for name, info in named(model.graph.input, STATE).items() if name not in weights}
     likes |= {slot_name(name, slot): weights[name] for name in step.trainable() for slot in slots}
-    return weights | {name: as_strided(np.zeros(1, x.dtype), x.shape, [0] * x.ndim) for name, x in likes.items()}
+    return weights | {name: np.zeros(x.shape, x.dtype) for name, x in likes.items()}
 
 
 def frozen_names(device: "GraphDevice", step: Step, model: onnx.ModelProto) -> set[str]:

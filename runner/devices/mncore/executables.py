@@ -270,8 +270,8 @@ class LegacyExecutable(_Registered):
 
     def register(self) -> None:
         self.context.registry.register(MODEL, self.step.module)
-        if self.step.training:
-            self.optimizer = self.optimizer or torch_optimizer(self.step)
+        if self.step.optimizer:
+            self.optimizer = self.optimizer or torch_optimizer(self.step.optimizer, self.step.parameter_groups())
             self.context.registry.register(OPTIMIZER, self.optimizer)
 
     def compile_training(self, name: str) -> Program:

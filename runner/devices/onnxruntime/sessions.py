@@ -12,7 +12,6 @@ import onnxruntime
 from runner.devices.graph.executable import Session, empty, named
 from runner.export.graph import Array
 from runner.export.program import NEXT, STATE
-from runner.host import memory
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 MEMORIES = {CUDA: "cuda", TENSORRT: "cuda"}  # of the providers that can keep the state between steps
@@ -54,15 +53,13 @@ class BoundSession(Session):
         if not self._on_cpu or any(inputs[name] is not bound for name, bound in self._state.items()):
             self._state, self._bindings = {name: inputs[name] for name in self._state}, [None, None]
         binding = self._bindings[0] or self._bind()
-        # Without randomness a check runs the reference next, which needs the memory of the activations.
-        releases = self._changing and not inputs.get("randomness", True) and memory.is_scarce()
-        self._session.run_with_iobinding(binding, _releasing_memory() if releases else None)
+        self._session.run_with_iobinding(binding, _releasing_memory() if self.is_lean else None)
 
         results, self._bindings = self._next, [self._bindings[1], binding]
         self._next = {}
         for name, state in self._changing.items():
             self._next[name], self._state[state] = self._state[state], results[name]
-        if releases:
+        if self.is_lean:
             self.release()
         if self._copies_outputs:
             return results | {name: array.copy() for name, array in self._outputs.items()}

@@ -33,8 +33,8 @@ class Torch(Device):
         self.place = places.find(type, settings.index)
         self._backend = backends.find_backend(compiler) if compiler else None
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
-        is_eager = compiler is None and self.__class__.compile is Torch.compile
-        self.is_reference = is_eager and (self.place, self.arithmetic) == (HOST, "fp32")
+        if compiler is None and self.__class__.compile is Torch.compile and self.arithmetic == "fp32":
+            self.eager_on = self.place.type
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
             self.features |= {"profile"}
 

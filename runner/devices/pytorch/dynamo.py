@@ -31,9 +31,11 @@ class CompiledExecutable(EagerExecutable):
         self.forward = backends.compiled(self.step.module, backend, backends.backend_options(name, options))
         self._recompiles = 0
         graphs, breaks = _graph_count(), _graph_breaks()
+        initial = self.step.initial_state()
         try:
-            with self.restoring_state(), backends.compiling():  # torch.compile does its work in the first call
+            with backends.compiling():  # torch.compile does its work in the first call
                 self.call(self.step.sample, rate=0.0, randomness=True)
+            self.write_state(initial)
         except (JobError, MemoryError):
             raise
         except Exception as error:

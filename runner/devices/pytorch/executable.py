@@ -1,4 +1,4 @@
-"""A step in eager PyTorch on any torch device. On the CPU it is the reference of every check."""
+"""A step in eager PyTorch on any torch device. The reference computes with it too."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Callable, Collection
+from typing import Any, Callable
 
 import torch
 
@@ -15,7 +15,7 @@ from runner.devices.base import Arithmetic, HostDriven, Span
 from runner.devices.profiling import OperatorTimer
 from runner.devices.pytorch import float32, places
 from runner.devices.pytorch.places import AUTOCAST, HOST
-from runner.host.memory import spill
+from runner.protocol.optimizer import Optimizer
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
 FIRST_LOSS_SCALE = 2.0**16
@@ -27,16 +27,16 @@ class EagerExecutable(HostDriven):
         self.forward: Callable[..., Tensors] = places.move(step.module, place)
         self._place, self._autocast, self._tf32 = place, AUTOCAST.get(arithmetic), arithmetic == "tf32"
         self._loss_scale = FIRST_LOSS_SCALE if arithmetic == "fp16" else 1.0
-        self._slots: Tensors = {}
-        self._step_counts: list[torch.Tensor] = []
-        if step.optimizer:
-            self._optimizer = torch_optimizer(step)
-            # torch makes these in the first step, but they must be there to be written before it.
-            for name, parameter in step.trainable().items():
-                kept = {slot: torch.zeros_like(parameter) for slot in step.optimizer.slots}
-                self._slots.update({slot_name(name, slot): tensor for slot, tensor in kept.items()})
-                self._step_counts.append(torch.tensor(0.0))
-                self._optimizer.state[parameter].update(kept, step=self._step_counts[-1])
+
+    @functools.cached_property
+    def _optimizer(self) -> torch.optim.Optimizer:
+        assert self.step.optimizer
+        optimizer = torch_optimizer(self.step.optimizer, self.step.parameter_groups())
+        # torch makes these in the first step, but they must be there to be written before it.
+        for parameter in self.step.trainable().values():
+            slots = {slot: torch.zeros_like(parameter) for slot in self.step.optimizer.slots}
+            optimizer.state[parameter].update(slots, step=torch.tensor(0.0))
+        return optimizer
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         with float32.declared(self._place.type, tf32=self._tf32):
@@ -61,7 +61,7 @@ class EagerExecutable(HostDriven):
 
     def _gradients(self, batch: Tensors) -> Tensors:
         """Computes each replica's share in turn. The first replica runs last, because its buffers are the ones kept."""
-        buffers = snapshot(dict(self.step.model.named_buffers())) if self.step.replicas > 1 else {}
+        buffers = snapshot(self.step.buffers()) if self.step.replicas > 1 else {}
         outputs: list[Tensors] = []
         for replica in reversed(range(self.step.replicas)):
             self._set_buffers(buffers)
@@ -87,7 +87,7 @@ class EagerExecutable(HostDriven):
 
     def _gradients_without_overflow(self, batch: Tensors) -> Tensors:
         """Loss scaling for float16. Where GradScaler would skip the step, this repeats it at half the scale."""
-        buffers = {name: buffer.clone() for name, buffer in self.step.model.named_buffers()}
+        buffers = {name: buffer.clone() for name, buffer in self.step.buffers().items()}
         while True:
             outputs = self._gradients(batch)
             parameters = self.step.module.parameters()
@@ -96,7 +96,7 @@ class EagerExecutable(HostDriven):
                 return outputs
             self._loss_scale /= 2
             self._optimizer.zero_grad()
-            self._set_buffers(snapshot(buffers))
+            self._set_buffers(buffers)
 
     def _on_host(self, outputs: Tensors) -> Tensors:
         places.synchronize(self._place)
@@ -114,22 +114,27 @@ class EagerExecutable(HostDriven):
         return timer.spans
 
     def read_state(self) -> State:
-        live = self.live_state()
-        return State(spill(live.weights.items(), copy=True), spill(live.slots.items(), copy=True), live.step)
-
-    def read_weights(self, names: Collection[str]) -> Tensors:
-        return snapshot({name: x for name, x in self.step.weights().items() if name in names})
+        return self._own_tensors().copy()
 
     def live_state(self) -> State:
-        """The state without copying it. The next step changes these tensors."""
-        return State({name: x.detach() for name, x in self.step.weights().items()}, self._slots, self.step_number)
+        return self._own_tensors()
 
     def write_state(self, state: State) -> None:
-        assign(self.step.weights(), state.weights)
-        assign(self._slots, state.slots)
+        own = self._own_tensors()
+        assign(own.weights, state.weights)
+        assign(own.slots, state.slots)
         self.step_number = state.step
-        for count in self._step_counts:
-            count.fill_(state.step)
+        for parameter in self.step.trainable().values():
+            self._optimizer.state[parameter]["step"].fill_(state.step)
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def _own_tensors(self) -> State:
+        names, slots = self.step.optimizer.slots if self.step.optimizer else (), {}
+        for name, parameter in self.step.trainable().items():
+            slots.update({slot_name(name, slot): self._optimizer.state[parameter][slot] for slot in names})
+        return State({name: x.detach() for name, x in self.step.weights().items()}, slots, self.step_number)
 
 
 def runs_python(loss: torch.Tensor) -> bool:
@@ -147,9 +152,7 @@ def backward_nodes(loss: torch.Tensor) -> set[Any]:
     return seen
 
 
-def torch_optimizer(step: Step) -> torch.optim.Optimizer:
-    spec = step.optimizer
-    assert spec
+def torch_optimizer(spec: Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if spec.name == "sgd":
-        return torch.optim.SGD(step.parameter_groups(), lr=spec.lr, momentum=spec.momentum)
-    return torch.optim.AdamW(step.parameter_groups(), lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)
+        return torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
+    return torch.optim.AdamW(groups, lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)

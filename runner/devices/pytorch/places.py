@@ -16,11 +16,11 @@ HOST = torch.device("cpu")
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def find(kind: str, index: int | None) -> torch.device:
+def find(kind: str, index: int | None, key: str = "device.type") -> torch.device:
     if kind == "cpu":
         return HOST
     advice = "If a package registers it, name that in device.imports"
-    with raising(InvalidInput, f"device.type={kind} is not a device type of torch", advice=advice):
+    with raising(InvalidInput, f"{key}={kind} is not a device type of torch", advice=advice):
         place = torch.device(kind, index or 0)
     if kind == "lazy":
         _start_lazy_backend()
@@ -54,6 +54,13 @@ def seed(place: torch.device, number: int) -> None:
     """A device type without a generator of its own uses the host's."""
     torch.default_generator.manual_seed(number)
     _call(place, "manual_seed", number)
+
+
+def generator_states(place: torch.device) -> list[torch.Tensor]:
+    """The host's, and that of a device type with a generator of its own."""
+    flush(place)
+    states = torch.get_rng_state(), _call(place, "get_rng_state", place.index)
+    return [state for state in states if state is not None]
 
 
 def flush(place: torch.device) -> None:

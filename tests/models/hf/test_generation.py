@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from runner.checks.generation import of_both_programs
 from runner.checks.judging import Finding, Rules, Subject, compare, conclude
 from runner.checks.padding import choose_padding
+from runner.checks.parity.generation import of_both_programs
 from runner.checks.zero_init import randomize_zero_init
 from runner.data import DataRequest
 from runner.datasets.samples import Samples
 from runner.formats import FORMATS
 from runner.models.hf import Transformers
+from runner.reference import Reference
 from runner.step import Step
 from runner.tasks import task_of
 from runner.tasks.causal_lm import PROMPTS
@@ -65,7 +66,7 @@ def test_the_padding_follows_what_the_model_computes(name, dtype, padding):
     task, dataset = task_of(inputs), Samples(DataRequest(inputs, False, 2, 1, 0))
     torch.manual_seed(0)
     step = Step(task.wrap(model.build(None, False)), dataset.batch([0, 1]), root=task.root)
-    assert choose_padding(task, step, dataset) is padding
+    assert choose_padding(task, Reference(step), dataset) is padding
 
 
 def test_prompts_padded_on_the_right_are_compiled_and_checked():

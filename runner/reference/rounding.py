@@ -16,6 +16,7 @@ from runner.formats import FORMATS, HALF_TYPES, Format
 from runner.step import Step
 
 FLOAT32_MANTISSA = 23
+SLICE = 1 << 21  # elements of a matrix that are in float64 at one time
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
@@ -41,6 +42,10 @@ class Rounding(TorchDispatchMode):
         super().__init__()
         self._format, self._rerun = number_format, rerun
         self._stretch = 2 ** -(rerun * 0.618034 % 1)
+        # Some reruns also imitate a way of computing that only some devices have.
+        self._keeps_running_sums = number_format.is_narrow and rerun % 4 == 3
+        self._decomposes_softmax = number_format.is_narrow and rerun % 4 == 2
+        self._has_blocks_of_pixels = rerun % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.topk.default and _is_float(args[0]) and args[0].ndim:
@@ -52,18 +57,18 @@ class Rounding(TorchDispatchMode):
         for position in _operand_positions(func):
             if position < len(args) and _is_float(x := args[position]):
                 operands[position] = self._in_blocks(x, axes[position]) if position in axes else self.round(x)
-        if func is torch.ops.aten.convolution_backward.default and self._format.is_narrow and self._rerun % 4 == 3:
+        if func is torch.ops.aten.convolution_backward.default and self._keeps_running_sums:
             return self._sample_by_sample(func, *operands)
-        if func is torch.ops.aten._softmax_backward_data.default and self._format.is_narrow and self._rerun % 4 == 2:
+        if func is torch.ops.aten._softmax_backward_data.default and self._decomposes_softmax:
             return self._softmax_backward_in_steps(*operands[:3])
         return func(*operands, **(kwargs or {}))
 
     def _top_k(self, top_k: Any, scores: Tensor, k: int, dim: int = -1, *options: Any) -> tuple[Tensor, Tensor]:
         """Each rerun decides the near ties anew, and the exact ones too."""
         generator = torch.Generator().manual_seed(self._rerun)
-        order = torch.randperm(scores.shape[dim], generator=generator)
+        order = torch.randperm(scores.shape[dim], generator=generator).to(scores.device)
         jitter = 1 + (2 * torch.rand(scores.shape, generator=generator).double() - 1) * 2.0 ** (1 - self._format.bits)
-        indices = order[top_k((scores * jitter).index_select(dim, order), k, dim, *options)[1]]
+        indices = order[top_k((scores * jitter.to(scores.device)).index_select(dim, order), k, dim, *options)[1]]
         return scores.gather(dim, indices), indices
 
     def _softmax_backward_in_steps(self, gradient: Tensor, y: Tensor, axis: int) -> Tensor:
@@ -97,7 +102,7 @@ class Rounding(TorchDispatchMode):
             return {_MATRIX_PRODUCTS[operator]: -1, _MATRIX_PRODUCTS[operator] + 1: -2}
         # A convolution sums over channels and over pixels, in an order that only its compiler knows.
         operands = range(2 + _CONVOLUTIONS.index(operator)) if operator in _CONVOLUTIONS else ()
-        return dict.fromkeys(operands, None if self._rerun % 2 else 1)
+        return dict.fromkeys(operands, None if self._has_blocks_of_pixels else 1)
 
     def _in_blocks(self, x: Tensor, axis: int | None) -> Tensor:
         rows, axis = (x.flatten(1), 1) if axis is None else (x, axis % x.ndim)
@@ -131,6 +136,8 @@ class Float64(TorchDispatchMode):
             # In float64 torch unfolds the whole batch at once, into many times its size.
             rest = [x.double() if _is_float(x) else x for x in args[1:]]
             return torch.cat([func(x.double(), *rest).to(x.dtype) for x in args[0].split(1)])
+        if (left := _MATRIX_PRODUCTS.get(func.overloadpacket.__name__)) is not None and args[left].ndim == 2:
+            return _product_in_slices(func, args[:left], args[left], args[left + 1], kwargs)
         wide = [x.double() if _is_float(x) else x for x in args]
         result = func(*wide, **{key: x.double() if _is_float(x) else x for key, x in kwargs.items()})
         for position in _written_positions(func):
@@ -143,6 +150,26 @@ class Float64(TorchDispatchMode):
             return x.to({torch.float64: narrow[0].dtype, torch.complex128: torch.complex64}.get(x.dtype, x.dtype))
 
         return type(result)(map(stored, result)) if isinstance(result, (tuple, list)) else stored(result)
+
+
+def _product_in_slices(func: Any, added: Any, left: Tensor, right: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """One of the three matrices may be a large weight or its gradient, so its longest side is cut."""
+    (rows, terms), columns = left.shape, right.shape[1]
+    longest = max(rows, terms, columns)
+    length = max(SLICE * longest // max(rows * terms, terms * columns, rows * columns, 1), 1)
+    added = [x.expand(rows, columns) for x in added]
+    if length >= longest:
+        return func(*(x.double() for x in (*added, left, right)), **kwargs).to(left.dtype)
+    if longest == terms:
+        total = sum(a.double() @ b.double() for a, b in zip(left.split(length, 1), right.split(length)))
+        total = total * kwargs.get("alpha", 1)
+        return sum((x.double() * beta for x in added if (beta := kwargs.get("beta", 1))), total).to(left.dtype)
+    result, axis = left.new_empty(rows, columns), 0 if longest == rows else 1
+    other = (right if axis == 0 else left).double()
+    for part, *addend, operand in zip(*(x.split(length, axis) for x in (result, *added, (left, right)[axis]))):
+        operands = (operand.double(), other) if axis == 0 else (other, operand.double())
+        part.copy_(func(*(x.double() for x in addend), *operands, **kwargs))
+    return result
 
 
 def _is_float(x: Any) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from runner.host.memory import page_out
-
 CHUNK = 1 << 17  # elements: the temporaries of one chunk stay in the processor's cache
+ACCELERATOR_CHUNK = 1 << 24  # few launches, and temporaries that are small beside a large tensor
 HUGE = 1e3  # a mask is at least this large
 GAP = 5  # powers of two without any element, between a mask and the values beside it
 SQUARABLE = (1e-12, 1e12)  # beyond these magnitudes, squares are taken in float64
@@ -35,6 +35,7 @@ class Measurement:
     element_error: float = 0.0  # the largest difference, over that element's magnitude plus `typical`
     worst: Element | None = None  # where that is
     expects_nan: bool = False
+    of_integers: bool = False  # or of booleans
 
     @property
     def error(self) -> float:
@@ -42,29 +43,39 @@ class Measurement:
 
 
 def measure(actual: Tensor, expected: Tensor) -> Measurement:
-    page_out()  # the tensors that were measured before
+    """It computes where `expected` lies, and waits for that device a fixed number of times, whatever the size."""
+    of_integers = not (expected.is_floating_point() or expected.is_complex())
+    return dataclasses.replace(_measure(actual, expected), of_integers=of_integers)
+
+
+def _measure(actual: Tensor, expected: Tensor) -> Measurement:
     shape = tuple(expected.shape)
     if actual.shape != expected.shape:
         return Measurement(shape, norm(expected), math.nan)
     if not expected.numel():
         return Measurement(shape, 0.0, 0.0)
-    ours, theirs = _comparable(actual, expected)
-    squares = sum(float(chunk.dot(chunk)) for chunk in theirs.split(CHUNK))
-    typical = ratio(squares, sum(float(chunk.abs().sum()) for chunk in theirs.split(CHUNK)))
+    ours, theirs = _comparable(actual.to(expected.device), expected)
+    length = CHUNK if theirs.is_cpu else ACCELERATOR_CHUNK
+    chunks = list(zip(ours.split(length), theirs.split(length)))
+    squares, magnitudes = map(sum, _columns([(wanted.dot(wanted), wanted.abs().sum()) for _, wanted in chunks]))
+    typical = ratio(squares, magnitudes)
 
-    off, along, worst, place = 0.0, 0.0, -1.0, 0
-    for start in range(0, len(theirs), CHUNK):
-        wanted = theirs[start : start + CHUNK]
-        difference = ours[start : start + CHUNK] - wanted
-        off, along = off + float(difference.dot(difference)), along + float(difference.dot(wanted))
-        relative = difference.abs_().div_(wanted.abs().add_(typical or 1.0))
-        if not math.isnan(worst) and not (largest := float(relative.amax())) <= worst:
-            worst, place = largest, start + int(relative.numpy().argmax())
+    def relative(difference: Tensor, wanted: Tensor) -> Tensor:
+        return difference.abs_().div_(wanted.abs().add_(typical or 1.0))
 
-    element = _element(actual, expected, place // (2 if expected.is_complex() else 1))
-    if not math.isfinite(off):
-        return Measurement(shape, norm(theirs), math.nan, worst=element, expects_nan=bool(theirs.isnan().any()))
-    return Measurement(shape, math.sqrt(squares), math.sqrt(off), typical, ratio(along, squares), worst, element)
+    def errors(found: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
+        difference = found - wanted
+        return difference.dot(difference), difference.dot(wanted), relative(difference, wanted).amax()
+
+    offs, alongs, largest = _columns([errors(*chunk) for chunk in chunks])
+    number = max(range(len(chunks)), key=lambda each: (math.isnan(largest[each]), largest[each]))
+    found, wanted = chunks[number]
+    position = number * length + (int(relative(found - wanted, wanted).argmax()) if largest[number] else 0)
+    worst = _element(actual, expected, position // (2 if expected.is_complex() else 1))
+    if not math.isfinite(off := sum(offs)):
+        return Measurement(shape, norm(theirs), math.nan, worst=worst, expects_nan=bool(theirs.isnan().any()))
+    scale_error = ratio(sum(alongs), squares)
+    return Measurement(shape, math.sqrt(squares), math.sqrt(off), typical, scale_error, largest[number], worst)
 
 
 def norm(x: Tensor) -> float:
@@ -72,8 +83,19 @@ def norm(x: Tensor) -> float:
     return float(_flat(x).double().nan_to_num(0.0, 0.0, 0.0).norm())
 
 
+def dot(x: Tensor, y: Tensor) -> float:
+    """In float64."""
+    pieces = zip(_flat(x).split(CHUNK), _flat(y).split(CHUNK))
+    return float(torch.stack([one.double().dot(other.double()) for one, other in pieces]).sum())
+
+
 def ratio(part: float, whole: float) -> float:
     return part / whole if whole else (part * math.inf if part else 0.0)
+
+
+def _columns(rows: list[tuple[Tensor, ...]]) -> list[list[float]]:
+    """Fetches all these numbers at once."""
+    return torch.stack([x for row in rows for x in row]).view(len(rows), -1).T.tolist()
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -85,7 +107,7 @@ def _comparable(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     ours, theirs = _flat(actual), _flat(expected)
     dtype = torch.float32 if theirs.is_floating_point() and theirs.element_size() <= 4 else torch.float64
     ours, theirs = ours.to(dtype), theirs.to(dtype)
-    peak = max(map(abs, map(float, theirs.aminmax())))
+    peak = max(map(abs, torch.stack(theirs.aminmax()).tolist()))
     if math.isinf(peak):
         agreed = theirs.isinf() & (ours == theirs)
         ours, theirs = ours.masked_fill(agreed, 0), theirs.masked_fill(agreed, 0)
@@ -108,9 +130,9 @@ def _mask_weights(magnitudes: Tensor) -> Tensor | float:
     return torch.where(ordinary, 1.0, magnitudes[ordinary & (magnitudes > 0)].square().mean().sqrt() / magnitudes)
 
 
-def _element(actual: Tensor, expected: Tensor, place: int) -> Element:
+def _element(actual: Tensor, expected: Tensor, flat_index: int) -> Element:
     index: tuple[int, ...] = ()
     for length in reversed(expected.shape):
-        place, position = divmod(place, length)
+        flat_index, position = divmod(flat_index, length)
         index = (position, *index)
     return Element(index, *(complex(x[index].item()).real for x in (actual, expected)))
