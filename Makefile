@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-faults test test-slow test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
+.PHONY: run bench bench-large bench-faults test test-slow test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -43,6 +43,12 @@ test-slurm: $(INSTALLED)
 # Needs a quiet machine. ROWS names some of them, as in `make bench ROWS=inference`.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.peers $(ROWS)
+
+# Needs a quiet machine with 24 GB of memory. OPTIONS='--root FOLDER' measures another checkout.
+bench-large: $(INSTALLED)
+	$(BIN)/python -m benchmarks.large qwen mode=infer $(OPTIONS)
+	$(BIN)/python -m benchmarks.large qwen mode=train optimizer=adamw mode.steps=3 $(OPTIONS)
+	$(BIN)/python -m benchmarks.large llama mode=infer $(OPTIONS)
 
 # Takes an hour or more on two cores. OPTIONS chooses a part, as in OPTIONS='--formats bf16 --models bert_tiny'.
 bench-faults: $(INSTALLED)

@@ -10,13 +10,14 @@ import torch
 
 import runner
 from runner.protocol import events
-from runner.protocol.job import DeviceSettings, Job, Mode, Plugin, WeightsSource
+from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
 from tests.plugins.tiny import classifier
 
 BACKEND = os.environ.get("TEST_BACKEND", "cuda")
+PLACE = "cuda" if BACKEND == "cuda" else "lazy"  # of a reference that is not on the host
 PRECISIONS = ["fp32", "tf32", "bf16", "fp16"] if BACKEND == "cuda" else ["bf16", "fp16"]
 DEVICES = {"cuda": "runner.devices.eager.Eager", "inductor": "runner.devices.inductor.Inductor"}
 MODELS = {
@@ -29,30 +30,26 @@ MODELS = {
 }
 # Rotary positions, with weights of two types; a recurrent state; padding on the right.
 LANGUAGE_MODELS = [("llama", "float32"), ("llama", "bfloat16"), ("mamba", "float32"), ("bart", "float32")]
+# The device, its precision and the reference's place. In float32, `cuda` would be compared with itself.
+SETUPS = [(name, each, "cpu") for name in DEVICES for each in PRECISIONS]
+SETUPS += [("inductor", "fp32", PLACE), ("inductor", "bf16", PLACE), ("cuda", PRECISIONS[1], PLACE)]
 
 
-@pytest.fixture(params=[(name, each) for name in DEVICES for each in PRECISIONS], ids="-".join)
+@pytest.fixture(params=SETUPS, ids="-".join)
 def run(request, tmp_path):
-    name, precision = request.param
+    name, precision, place = request.param
 
     def run_job(mode, model=None):
         job = Job(
-            device=Plugin(name, DEVICES[name], {"backend": BACKEND}),
-            settings=DeviceSettings(precision=precision),
-            stand_in=None,
-            allow_fallback=True,
+            Plugin(name, DEVICES[name], {"backend": BACKEND}),
+            DeviceSettings(precision=precision),
+            mode,
+            str(tmp_path),
+            reference_device=place,
             model=model,
-            weights=WeightsSource(),
-            fp8=None,
             data=Plugin("synthetic", "runner.datasets.synthetic.Synthetic"),
-            data_workers=0,
-            mode=mode,
             optimizer=Optimizer("sgd", lr=0.01, momentum=0.9, weight_decay=1e-4),
             batch_size=4,
-            seed=0,
-            folder=str(tmp_path),
-            import_paths=[],
-            main_versions={},
         )
         result = Result(Placement(name), "", mode.name)
         run_to_verdict(job, events.Reporter(lambda event: event.apply(result)))
@@ -85,6 +82,18 @@ def test_generation(run, name, dtype):
     keys = {"name": name, "task": "causal_lm", "shrink": True, "args": {"dtype": dtype}}
     passed = run(Mode("generate", steps=4), Plugin("hf", "runner.models.hf.Transformers", keys))
     assert passed >= {"parity", "layers", "repeatable", "no_nan"}
+
+
+def slightly_wrong(graph, inputs):
+    return lambda *arguments: [1.0005 * x for x in graph(*arguments)]
+
+
+def test_a_reference_there_sees_a_fault_below_tf32_and_is_never_compared_with_itself():
+    model, sample = torch.nn.Linear(256, 256), torch.randn(64, 256)
+    keys = {"device": "torch", "type": BACKEND, "reference_device": PLACE}
+    assert runner.check(model, sample, compiler=f"{__name__}.slightly_wrong", **keys).checks["parity"].passed is False
+    assert runner.check(model, sample, compiler="aot_eager", **keys)
+    assert "itself" in runner.check(model, sample, **{**keys, "type": PLACE}).message
 
 
 @pytest.mark.parametrize("device", ["cpu", BACKEND])
