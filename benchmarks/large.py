@@ -26,7 +26,7 @@ JOB = (
     *("model=hf", "model.name=model", "model.pretrained=false", "model.sequence_length=64", "batch_size=1"),
     *("data=synthetic", "device=torch", "device.compiler=eager", "hydra.run.dir=out"),
 )
-SAMPLE_EVERY_S = 0.05
+SAMPLE_EVERY_S = 0.1
 
 
 def main() -> None:
@@ -54,10 +54,13 @@ def _peak_bytes(overrides: list[str], root: Path, folder: str) -> int:
     env = os.environ | {"PYTHONPATH": str(root), "RUNNER_CACHE_DIR": "cache", "TMPDIR": folder}
     used, peak = shutil.disk_usage(folder).used, 0
     job = psutil.Popen([sys.executable, "-m", "runner", *overrides], cwd=folder, env=env, stderr=subprocess.STDOUT)
+    processes: list[psutil.Process] = [job]
     while job.poll() is None:
         with suppress(psutil.NoSuchProcess):
+            if len(processes) == 1:  # looking for the worker takes enough time to slow its threads
+                processes += [each for each in job.children(recursive=True) if "run" in each.cmdline()]
             # A mapped file counts once, on the disk.
-            sizes = [process.memory_info() for process in (job, *job.children(recursive=True))]
+            sizes = [process.memory_info() for process in processes]
             in_memory = sum(size.rss - size.shared for size in sizes)
             peak = max(peak, in_memory + shutil.disk_usage(folder).used - used)
         time.sleep(SAMPLE_EVERY_S)
