@@ -52,11 +52,6 @@ def swap(x: Value, first: int, second: int) -> Value:
     return x.transpose(*order)
 
 
-def inverse(order: Sequence[int]) -> list[int]:
-    """The permutation that undoes `order`."""
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def concat(parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else parts[0].apply("Concat", *parts[1:], axis=axis)
 

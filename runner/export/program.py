@@ -6,7 +6,6 @@ The graph of a step with micro-batches takes one of them at a time, and its numb
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +28,6 @@ DATA_DEPENDENT = "a shape or a branch depends on a tensor's values"
 PAGE = 65536  # ONNX Runtime maps external data at aligned offsets without copying it
 
 
-@dataclass(frozen=True)
-class Computed:
-    """What an exporter makes of a step's forward and backward passes."""
-
-    outputs: dict[str, Value]
-    buffers: dict[str, Value]  # the new value of each that changes
-    gradients: dict[str, Value]  # of each parameter that the loss depends on
-
-
 class Program:
     """A graph under construction, with a step's inputs declared."""
 
@@ -55,15 +45,18 @@ class Program:
             draw = self.step_number * step.micro_batches + self._micro_batch
         self.randomness = Randomness(seed, draw, enabled)
 
-    def finish(self, computed: Computed) -> onnx.ModelProto:
-        changed = dict(computed.buffers)
+    def finish(
+        self, results: Mapping[str, Value], buffers: Mapping[str, Value], gradients: dict[str, Value]
+    ) -> onnx.ModelProto:
+        """`buffers` are as the passes leave them, and `gradients` those of the parameters that the loss depends on."""
+        changed = {name: value for name, value in buffers.items() if value is not self.weights[name]}
         for name, value in changed.items():
             if (new := list(value.shape)) != (old := list(self.weights[name].shape)):
                 raise ExportError(f"buffer {name} changes its shape from {old} to {new}, but shapes must be static")
-        outputs = {OUTPUT + key: value for key, value in computed.outputs.items()}
+        outputs = {OUTPUT + key: value for key, value in results.items()}
         if self.step.optimizer:
             with self.graph.at(Origin("", "update", f"{__file__}:{Program._update.__code__.co_firstlineno}")):
-                outputs |= self._update(self.step.optimizer, computed.gradients)
+                outputs |= self._update(self.step.optimizer, gradients)
         return self.graph.to_model(outputs | {NEXT + name: value for name, value in changed.items()})
 
     def _update(self, optimizer: Optimizer, gradients: dict[str, Value]) -> dict[str, Value]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,28 +17,23 @@ from runner.export.fx2onnx.rules import Site, find_rule
 from runner.export.fx2onnx.rules.complex_numbers import Complex, lower_complex
 from runner.export.fx2onnx.trace import draw_of, label_of, trace
 from runner.export.graph import Rewrite, Unsupported, Value
-from runner.export.program import DATA_DEPENDENT, Computed, Program, as_array, cannot_export, numpy_dtype
+from runner.export.program import DATA_DEPENDENT, Program, as_array, cannot_export, numpy_dtype
 from runner.origins import Origin
 from runner.step import Step
 
 
 def export(step: Step, rewrites: Collection[Rewrite] = ()) -> onnx.ModelProto:
     program = Program(step, rewrites)
-    traced = trace(step)
-    results = iter(lower(traced.module, program, [*program.weights.values(), *program.batch.values()]))
-    groups = (traced.outputs, traced.buffers, traced.gradients)
-    outputs, buffers, gradients = ({name: next(results) for name in names} for names in groups)
-    changed = {name: value for name, value in buffers.items() if value is not program.weights[name]}
-    return program.finish(Computed(outputs, changed, gradients))
+    outputs, buffers, gradients = lower(trace(step), program)
+    return program.finish(outputs, buffers, gradients)
 
 
-def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> list[Value]:
+def lower(traced: fx.GraphModule, program: Program) -> list[dict[str, Value]]:
     """It goes on after an operator that it cannot lower, so that the error can list them all."""
     traced.graph.eliminate_dead_code(is_impure_node=_must_stay)
-    placeholders = traced.graph.find_nodes(op="placeholder")
-    values: dict[fx.Node, Any] = {
-        node: _taken(x, node.meta["val"]) for node, x in zip(placeholders, inputs, strict=True)
-    }
+    inputs = [*program.weights.values(), *program.batch.values()]
+    placeholders = zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    values: dict[fx.Node, Any] = {node: _taken(x, node.meta["val"]) for node, x in placeholders}
     refused: dict[str, tuple[Origin, str]] = {}
     for node in traced.graph.nodes:
         if node.op == "get_attr":
@@ -62,8 +57,8 @@ def lower(traced: fx.GraphModule, program: Program, inputs: Sequence[Value]) -> 
         also = "; ".join(f"{called} in {origin}" for called, (origin, _) in others)
         remark = f". Nor can it export {also}" if also else ""
         raise cannot_export("fx2onnx", first, origin, cause.rstrip(".") + remark)
-    results = [values[result] for result in traced.graph.find_nodes(op="output")[0].args[0]]
-    return [x.stacked() if isinstance(x, Complex) else x for x in results]
+    results = fx.map_arg(traced.graph.find_nodes(op="output")[0].args[0], values.__getitem__)
+    return tree_map_only(Complex, Complex.stacked, results)
 
 
 def _constant(traced: fx.GraphModule, node: fx.Node, step: Step) -> torch.Tensor:

@@ -13,21 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.export.graph import Unsupported
+from runner.export.tables import Table
 
 aten = torch.ops.aten
 
 Definition = Callable[..., Any]
-AFTER_AUTOGRAD: dict[Any, Definition] = {}
-BEFORE_AUTOGRAD: dict[Any, Definition] = {}
+AFTER_AUTOGRAD, BEFORE_AUTOGRAD = Table(), Table()
+defines, defines_with_gradient = AFTER_AUTOGRAD.register, BEFORE_AUTOGRAD.register
 LONGEST_TRANSFORM = 4096  # a Fourier transform becomes a matrix product, whose matrix is part of the graph
-
-
-def defines(*operators: Any, with_gradient: bool = False) -> Callable[[Definition], Definition]:
-    def register(definition: Definition) -> Definition:
-        (BEFORE_AUTOGRAD if with_gradient else AFTER_AUTOGRAD).update(dict.fromkeys(operators, definition))
-        return definition
-
-    return register
 
 
 # Element by element.
@@ -80,7 +73,7 @@ def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
     return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
 
 
-@defines(aten.polar.default, with_gradient=True)
+@defines_with_gradient(aten.polar.default)
 def polar(size: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(size * angle.cos(), size * angle.sin())
 
@@ -171,18 +164,18 @@ def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Te
 # At positions that tensors give.
 
 
-@defines(aten.index_reduce.default, with_gradient=True)
+@defines_with_gradient(aten.index_reduce.default)
 def index_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, reduce: str, *, include_self: bool = True) -> Tensor:
     along = [-1 if axis == dim % new.ndim else 1 for axis in range(new.ndim)]
     return x.scatter_reduce(dim, index.long().reshape(along).expand(new.shape), new, reduce, include_self=include_self)
 
 
-@defines(aten.index_fill.int_Tensor, with_gradient=True)
+@defines_with_gradient(aten.index_fill.int_Tensor)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch.where(torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True), value.to(x.dtype), x)
 
 
-@defines(aten.take.default, with_gradient=True)
+@defines_with_gradient(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return x.flatten()[index.flatten()].reshape(index.shape)
 
@@ -192,14 +185,14 @@ def put(x: Tensor, index: Tensor, new: Tensor, accumulate: bool = False) -> Tens
     return x.flatten().index_put([index.flatten()], new.flatten(), accumulate).reshape(x.shape)
 
 
-@defines(aten.masked_scatter.default, with_gradient=True)
+@defines_with_gradient(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, new: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     positions = (mask.flatten().cumsum(0) - 1).clamp(min=0).reshape(mask.shape)
     return torch.where(mask, new.flatten()[positions], x) if new.numel() else x.clone()
 
 
-@defines(aten._embedding_bag.default, aten._embedding_bag_forward_only.default, with_gradient=True)
+@defines_with_gradient(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
     table: Tensor,
     tokens: Tensor,
@@ -248,7 +241,7 @@ def grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *op
     return left.where(inside[:, None], 0) @ right.where(inside[:, :, None], 0)
 
 
-@defines(aten._trilinear.default, with_gradient=True)
+@defines_with_gradient(aten._trilinear.default)
 def trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Any) -> Tensor:
     """The first three lists of axes are those that each operand lacks, and the fourth those to sum over."""
     every = range(first.ndim + len(axes[0]))
@@ -256,18 +249,18 @@ def trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Any) -> Tenso
     return torch.einsum(first, present[0], second, present[1], third, present[2], present[3])
 
 
-@defines(aten._weight_norm_interface.default, with_gradient=True)
+@defines_with_gradient(aten._weight_norm_interface.default)
 def weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     norm = torch.norm_except_dim(direction, 2, dim)
     return direction * (size / norm), norm
 
 
-@defines(aten._cdist_forward.default, with_gradient=True)
+@defines_with_gradient(aten._cdist_forward.default)
 def distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], p, dim=-1)
 
 
-@defines(aten._pdist_forward.default, with_gradient=True)
+@defines_with_gradient(aten._pdist_forward.default)
 def pairwise_distances(x: Tensor, p: float = 2) -> Tensor:
     pairs = torch.tensor([(one, other) for one in range(len(x)) for other in range(one + 1, len(x))]).long().view(-1, 2)
     return torch.linalg.vector_norm(x[pairs[:, 0]] - x[pairs[:, 1]], p, dim=-1)
@@ -310,18 +303,18 @@ def _parts(x: Tensor) -> tuple[Tensor, ...]:
     return torch.view_as_real(x.resolve_conj()).unbind(-1)
 
 
-@defines(aten._fft_c2c.default, with_gradient=True)
+@defines_with_gradient(aten._fft_c2c.default)
 def fourier(x: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
     return torch.complex(*_over(dims, *_parts(x), normalization, forward))
 
 
-@defines(aten._fft_r2c.default, with_gradient=True)
+@defines_with_gradient(aten._fft_r2c.default)
 def fourier_of_real(x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     length = x.shape[dims[-1]] // 2 + 1 if onesided else x.shape[dims[-1]]
     return torch.complex(*(each.narrow(dims[-1], 0, length) for each in _over(dims, x, x * 0, normalization, True)))
 
 
-@defines(aten._fft_c2r.default, with_gradient=True)
+@defines_with_gradient(aten._fft_c2r.default)
 def fourier_to_real(x: Tensor, dims: Sequence[int], normalization: int, length: int) -> Tensor:
     """The half of the spectrum that is left out mirrors the given one, so most frequencies count twice."""
     frequencies = torch.arange(length // 2 + 1)

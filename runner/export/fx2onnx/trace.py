@@ -8,7 +8,6 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -36,7 +35,7 @@ from runner.export.program import DATA_DEPENDENT, cannot_export
 from runner.export.randomness import Draw
 from runner.origins import Origin, OriginTracker, is_user_code
 from runner.recomputation import keeping_modes
-from runner.step import Step
+from runner.step import Step, Tensors
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 # torch decomposes these, but not their gradients.
@@ -46,25 +45,14 @@ _GRADIENT_FROM_DECOMPOSITION = [
 ]
 
 
-@dataclass(frozen=True)
-class Trace:
-    """`module` takes the weights and then the batch, and returns the tensors named here, in this order."""
-
-    module: torch.fx.GraphModule
-    outputs: list[str]
-    buffers: list[str]
-    gradients: list[str]
-
-
-def trace(step: Step) -> Trace:
+def trace(step: Step) -> torch.fx.GraphModule:
+    """It takes the weights and then the batch. It returns the outputs, the buffers and the gradients, each by name."""
     weights, trainable = step.weights(), step.trainable()
-    buffers = [name for name, _ in step.model.named_buffers()]
+    buffers = list(step.buffers())
     prefix, homes = (f"{step.root}." if step.root else ""), _homes(step)
     labeller = _Labeller(OriginTracker(step.model))
-    outputs: list[str] = []
-    differentiated: list[str] = []
 
-    def passes(*tensors: Tensor) -> list[Tensor]:
+    def passes(*tensors: Tensor) -> list[Tensors]:
         # Clones, so that what the model changes in place becomes a new value of the graph.
         given = {
             name: tensor.detach().requires_grad_() if name in trainable else tensor.clone()
@@ -88,9 +76,7 @@ def trace(step: Step) -> Trace:
         for name, x in {**results, **gradients}.items():
             if x.is_complex() or x.dtype == torch.bfloat16:
                 raise ExportError(f"fx2onnx cannot export {name}: no output or parameter may be of type {x.dtype}.")
-        outputs.extend(results)
-        differentiated.extend(gradients)
-        return [*results.values(), *(state[prefix + name] for name in buffers), *gradients.values()]
+        return [dict(results), {name: state[prefix + name] for name in buffers}, gradients]
 
     tracer = make_fx(
         dispatch_functionalize(passes, FunctionalTensorMode()),
@@ -112,7 +98,7 @@ def trace(step: Step) -> Trace:
             sdpa_kernel(SDPBackend.MATH),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         ):
-            return Trace(tracer(*examples), outputs, buffers, differentiated)
+            return tracer(*examples)
     except ExportError:
         raise
     except Exception as error:

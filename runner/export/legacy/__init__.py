@@ -9,7 +9,7 @@ from runner.export.graph import Node, Rewrite, Unsupported, Value
 from runner.export.legacy.gradients import GRADIENTS
 from runner.export.legacy.importer import Importer
 from runner.export.legacy.torchscript import export_forward
-from runner.export.program import Computed, Program, cannot_export
+from runner.export.program import Program, cannot_export
 from runner.step import Step
 
 
@@ -19,7 +19,7 @@ def export(step: Step, rewrites: Collection[Rewrite] = ()) -> onnx.ModelProto:
     outputs, buffers = importer.run()
     parameters = {name: program.weights[name] for name in step.trainable()}
     gradients = backpropagate(outputs["loss"], parameters, importer.detached) if step.training else {}
-    return program.finish(Computed(outputs, buffers, gradients))
+    return program.finish(outputs, buffers, gradients)
 
 
 def backpropagate(loss: Value, parameters: Mapping[str, Value], detached: set[Value]) -> dict[str, Value]:

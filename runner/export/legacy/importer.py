@@ -25,12 +25,11 @@ class Importer:
         self.detached: set[Value] = set()  # what no gradient passes through
 
     def run(self) -> tuple[dict[str, Value], dict[str, Value]]:
-        """The model's outputs, and the new value of each buffer that changes."""
+        """The model's outputs, and the final value of each buffer."""
         results = dict(zip(self._forward.outputs, self._copy(self._forward.graph), strict=True))
         outputs = {key.removeprefix(OUTPUT): value for key, value in results.items() if key.startswith(OUTPUT)}
         buffers = {key.removeprefix(NEXT): value for key, value in results.items() if key.startswith(NEXT)}
-        buffers = {name: self._running.get(value, value) for name, value in buffers.items()}
-        return outputs, {name: value for name, value in buffers.items() if value is not self._program.weights[name]}
+        return outputs, {name: self._running.get(value, value) for name, value in buffers.items()}
 
     def _copy(self, graph: onnx.GraphProto) -> list[Value]:
         for node in graph.node:

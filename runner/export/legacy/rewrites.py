@@ -3,6 +3,7 @@
 A rewrite takes the arguments of the torch function, and returns None where the exporter needs no help.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,17 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.export import resampling
+from runner.export.tables import Table
 
-CallRewrite = Callable[..., Any]
-REWRITES: dict[Any, CallRewrite] = {}
-
-
-def rewrites(*functions: Any) -> Callable[[CallRewrite], CallRewrite]:
-    def register(rewrite: CallRewrite) -> CallRewrite:
-        REWRITES.update(dict.fromkeys(functions, rewrite))
-        return rewrite
-
-    return register
+REWRITES = Table()
+rewrites = REWRITES.register
 
 
 @contextmanager
@@ -87,20 +81,17 @@ def index_add_in_place(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return x.copy_(index_add(x, *arguments, **options))
 
 
-def _extreme_with_position(position_of: Callable[..., Tensor], results: Any) -> CallRewrite:
+def _extreme(name: str, x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
     """Among ties torch gives the gradient to the position that it returns, where ReduceMax shares it out."""
-
-    def rewrite(x: Tensor, dim: Any = None, keepdim: bool = False, **others: Any) -> Any:
-        if others or not (isinstance(dim, int) and x.requires_grad):
-            return None
-        positions = position_of(x, dim, keepdim=True)
-        return results([part if keepdim else part.squeeze(dim) for part in (x.gather(dim, positions), positions)])
-
-    return rewrite
+    if others or not (isinstance(dim, int) and x.requires_grad):
+        return None
+    positions = getattr(torch, f"arg{name}")(x, dim, keepdim=True)
+    parts = [part if keepdim else part.squeeze(dim) for part in (x.gather(dim, positions), positions)]
+    return getattr(torch.return_types, name)(parts)
 
 
-REWRITES |= dict.fromkeys([torch.max, Tensor.max], _extreme_with_position(torch.argmax, torch.return_types.max))
-REWRITES |= dict.fromkeys([torch.min, Tensor.min], _extreme_with_position(torch.argmin, torch.return_types.min))
+REWRITES |= dict.fromkeys([torch.max, Tensor.max], functools.partial(_extreme, "max"))
+REWRITES |= dict.fromkeys([torch.min, Tensor.min], functools.partial(_extreme, "min"))
 
 
 @rewrites(Tensor.mT.__get__)  # type: ignore[attr-defined]
@@ -173,15 +164,11 @@ def interpolate(x: Tensor, **options: Any) -> Tensor | None:
     return _resampled(lambda impulses: functional.interpolate(impulses, **options), x, x.ndim - 2)
 
 
-def _average_pool(pool: Callable[..., Tensor], rank: int) -> CallRewrite:
+def _average_pool(pool: Callable[..., Tensor], rank: int, x: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
     """The exporter ignores a divisor."""
-
-    def rewrite(x: Tensor, *arguments: Any, **options: Any) -> Tensor | None:
-        if not (any(arguments[5:]) or options.get("divisor_override")):
-            return None
-        return _resampled(lambda impulses: pool(impulses, *arguments, **options), x, rank)
-
-    return rewrite
+    if not (any(arguments[5:]) or options.get("divisor_override")):
+        return None
+    return _resampled(lambda impulses: pool(impulses, *arguments, **options), x, rank)
 
 
 def _uneven_windows(x: Tensor, size: int | Sequence[int | None], rank: int) -> list[int] | None:
@@ -192,32 +179,24 @@ def _uneven_windows(x: Tensor, size: int | Sequence[int | None], rank: int) -> l
     return [count or length for length, count in pairs]
 
 
-def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int) -> CallRewrite:
-    def rewrite(x: Tensor, output_size: Any) -> Tensor | None:
-        size = _uneven_windows(x, output_size, rank)
-        return _resampled(lambda impulses: pool(impulses, size), x, rank) if size else None
-
-    return rewrite
+def _adaptive_average_pool(pool: Callable[..., Tensor], rank: int, x: Tensor, output_size: Any) -> Tensor | None:
+    size = _uneven_windows(x, output_size, rank)
+    return _resampled(lambda impulses: pool(impulses, size), x, rank) if size else None
 
 
-def _adaptive_max_pool(rank: int) -> CallRewrite:
-    def rewrite(x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-        if return_indices or not (size := _uneven_windows(x, output_size, rank)):
-            return None
-        for axis in reversed(range(x.ndim - rank, x.ndim)):  # in this order ties go to the first element, as in torch
-            length, count = x.shape[axis], size[axis - x.ndim]
-            bounds = [(n * length // count, -(-(n + 1) * length // count)) for n in range(count)]
-            windows = (x.narrow(axis, start, stop - start) for start, stop in bounds)
-            x = torch.cat([window.max(axis, keepdim=True).values for window in windows], axis)
-        return x
-
-    return rewrite
+def _adaptive_max_pool(rank: int, x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
+    if return_indices or not (size := _uneven_windows(x, output_size, rank)):
+        return None
+    for axis in reversed(range(x.ndim - rank, x.ndim)):  # in this order ties go to the first element, as in torch
+        length, count = x.shape[axis], size[axis - x.ndim]
+        bounds = [(n * length // count, -(-(n + 1) * length // count)) for n in range(count)]
+        windows = (x.narrow(axis, start, stop - start) for start, stop in bounds)
+        x = torch.cat([window.max(axis, keepdim=True).values for window in windows], axis)
+    return x
 
 
 for _rank in (1, 2, 3):
     _fixed, _adaptive = getattr(functional, f"avg_pool{_rank}d"), getattr(functional, f"adaptive_avg_pool{_rank}d")
-    REWRITES |= {
-        _fixed: _average_pool(_fixed, _rank),
-        _adaptive: _adaptive_average_pool(_adaptive, _rank),
-        getattr(functional, f"adaptive_max_pool{_rank}d"): _adaptive_max_pool(_rank),
-    }
+    REWRITES[_fixed] = functools.partial(_average_pool, _fixed, _rank)
+    REWRITES[_adaptive] = functools.partial(_adaptive_average_pool, _adaptive, _rank)
+    REWRITES[getattr(functional, f"adaptive_max_pool{_rank}d")] = functools.partial(_adaptive_max_pool, _rank)

@@ -53,7 +53,7 @@ def index_put(site: Site, x: Value, indices: Sequence[Value | None], new: Value,
     updates = new.expand(*before, *at.positions.shape, *after).reshape(*before, at.positions.size, *after)
     moved = x.transpose(*at.order)
     written = arrays.put(moved.reshape(*at.merged), at.axis, at.positions, updates, "add" if accumulate else "none")
-    return written.reshape(*moved.shape).transpose(*arrays.inverse(at.order))
+    return written.reshape(*moved.shape).transpose(*np.argsort(at.order).tolist())
 
 
 @lowers(aten.index_select)

@@ -1,6 +1,7 @@
 """Convolution, normalization, the LSTM, pooling and interpolation, forward and backward."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from runner.export import arrays, normalization, pooling, resampling
 from runner.export.convolution import Convolution
 from runner.export.fx2onnx.lstm import LSTM, LSTM_BACKWARD
-from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers
-from runner.export.graph import Array, Shape, Value
+from runner.export.fx2onnx.rules.table import Site, aten, lowers
+from runner.export.graph import Array, Value
 from runner.export.recurrent import Lstm
 
 Sizes = Sequence[int]
@@ -46,17 +47,13 @@ def convolution_backward(site: Site, dy: Value, x: Value, weight: Value, *option
     return geometry.gradients(x, weight, dy)
 
 
-def _batch_norm(x: Value, weight: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
-    channels = (x.shape[1],)
-    weight, bias = weight or x.graph.full(channels, 1, x.dtype), bias or x.graph.full(channels, 0, x.dtype)
-    return x.apply("BatchNormalization", weight, bias, mean, variance, epsilon=float(eps))
-
-
 @lowers(aten._native_batch_norm_legit_no_training)
 def batch_norm_inference(site: Site, *arguments: Any) -> list[Value]:
     x, weight, bias, mean, variance, _, eps = arguments
+    weight, bias = weight or x.graph.full(mean.shape, 1, x.dtype), bias or x.graph.full(mean.shape, 0, x.dtype)
+    y = x.apply("BatchNormalization", weight, bias, mean, variance, epsilon=float(eps))
     nothing_saved = site.graph.constant([], x.dtype)
-    return [_batch_norm(x, weight, bias, mean, variance, eps), nothing_saved, nothing_saved]
+    return [y, nothing_saved, nothing_saved]
 
 
 @lowers(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)
@@ -109,108 +106,87 @@ def lstm_backward(site: Site, operands: Sequence[Value], *results: Value) -> lis
     return list(vars(Lstm(*operands).gradients(*results)).values())
 
 
-def _max_pool(rank: int) -> Rule:
-    def rule(site: Site, x: Value, kernel: Sizes, strides: Sizes, padding: Sizes, dilations: Sizes, _: bool) -> Any:
-        kernel, strides, padding, dilations = _per_axis(rank, kernel, strides or kernel, padding, dilations)
-        space, pooled = x.shape[-rank:], site.shape[-rank:]
-        # torch's ceil_mode is not ONNX's, so the end is padded for as many windows as torch makes.
-        reach = np.multiply(strides, np.subtract(pooled, 1)) + np.multiply(dilations, np.subtract(kernel, 1)) + 1
-        pads = [*padding, *np.maximum(reach - space - padding, padding).tolist()]
-        options = {"kernel_shape": kernel, "strides": strides, "pads": pads, "dilations": dilations}
-        batched = x if x.rank == rank + 2 else x.reshape(1, *x.shape)
-        if not any(user.args[1] for user in site.node.users):  # without indices the runtime is much faster
-            return [batched.apply("MaxPool", **options).reshape(*site.shape)]
-        if (
-            "pooling_positions" in site.graph.rewrites
-            and math.prod(kernel) <= pooling.MOST_TAPS
-            and max(dilations) == 1
-        ):
-            positions = pooling.positions_of_maxima(batched, pooled, kernel, strides, pads)
-            return [each.reshape(*site.shape) for each in (batched.apply("MaxPool", **options), positions)]
-        y, positions = site.graph.multi("MaxPool", 2, batched, **options)
-        return [y.reshape(*site.shape), positions.apply("Mod", math.prod(space)).reshape(*site.shape)]
-
-    return rule
+def _rank(site: Site) -> int:
+    """The number of spatial axes, which the operator's name gives: 2 for max_pool2d."""
+    return int(re.findall(r"(\d)d", str(site.node.target))[0])
 
 
-def _max_pool_backward(rank: int) -> Rule:
-    def rule(site: Site, dy: Value, x: Value, *options: Any) -> Value:
-        planes = math.prod(x.shape[:-rank])
-        positions, updates = options[-1].reshape(planes, -1), dy.reshape(planes, -1)
-        zeros = site.full(0).reshape(planes, -1)
-        scattered = zeros.apply("ScatterElements", positions, updates, axis=1, reduction="add")
-        return scattered.reshape(*x.shape)
+@lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+def max_pool(site: Site, x: Value, kernel: Sizes, strides: Sizes, padding: Sizes, dilations: Sizes, _: bool) -> Any:
+    rank = _rank(site)
+    kernel, strides, padding, dilations = _per_axis(rank, kernel, strides or kernel, padding, dilations)
+    space, pooled = x.shape[-rank:], site.shape[-rank:]
+    # torch's ceil_mode is not ONNX's, so the end is padded for as many windows as torch makes.
+    reach = np.multiply(strides, np.subtract(pooled, 1)) + np.multiply(dilations, np.subtract(kernel, 1)) + 1
+    pads = [*padding, *np.maximum(reach - space - padding, padding).tolist()]
+    options = {"kernel_shape": kernel, "strides": strides, "pads": pads, "dilations": dilations}
+    batched = x if x.rank == rank + 2 else x.reshape(1, *x.shape)
+    if not any(user.args[1] for user in site.node.users):  # without indices the runtime is much faster
+        return [batched.apply("MaxPool", **options).reshape(*site.shape)]
+    if "pooling_positions" in site.graph.rewrites and math.prod(kernel) <= pooling.MOST_TAPS and max(dilations) == 1:
+        positions = pooling.positions_of_maxima(batched, pooled, kernel, strides, pads)
+        return [each.reshape(*site.shape) for each in (batched.apply("MaxPool", **options), positions)]
+    y, positions = site.graph.multi("MaxPool", 2, batched, **options)
+    return [y.reshape(*site.shape), positions.apply("Mod", math.prod(space)).reshape(*site.shape)]
 
-    return rule
+
+@lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
+@lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
+def max_pool_backward(site: Site, dy: Value, x: Value, *options: Any) -> Value:
+    planes = math.prod(x.shape[: -_rank(site)])
+    positions, updates = options[-1].reshape(planes, -1), dy.reshape(planes, -1)
+    zeros = site.full(0).reshape(planes, -1)
+    scattered = zeros.apply("ScatterElements", positions, updates, axis=1, reduction="add")
+    return scattered.reshape(*x.shape)
 
 
-def _adaptive_max_pool(rank: int) -> Rule:
+@lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(site: Site, x: Value, pooled: Sizes) -> list[Value]:
     """Gather each window, its last element repeated to make all of one length, and take the maximum."""
-
-    def rule(site: Site, x: Value, pooled: Sizes) -> list[Value]:
-        space = x.shape[-rank:]
-        positions = np.zeros([1] * 2 * rank, np.int64)
-        for axis, (length, count) in enumerate(zip(space, site.shape[-rank:], strict=True)):
-            starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
-            windows = np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1)
-            positions = positions * length + np.expand_dims(windows, [a for a in range(2 * rank) if a % rank != axis])
-        positions = positions.reshape(math.prod(positions.shape[:rank]), -1)
-        values = x.reshape(-1, math.prod(space)).apply("Gather", positions, axis=1)
-        best = values.apply("ArgMax", axis=2, keepdims=0) + np.arange(len(positions)) * positions.shape[1]
-        chosen = site.graph.op("Gather", positions.ravel(), best)
-        return [arrays.reduce("ReduceMax", values, [2]).reshape(*site.shape), chosen.reshape(*site.shape)]
-
-    return rule
+    rank = _rank(site)
+    space = x.shape[-rank:]
+    positions = np.zeros([1] * 2 * rank, np.int64)
+    for axis, (length, count) in enumerate(zip(space, site.shape[-rank:], strict=True)):
+        starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+        windows = np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1)
+        positions = positions * length + np.expand_dims(windows, [a for a in range(2 * rank) if a % rank != axis])
+    positions = positions.reshape(math.prod(positions.shape[:rank]), -1)
+    values = x.reshape(-1, math.prod(space)).apply("Gather", positions, axis=1)
+    best = values.apply("ArgMax", axis=2, keepdims=0) + np.arange(len(positions)) * positions.shape[1]
+    chosen = site.graph.op("Gather", positions.ravel(), best)
+    return [arrays.reduce("ReduceMax", values, [2]).reshape(*site.shape), chosen.reshape(*site.shape)]
 
 
-def _matrices(operator: Any, space: Shape, *options: Any) -> list[Array]:
+def _matrices(site: Site, input_shape: Sizes, *options: Any) -> list[Array]:
+    """Those of the site's operator or, in the backward pass, of its forward operator."""
+    operator = getattr(aten, str(site.node.target).split(".")[1].removesuffix("_backward"))
+    space = tuple(input_shape[-_rank(site) :])
     return resampling.measure(lambda x: operator(torch.from_numpy(x), *options).numpy(), space)
 
 
-def _resample(operator: Any, rank: int) -> Rule:
-    return lambda site, x, *options: resampling.forward(x, _matrices(operator, x.shape[-rank:], *options))
+@lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+@lowers(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
+def resample(site: Site, x: Value, *options: Any) -> Value:
+    return resampling.forward(x, _matrices(site, x.shape, *options))
 
 
-def _average_pool(operator: Any, rank: int) -> Rule:
-    def rule(site: Site, x: Value, *options: Any) -> Value:
-        kernel, strides, padding, ceil_mode, count_padding, divisor = options
-        if ceil_mode or divisor or x.rank != rank + 2:  # where ONNX's operator differs from torch's
-            return _resample(operator, rank)(site, x, *options)
-        kernel, strides, padding = _per_axis(rank, kernel, strides or kernel, padding)
-        geometry = {"kernel_shape": kernel, "strides": strides, "pads": padding * 2}
-        return x.apply("AveragePool", count_include_pad=int(count_padding), **geometry)
-
-    return rule
+@lowers(aten.avg_pool2d, aten.avg_pool3d)
+def average_pool(site: Site, x: Value, *options: Any) -> Value:
+    kernel, strides, padding, ceil_mode, count_padding, divisor = options
+    if ceil_mode or divisor or x.rank != _rank(site) + 2:  # where ONNX's operator differs from torch's
+        return resample(site, x, *options)
+    kernel, strides, padding = _per_axis(_rank(site), kernel, strides or kernel, padding)
+    geometry = {"kernel_shape": kernel, "strides": strides, "pads": padding * 2}
+    return x.apply("AveragePool", count_include_pad=int(count_padding), **geometry)
 
 
-def _average_pool_backward(operator: Any, rank: int) -> Rule:
-    def rule(site: Site, dy: Value, x: Value, *options: Any) -> Value:
-        # Adaptive pooling has one option, the size of its result, which its backward operator is not given.
-        return resampling.gradient(dy, _matrices(operator, x.shape[-rank:], *options or [dy.shape[-rank:]]))
-
-    return rule
-
-
-def _upsample_backward(operator: Any, rank: int) -> Rule:
-    def rule(site: Site, dy: Value, size: Sizes, input_shape: Sizes, *options: Any) -> Value:
-        return resampling.gradient(dy, _matrices(operator, tuple(input_shape[-rank:]), size, *options))
-
-    return rule
+@lowers(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
+@lowers(aten._adaptive_avg_pool2d_backward, aten._adaptive_avg_pool3d_backward)
+def average_pool_backward(site: Site, dy: Value, x: Value, *options: Any) -> Value:
+    # Adaptive pooling has one option, the size of its result, which its backward operator is not given.
+    return resampling.gradient(dy, _matrices(site, x.shape, *options or [dy.shape[-_rank(site) :]]))
 
 
-for _rank in (2, 3):
-    _fixed, _adaptive = getattr(aten, f"avg_pool{_rank}d"), getattr(aten, f"_adaptive_avg_pool{_rank}d")
-    RULES |= {
-        getattr(aten, f"max_pool{_rank}d_with_indices"): _max_pool(_rank),
-        getattr(aten, f"max_pool{_rank}d_with_indices_backward"): _max_pool_backward(_rank),
-        getattr(aten, f"adaptive_max_pool{_rank}d"): _adaptive_max_pool(_rank),
-        getattr(aten, f"adaptive_max_pool{_rank}d_backward"): _max_pool_backward(_rank),
-        _fixed: _average_pool(_fixed, _rank),
-        getattr(aten, f"avg_pool{_rank}d_backward"): _average_pool_backward(_fixed, _rank),
-        _adaptive: _resample(_adaptive, _rank),
-        getattr(aten, f"_adaptive_avg_pool{_rank}d_backward"): _average_pool_backward(_adaptive, _rank),
-    }
-
-for _name in ("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
-    RULES[getattr(aten, _name).default] = _resample(getattr(aten, _name), 2)
-    RULES[getattr(aten, f"{_name}_backward")] = _upsample_backward(getattr(aten, _name), 2)
+@lowers(aten._upsample_bilinear2d_aa_backward, aten._upsample_bicubic2d_aa_backward)
+def upsample_backward(site: Site, dy: Value, size: Sizes, input_shape: Sizes, *options: Any) -> Value:
+    return resampling.gradient(dy, _matrices(site, input_shape, size, *options))

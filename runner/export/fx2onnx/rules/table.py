@@ -9,12 +9,14 @@ import torch
 
 from runner.export.graph import Graph, Shape, Value
 from runner.export.randomness import Randomness
+from runner.export.tables import Table
 
 aten = torch.ops.aten
 prims = torch.ops.prims
 
 Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}  # by overload (aten.max.dim), or by operator (aten.add) for all of its overloads
+RULES = Table()  # by overload (aten.max.dim), or by operator (aten.add) for all of its overloads
+lowers = RULES.register
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,6 @@ class Site:
     def traced_arguments(self) -> Any:
         """The positional arguments as torch saw them: tensors with strides but no data."""
         return torch.fx.map_arg(self.node.args, lambda node: node.meta["val"])
-
-
-def lowers(*operators: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(operators, rule))
-        return rule
-
-    return register
 
 
 def find_rule(operator: Any) -> Rule | None:

@@ -21,7 +21,7 @@ def reshape(node: Node, dy: Value) -> Gradients:
 
 @differentiates("Transpose")
 def transpose(node: Node, dy: Value) -> Gradients:
-    return [dy.transpose(*arrays.inverse(node.attributes.get("perm", range(dy.rank)[::-1])))]
+    return [dy.transpose(*np.argsort(node.attributes.get("perm", range(dy.rank)[::-1])).tolist())]
 
 
 @differentiates("Expand")
