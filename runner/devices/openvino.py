@@ -117,11 +117,8 @@ class OpenVinoSession(Session):
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         results = {info.name: empty(info) for info, _ in self._outputs}
         for name, port in self._inputs:
-            self._request.set_tensor(port, self._shared(inputs[name]))
+            self._request.set_tensor(port, self._tensor(inputs[name], shared_memory=True))
         for info, port in self._outputs:
-            self._request.set_tensor(port, self._shared(results[info.name]))
+            self._request.set_tensor(port, self._tensor(results[info.name], shared_memory=True))
         self._request.infer(share_outputs=True)
         return results
-
-    def _shared(self, array: Any) -> Any:
-        return self._tensor(array, shared_memory=True)

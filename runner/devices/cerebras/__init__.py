@@ -14,9 +14,7 @@ from runner.data import BatchSource
 from runner.devices.base import Arithmetic, Device, Executable
 from runner.devices.cerebras import cluster
 from runner.devices.cerebras.executable import CerebrasExecutable
-from runner.errors import DeviceAbsent as DeviceAbsent
 from runner.errors import DeviceUnavailable, InvalidInput, raising
-from runner.errors import describe as describe
 from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 from runner.protocol.optimizer import Schedule
@@ -33,6 +31,7 @@ class CpuBackend(Device):
     features = Device.features | {"warmup", "max_grad_norm"}
     kind = "CPU"
     precisions: tuple[str, ...] = ("fp32", "bf16")
+    runs = True  # its programs, and does not only lower or compile them
 
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(settings)
@@ -51,10 +50,6 @@ class CpuBackend(Device):
         else:
             list(executable.run(BatchSource.repeating(step.sample), 1))
         return executable
-
-    @property
-    def runs(self) -> bool:
-        return True
 
     def backend_keywords(self) -> dict[str, Any]:
         return {}
@@ -96,14 +91,11 @@ class Cluster(CpuBackend):
             raise InvalidInput("device.options.num_csx must be 1: batches are not divided among several systems")
         super().__init__(settings)
         self.only_lowers = validate_only
+        self.runs = not (validate_only or settings.compile_only)
 
     def open(self) -> None:
         if not self.only_lowers:
             cluster.require_reachable(self._address)
-
-    @property
-    def runs(self) -> bool:
-        return not (self.only_lowers or self.settings.compile_only)
 
     def backend_keywords(self) -> dict[str, Any]:
         named = {"mgmt_address": self._address, "mgmt_namespace": self._namespace}

@@ -14,10 +14,7 @@ from typing import Any
 
 from runner.devices.base import Device, Executable
 from runner.devices.ipu.executable import PROGRAM, IpuExecutable, Ipus, Positional, sdk_optimizer
-from runner.errors import DeviceAbsent as DeviceAbsent
 from runner.errors import DeviceUnavailable, InvalidInput
-from runner.errors import describe as describe
-from runner.errors import raising as raising
 from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 from runner.step import Step, assign, snapshot
@@ -47,15 +44,14 @@ class PopTorch(Device):
 
     def compile(self, step: Step, folder: Path) -> Executable:
         executable = self._wrap(step, folder)
-        inputs = executable.stacked([step.sample] * step.device_iterations)
-        executable.start(lambda: executable.executor.compile(inputs))
+        executable.executor.compile(executable.stacked([step.sample] * step.device_iterations))
         return executable
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
         file = str(saved / PROGRAM)
         if step.has_code:
             executable = self._wrap(step, folder)
-            executable.start(lambda: executable.executor.loadExecutable(file))
+            executable.executor.loadExecutable(file)
             return executable
         self._ipus.release()
         # This unpickles the model, whose classes must be importable.
@@ -64,7 +60,7 @@ class PopTorch(Device):
         assign(unpickled.weights(), snapshot(step.weights()))
         optimizer = sdk_optimizer(self.poptorch, unpickled)
         executable = IpuExecutable(self._ipus, executor, optimizer, unpickled, folder)
-        executable.start(executor.copyWeightsToDevice, releasing=False)
+        executor.copyWeightsToDevice()
         return executable
 
     def compiled_in(self, step: Step) -> Any:
@@ -96,6 +92,7 @@ class PopTorch(Device):
             executor = poptorch.trainingModel(module, options=options, optimizer=optimizer)
         else:
             executor = poptorch.inferenceModel(module, options=options)
+        self._ipus.release()
         return IpuExecutable(self._ipus, executor, optimizer, step, folder)
 
     def _set_run_time_options(self, options: Any, folder: Path) -> None:

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -57,18 +57,13 @@ class IpuExecutable(Executable):
 
     def __init__(self, ipus: Ipus, executor: Any, optimizer: Any, step: Step, folder: Path) -> None:
         self.executor, self._ipus, self._optimizer, self._step, self._folder = executor, ipus, optimizer, step, folder
+        ipus.executors.append(executor)
         self._step_number = 0
         self._rate: float | None = None
         self._host_is_stale = False
         # PopTorch goes through the replicas within each round of accumulation. A Step gives each replica one stretch.
         rounds = step.micro_batches // step.replicas
         self._order = [replica * rounds + turn for turn in range(rounds) for replica in range(step.replicas)]
-
-    def start(self, compile_or_load: Callable[[], object], *, releasing: bool = True) -> None:
-        if releasing:
-            self._ipus.release()
-        self._ipus.executors.append(self.executor)
-        compile_or_load()
 
     def stacked(self, batches: Sequence[Tensors]) -> tuple[Tensor, ...]:
         parts = [split[number] for split in map(self._step.split, batches) for number in self._order]

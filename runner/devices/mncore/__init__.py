@@ -17,7 +17,6 @@ from runner.devices.mncore import sdk
 from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
 from runner.devices.mncore.sdk import Contexts
 from runner.errors import DeviceUnavailable, InvalidInput, raising
-from runner.errors import describe as describe
 from runner.protocol.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
 from runner.protocol.optimizer import Schedule
 from runner.step import Step

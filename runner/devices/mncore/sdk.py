@@ -50,17 +50,13 @@ def find() -> Sdk:
             return Sdk(api, _read("VERSION") or _read("image_date.txt") or "unknown")
     if ROOT.exists():
         raise DeviceUnavailable(f"MLSDK is installed in {ROOT} but not activated; {activate}")
-    if has_board():
+    if boards() or shutil.which("gpfn3-smi"):
         raise DeviceUnavailable(f"this machine has an MN-Core board, but MLSDK cannot be imported; {activate}")
     raise DeviceAbsent("this machine has no MLSDK and no MN-Core board")
 
 
 def boards() -> list[str]:
     return sorted(node.name for node in DEVICE_NODES.glob("mnc*"))
-
-
-def has_board() -> bool:
-    return bool(boards()) or shutil.which("gpfn3-smi") is not None
 
 
 def preset(name: str) -> Path:
