@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator
 
@@ -35,6 +35,7 @@ class Finding:
     error: float | None = None
     limit: float | None = None
     in_forward: bool | None = None  # None: the finding does not say
+    limits: dict[str, tuple[float, float]] = field(default_factory=dict)  # of a graph's worst output: L2, and element
 
 
 @dataclass(frozen=True)

@@ -80,18 +80,13 @@ class OnnxCase:
 
     def write(self, folder: Path, device: Any, options: dict[str, Any], symptom: Symptom) -> None:
         onnx.save(self.model, folder / "model.onnx")
-        limits = self.finding.limits if isinstance(self.finding, _Mismatch) else {}
+        limits = self.finding.limits if self.finding else {}
         np.savez(folder / "inputs.npz", **self.inputs)  # type: ignore[arg-type]
         np.savez(folder / "expected.npz", **{name: self.expected[name] for name in limits or self.expected})  # type: ignore[arg-type]
         floors = Rules(FORMATS[device.arithmetic]).floors("layer")
         limit = next(iter(limits.values()), (floors.l2, floors.element))
         if script := device.script(options):
             standalone.write_script(folder, script, standalone.GRAPH_MAIN, limit)
-
-
-@dataclass(frozen=True)
-class _Mismatch(Finding):
-    limits: Any = None  # by the name of the worst output: its L2 limit and its element limit
 
 
 def try_graph(device: Any, question: Question, case: OnnxCase) -> Finding:
@@ -112,7 +107,7 @@ def try_graph(device: Any, question: Question, case: OnnxCase) -> Finding:
     if not (failures := worst_first([each for each in comparisons if not each.passed])):
         return Finding(False)
     worst = failures[0]
-    return _Mismatch(True, worst.complaint(), limits={worst.subject.name: _limits(worst)})
+    return Finding(True, worst.complaint(), limits={worst.subject.name: _limits(worst)})
 
 
 def _limits(failure: Comparison) -> tuple[float, float]:

@@ -57,10 +57,8 @@ def narrow(
     kept = minimized(list(everything), fails)
     if len(kept) <= MOST_NAMED:
         spans = [operators.spans[number] for number in kept]
-        name, source = (
-            " + ".join(span.operator for span in spans),
-            part.in_the_model(spans[0].origin.source) or part.source,
-        )
+        name = " + ".join(span.operator for span in spans)
+        source = part.in_the_model(spans[0].origin.source) or part.source
         what = f"The operator is {name}" if len(kept) == 1 else f"The operators {name} fail only together"
         message = f"{located.message.rstrip('.')}. {what}" + (f" ({source})" if source else "")
         located = dataclasses.replace(located, operator=name, message=message)

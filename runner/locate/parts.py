@@ -42,6 +42,25 @@ class Part:
         return self.harness.get("path", self.step.root)
 
 
+@dataclass
+class Call:
+    """What a module was given, what it returned, and the gradients that came back to it."""
+
+    structure: Any = None  # its arguments and keywords, with a slot for each tensor. None stands for an update alone
+    inputs: Tensors = field(default_factory=dict)
+    differentiated: list[str] = field(default_factory=list)  # the inputs that need a gradient
+    outputs: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)  # of the outputs
+    source: str = ""
+
+    @classmethod
+    def of(cls, arguments: Any, keywords: Any) -> Call:
+        given = numbered(INPUT, (arguments, keywords))
+        keys = iter(given)
+        structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
+        return cls(structure, snapshot(given), [key for key in given if given[key].requires_grad])
+
+
 def whole(step: Step) -> Part:
     """The whole model on one micro-batch, with the weights that parity uses."""
     step = step.one_pass().shared(zero_init_replacements(step) if step.training else {})
@@ -53,15 +72,10 @@ def children(part: Part) -> list[Part]:
     ran, recorder = part.step.shared(), _Recorder()
     run_passes(ran, watching_modules(ran.module.get_submodule(part.path), recorder.enter, recorder.leave))
     found = []
-    for call in recorder.calls:
-        name = f"{part.name}.{call.name}".lstrip(".")
-        offsets = {key: list(call.inputs[key].shape) for key in call.differentiated}
-        module = part.module.get_submodule(call.name)
+    for path, call in recorder.calls:
         if call.outputs:
-            child = make_part(
-                part.step, name, module, call.inputs, call.structure, offsets, call.outputs, call.gradients
-            )
-            found.append(dataclasses.replace(child, source=part.in_the_model(call.source)))
+            call.source = part.in_the_model(call.source)
+            found.append(make_part(part.step, f"{part.name}.{path}".lstrip("."), part.module.get_submodule(path), call))
     return found
 
 
@@ -69,7 +83,7 @@ def forward_only(part: Part) -> Part:
     if not part.harness:
         return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=None))
     inputs = {key: x for key, x in part.step.sample.items() if key.startswith(INPUT)}
-    return make_part(part.step, part.name, part.module, inputs, part.harness["call"], {}, {}, {})
+    return make_part(part.step, part.name, part.module, Call(part.harness["call"], inputs, source=part.source))
 
 
 def update_only(part: Part) -> Part | None:
@@ -78,7 +92,8 @@ def update_only(part: Part) -> Part | None:
     run_passes(ran)
     parameters = numbered(OUTPUT, list(ran.module.get_submodule(part.path).parameters()))
     gradients = {key: p.grad for key, p in parameters.items() if p.grad is not None}
-    found = make_part(part.step, part.name, part.module, {}, None, {}, snapshot(parameters), gradients)
+    call = Call(outputs=snapshot(parameters), gradients=gradients, source=part.source)
+    found = make_part(part.step, part.name, part.module, call)
     return found if found.step.training else None
 
 
@@ -89,33 +104,26 @@ def dummy_parameters(step: Step) -> Part:
         bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
     values = snapshot(numbered(OUTPUT, list(bare.parameters())))
     gradients = {key: torch.randn(x.shape, generator=generator) for key, x in values.items()}
-    part = make_part(step, "", bare, {}, None, {}, values, gradients)
+    part = make_part(step, "", bare, Call(outputs=values, gradients=gradients))
     return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=step.optimizer))
 
 
-def make_part(
-    around: Step,
-    name: str,
-    module: nn.Module,
-    inputs: Tensors,
-    call: Any,
-    offsets: dict[str, list[int]],
-    outputs: Tensors,
-    gradients: Tensors,
-) -> Part:
-    targets, weights = {}, {}
-    for key, gradient in gradients.items():
+def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
+    outputs, targets, weights = call.outputs, {}, {}
+    for key, gradient in call.gradients.items():
         if gradient.any() and gradient.isfinite().all() and outputs[key].isfinite().all():
             # As far from the output as that is from zero, so that its rounding hardly shows in the gradient.
             stretch = float(outputs[key].double().norm() / gradient.double().norm()) or 1.0
             targets[TARGET + key], weights[key] = outputs[key] - stretch * gradient, 0.5 / stretch
     in_training = around.training or getattr(around.module, "_in_training", False)
-    harness = {"module": module, "path": name or "model", "call": call, "in_training": in_training}
+    harness = {"module": module, "path": name or "model", "call": call.structure, "in_training": in_training}
+    offsets = {key: list(call.inputs[key].shape) for key in call.differentiated}
     harness.update(offsets=offsets if weights else {}, weights=weights)
     # Clipping ties each module's update to all the others.
     optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
-    step = Step(ModuleHarness(**harness), snapshot({**inputs, **targets}), optimizer, around.schedule, around.seed)
-    return Part(name, module, step, harness)
+    sample = snapshot({**call.inputs, **targets})
+    step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed)
+    return Part(name, module, step, harness, call.source)
 
 
 def run_passes(own: Step, recording: ContextManager[None] | None = None) -> None:
@@ -126,39 +134,27 @@ def run_passes(own: Step, recording: ContextManager[None] | None = None) -> None
             outputs["loss"].backward()
 
 
-@dataclass
-class _Call:
-    name: str
-    structure: Any
-    inputs: Tensors
-    differentiated: list[str]
-    source: str
-    outputs: Tensors = field(default_factory=dict)
-    gradients: Tensors = field(default_factory=dict)
-
-
 class _Recorder:
     """Of the calls that the watched module makes itself."""
 
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[tuple[str, Call]] = []  # each with its module's path
         self._depth = 0
 
     def enter(self, name: str, _: nn.Module, arguments: Any, keywords: Any) -> None:
         self._depth += bool(name)
         if name and self._depth == 1:
-            given = numbered(INPUT, (arguments, keywords))
-            keys = iter(given)
-            structure = tree_map(lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, (arguments, keywords))
-            differentiated = [key for key in given if given[key].requires_grad]
-            self.calls.append(_Call(name, structure, snapshot(given), differentiated, calling_line(__file__)))
+            call = Call.of(arguments, keywords)
+            call.source = calling_line(__file__)
+            self.calls.append((name, call))
 
     def leave(self, name: str, _: nn.Module, arguments: Any, result: Any) -> Any:
         self._depth -= bool(name)
         if self._depth or not name:
             return None
         # A copy has a gradient of its own: the result may be an input, or be changed in place later.
-        call, result = self.calls[-1], tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, result)
+        result = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, result)
+        _, call = self.calls[-1]
         for key, tensor in numbered(OUTPUT, result).items():
             call.outputs[key] = tensor.detach().clone()
             if tensor.requires_grad:

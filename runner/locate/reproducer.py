@@ -27,9 +27,9 @@ from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.executables.manifest import DeviceFacts
 from runner.host.imports import is_installed, source_file
+from runner.locate.examiner import Examiner
 from runner.locate.operators import Case
 from runner.locate.parts import Part
-from runner.locate.search import Examiner
 from runner.protocol.job import Job, Symptom
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Located, flattened, without_non_finite

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Callable, Sequence
 
 from runner.errors import Phase, listing
@@ -43,9 +42,7 @@ class ModuleSearch:
         if self._untried and not named:
             message += f". The search for others stopped after {MOST_FOR_OTHERS} compiles"
         error = found.error if found.wrong else None
-        return Located(part.name, part.type, phase, error, alone, message, self._tried, others=others), (
-            smallest and dataclasses.replace(smallest, source=part.source)
-        )
+        return Located(part.name, part.type, phase, error, alone, message, self._tried, others=others), smallest
 
     def _descend(self, part: Part, found: Finding | None) -> tuple[Part, Finding | None, bool, list[str]]:
         """The smallest wrong part in `part`, its finding, whether it is a leaf, and its children without a verdict."""

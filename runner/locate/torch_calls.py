@@ -21,11 +21,11 @@ from runner.errors import Phase
 from runner.formats import FORMATS
 from runner.locate import parts, standalone
 from runner.locate.examiner import Examiner, Finding
-from runner.locate.harness import INPUT, OUTPUT, SLOT, numbered
+from runner.locate.harness import OUTPUT, SLOT, numbered
 from runner.locate.parts import Part
 from runner.origins import Origin, is_user_code
 from runner.protocol.job import Symptom
-from runner.step import snapshot
+from runner.step import Step, snapshot
 
 
 class TorchCalls:
@@ -60,21 +60,18 @@ class TorchCalls:
         source = re.sub(r";  .*= None$", "", graph.python_code("self").src, flags=re.MULTILINE)
         function = Function(source.replace("(self, ", "(").replace("(self)", "()").strip())
 
-        tensors = numbered(INPUT, [self._values[node] for node in inputs])
-        keys = iter(tensors)
-        arguments = tree_map(
-            lambda x: SLOT + next(keys) if isinstance(x, Tensor) else x, [*map(self._values.get, inputs)]
-        )
-        offsets = {key: [*self._values[n].shape] for key, n in _keys(arguments, inputs) if n in self._differentiated}
-        outputs = numbered(OUTPUT, [self._values[node] for node in results])
-        gradients = {key: self._gradients[node] for key, node in zip(outputs, results) if node in self._gradients}
-        call: Any = (tuple(arguments), {})
-        part = parts.make_part(
-            self._part.step, "", function, tensors, call, offsets, outputs, gradients if offsets else {}
-        )
-        data = {"inputs": [self._values[node] for node in inputs], "incoming": [*map(gradients.get, outputs)]}
-        data["differentiated"] = [part.step.training and node in self._differentiated for node in inputs]
-        return TorchCase(part, function.source, data)
+        values = [self._values[node] for node in inputs]
+        call = parts.Call.of(tuple(values), {})
+        slots = zip(call.structure[0], inputs)
+        call.differentiated = [slot[len(SLOT) :] for slot, node in slots if node in self._differentiated]
+        call.outputs = numbered(OUTPUT, [self._values[node] for node in results])
+        incoming = [self._gradients.get(node) for node in results]
+        if call.differentiated:
+            call.gradients = {key: x for key, x in zip(call.outputs, incoming) if x is not None}
+        step = parts.make_part(self._part.step, "", function, call).step
+        differentiated = [step.training and node in self._differentiated for node in inputs]
+        data = {"inputs": values, "incoming": incoming, "differentiated": differentiated}
+        return TorchCase(step, function.source, data)
 
     def _note(self, node: fx.Node, value: Any) -> None:
         self._values[node] = tree_map(lambda x: snapshot({"": x})[""] if isinstance(x, Tensor) else x, value)
@@ -93,12 +90,12 @@ class TorchCalls:
 
 @dataclass(frozen=True)
 class TorchCase:
-    part: Part
+    step: Step
     source: str
     data: dict[str, Any]
 
     def examine(self, examiner: Examiner) -> Finding:
-        return examiner.examine(self.part.step)
+        return examiner.examine(self.step)
 
     def write(self, folder: Path, device: Device, options: dict[str, Any], symptom: Symptom) -> None:
         if not isinstance(device, Torch):  # a vendor's SDK needs our adapter
@@ -134,10 +131,6 @@ class _Recorder(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         self._note(n, value := super().run_node(n))
         return value
-
-
-def _keys(arguments: Sequence[Any], nodes: Sequence[fx.Node]) -> list[tuple[str, fx.Node]]:
-    return [(each[len(SLOT) :], node) for each, node in zip(arguments, nodes) if str(each).startswith(SLOT)]
 
 
 def _name(node: fx.Node) -> str:
