@@ -100,12 +100,17 @@ def count_steps(job: Job, feed: Feed, repeat_batch: bool) -> int:
     return -(-steps // at_once) * at_once
 
 
-def wants_evaluation(job: Job, feed: Feed) -> bool:
-    asked = bool(job.mode.epochs or job.mode.eval_every) or job.mode.min_accuracy is not None
-    return asked and feed.training and feed.dataset.labels is not None
-
-
 def evaluation_feed(job: Job, inputs: InputSpec, feed: Feed, classes: Classes) -> Feed | None:
+    """The data on which to measure the accuracy after training, if the job asks for that."""
+    asked = job.mode.epochs or job.mode.eval_every or job.mode.min_accuracy is not None
+    if not asked or not feed.training or feed.dataset.labels is None:
+        return None
+    if not job.model:
+        advice = "name the model with model=, or run an executable for inference with the trained weights"
+        if job.mode.min_accuracy is not None:
+            raise InvalidInput(f"mode.min_accuracy needs a program for inference, which this file is not: {advice}")
+        log.warning(f"There is no evaluation after training: {advice}.")
+        return None
     held_out = open_feed(job, inputs, False, job.mode.eval_batch_size)
     labels = labels_for_head(held_out.dataset, classes)
     if held_out.dataset.description == feed.dataset.description:

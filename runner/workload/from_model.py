@@ -1,9 +1,10 @@
-"""Building a Workload from a model's code, its weights and its data."""
+"""Building a Workload from a model, its weights and its data."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Collection, NamedTuple
 
 import torch
@@ -19,15 +20,15 @@ from runner.host.imports import instantiate
 from runner.host.seeding import seed_everything
 from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
-from runner.protocol.job import Job
+from runner.protocol.job import Fp8, Job
 from runner.protocol.result import DataProvenance, Provenance, WeightsProvenance
 from runner.reference import find_place
-from runner.step import State, Step, Tensors
+from runner.step import Step, Tensors
 from runner.storage.weights import WeightsFile, fingerprint
 from runner.tasks import task_of
 from runner.tasks.base import Classes, Task
-from runner.workload import feeds
-from runner.workload.base import Workload
+from runner.workload import feeds, from_executable
+from runner.workload.base import NEW_RUN, Workload
 from runner.workload.first_call import first_call
 from runner.workload.fitting import require_pass_fits
 from runner.workload.fp8 import LinearFP8, with_fp8
@@ -45,140 +46,148 @@ class Head(NamedTuple):
     is_new: bool  # a checkpoint's head may have another size, and is then not loaded
 
 
-class FromModel:
-    """The public methods after `build` are those that the builder for executable files replaces."""
+def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -> Workload:
+    """Tensors of the types in `lacks_dtypes` are cast to float32.
 
-    file: ExecutableFile | None = None
+    An executable file fixes the program, the head and the training state. If the job names the model too, that model's
+    code gives the reference. Otherwise the step's module holds the tensors, and cannot be called.
+    """
+    report.stage("setup", "Loading the model")
+    file, lacking = None, set(lacks_dtypes)
+    if job.executable:
+        file = ExecutableFile.unpack(Path(job.executable), Path(job.folder, "compile", "unpacked"))
+        lacking -= {getattr(torch, spec.dtype) for spec in file.manifest.weights.values()}
+    place, training = find_place(job.reference_device), job.mode.trains
+    seed_everything(job.seed)
+    model = _model(job, file, lacking)
+    task, checkpoint, start = task_of(model.inputs), read_named_weights(job, model), NEW_RUN
+    if file and not checkpoint:  # other weights start with a fresh optimizer
+        start = file.optimizer_state
+        checkpoint = file.weights() if file.manifest.has_weights or not job.model else None
 
-    def __init__(self, job: Job, report: Reporter, lacking: Collection[torch.dtype] = ()) -> None:
-        """Tensors of the types in `lacking` are cast to float32."""
-        self.job, self.report, self.lacking = job, report, lacking
-        self.place = find_place(job.reference_device)
+    report.stage("data", "Reading the data")
+    feed = feeds.open_feed(job, model.inputs, training, first_step=start.step)
+    _report_batch_size(job, feed, report)
 
-    def build(self) -> Workload:
-        job, report, training = self.job, self.report, self.job.mode.trains
-        seed_everything(job.seed)
-        model = self.model()
-        model.inputs = self._inputs(model.inputs)
-        task, checkpoint = task_of(model.inputs), read_named_weights(job, model) or self.default_weights()
+    report.stage("setup", "Loading the weights")
+    head = _head(model, feed, checkpoint, file)
+    network, source = build_network(job, model, head.size, checkpoint, new_head=head.is_new)
+    randomized = not training and source == "random"
+    weights = WeightsProvenance(source=source, sha256=fingerprint(network.state_dict()), woken=randomized)
+    network = widened(network, lacking)
+    if job.fp8 and job.model:
+        network = _in_fp8(network, job.fp8, report)
 
-        report.stage("data", "Reading the data")
-        feed = feeds.open_feed(job, model.inputs, training, first_step=self.start().step)
-        self._report_batch_size(feed)
+    report.stage("data", "Reading the first batch")
+    if file and not job.model:
+        step, classes = file.step(feed.first_batch(), network), from_executable.classes(file.manifest.model, head.ids)
+    else:
+        step, classes = _first_step(job, task, network, feed.first_batch(), head.ids, place)
+    if classes:
+        feed = feeds.with_labels(job, feed, classes)
+        step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
+    if randomized:
+        randomize_zero_init(step)
+    repeat_batch = feeds.repeats_batch(job, feed.dataset)
+    steps = feeds.count_steps(job, feed, repeat_batch)
+    if training:
+        schedule, iterations = job.optimizer.schedule(start.step + steps), job.mode.device_iterations
+        step = dataclasses.replace(step, optimizer=job.optimizer, schedule=schedule, device_iterations=iterations)
+    if file:
+        file.require_fit(step)
+        report.provenance(Provenance(executable={"path": str(file.path), **file.manifest.device.versions}))
+    facts = file.manifest.model if file else _facts(job, model.inputs, feed, head, classes, source)
 
-        report.stage("setup", "Loading the weights")
-        head = self.head(model, feed, checkpoint)
-        network, source = build_network(job, model, head.size, checkpoint, new_head=head.is_new)
-        randomized = not training and source == "random"
-        weights = WeightsProvenance(source=source, sha256=fingerprint(network.state_dict()), woken=randomized)
-        network = self.with_fp8(widened(network, self.lacking))
+    evaluation = feeds.evaluation_feed(job, model.inputs, feed, classes) if classes else None
+    if job.mode.min_accuracy is not None and not (evaluation if training else task.has_targets(feed, step.sample)):
+        raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
+    if job.mode.eval_every and training and not evaluation:
+        raise InvalidInput("mode.eval_every needs a classifier, and data with labels")
+    data = _data_provenance(model, feed, step, evaluation)
+    report.provenance(Provenance(weights=weights, data=data, seed=job.seed))
+    if job.skip_damaged:
+        report.send(Update(metrics={"skipped_files": len(data["skipped"])}))
+    shown = None if head.size == 0 else task.shown_classes(feed, classes)  # without a head it returns features
+    return Workload(step, place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, file)
 
-        report.stage("data", "Reading the first batch")
-        step, classes = self.step(task, network, feed.first_batch(), head.ids)
-        if classes:
-            feed = feeds.with_labels(job, feed, classes)
-            step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))
-        if randomized:
-            randomize_zero_init(step)
-        repeat_batch, start = feeds.repeats_batch(job, feed.dataset), self.start()
-        steps = feeds.count_steps(job, feed, repeat_batch)
-        if training:
-            schedule, iterations = job.optimizer.schedule(start.step + steps), job.mode.device_iterations
-            step = dataclasses.replace(step, optimizer=job.optimizer, schedule=schedule, device_iterations=iterations)
-        facts = self.facts(step, model, feed, head, classes, source)
 
-        evaluation = self.evaluation(model, feed, classes) if classes and feeds.wants_evaluation(job, feed) else None
-        if job.mode.min_accuracy is not None and not (evaluation if training else task.has_targets(feed, step.sample)):
-            raise InvalidInput("mode.min_accuracy needs a classifier, and data in folders of its classes")
-        if job.mode.eval_every and training and not evaluation:
-            raise InvalidInput("mode.eval_every needs a classifier, and data with labels")
-        data = _data_provenance(model, feed, step, evaluation)
-        report.provenance(Provenance(weights=weights, data=data, seed=job.seed))
-        if job.skip_damaged:
-            report.send(Update(metrics={"skipped_files": len(data["skipped"])}))
-        shown = None if head.size == 0 else task.shown_classes(feed, classes)  # without a head it returns features
-        return Workload(
-            step, self.place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, self.file
-        )
+def _model(job: Job, file: ExecutableFile | None, lacking: Collection[torch.dtype]) -> Model:
+    if job.model:
+        model = instantiate(job.model, Model)
+    else:
+        assert file
+        model = from_executable.StoredModel(file)
+    if job.mode.name == "generate":
+        model.inputs = task_of(model.inputs).for_generation(job.mode.steps or NEW_TOKENS)
+    elif model.inputs.batch:
+        model.inputs = dataclasses.replace(model.inputs, batch=widened_batch(model.inputs.batch, lacking))
+    return model
 
-    def model(self) -> Model:
-        assert self.job.model
-        return instantiate(self.job.model, Model)
 
-    def default_weights(self) -> WeightsFile | None:
-        """For a job without `model.checkpoint`. None leaves them to the model."""
-        return None
+def _head(model: Model, feed: Feed, checkpoint: WeightsFile | None, file: ExecutableFile | None) -> Head:
+    """Training on folders of classes gives the head one output for each of them, unless a file fixes the head."""
+    saved_ids = checkpoint.classes if checkpoint else None
+    if file:
+        return Head(file.manifest.model.num_classes, saved_ids or file.manifest.model.class_ids, is_new=False)
+    is_new = feed.training and bool(feed.dataset.classes)
+    ids = list(feed.dataset.classes) if is_new else saved_ids or model.class_names
+    model.class_names = ids
+    return Head(len(ids) if ids else model.num_classes, ids, is_new)
 
-    def head(self, model: Model, feed: Feed, checkpoint: WeightsFile | None) -> Head:
-        """Training on folders of classes gives the head one output for each of them."""
-        is_new = feed.training and bool(feed.dataset.classes)
-        ids = list(feed.dataset.classes) if is_new else (checkpoint and checkpoint.classes) or model.class_names
-        model.class_names = ids
-        return Head(len(ids) if ids else model.num_classes, ids, is_new)
 
-    def with_fp8(self, network: nn.Module) -> nn.Module:
-        if not self.job.fp8:
-            return network
-        network = with_fp8(network, self.job.fp8)
-        if not (layers := sum(isinstance(module, LinearFP8) for module in network.modules())):
-            raise InvalidInput("model.fp8=true would change nothing: the model has no nn.Linear layer")
-        self.report.provenance(Provenance(fp8_layers=layers))
-        return network
+def _in_fp8(network: nn.Module, settings: Fp8, report: Reporter) -> nn.Module:
+    network = with_fp8(network, settings)
+    if not (layers := sum(isinstance(module, LinearFP8) for module in network.modules())):
+        raise InvalidInput("model.fp8=true would change nothing: the model has no nn.Linear layer")
+    report.provenance(Provenance(fp8_layers=layers))
+    return network
 
-    def step(self, task: Task, model: nn.Module, batch: Tensors, ids: list[str] | None) -> tuple[Step, Classes | None]:
-        """The step without its optimizer and labels, and the classes of its head."""
-        job, module = self.job, task.wrap(model)
-        step = Step(
-            module, batch, seed=job.seed, root=task.root, micro_batches=job.micro_batches, replicas=job.replicas
-        )
-        # A model that computes its own loss may return it only in training mode.
-        trains = job.mode.trains and not task.adds_loss
-        require_pass_fits(dataclasses.replace(step, optimizer=job.optimizer) if job.mode.trains else step)
-        outputs = first_call(dataclasses.replace(step, optimizer=job.optimizer) if trains else step, self.place)
-        return step, task.head_classes(outputs, ids)
 
-    def start(self) -> State:
-        return State({})
+def _first_step(
+    job: Job, task: Task, network: nn.Module, batch: Tensors, ids: list[str] | None, place: torch.device
+) -> tuple[Step, Classes | None]:
+    """The step without its optimizer and labels, and the classes of its head."""
+    module = task.wrap(network)
+    step = Step(module, batch, seed=job.seed, root=task.root, micro_batches=job.micro_batches, replicas=job.replicas)
+    as_run = dataclasses.replace(step, optimizer=job.optimizer) if job.mode.trains else step
+    require_pass_fits(as_run)
+    # A model that computes its own loss may return it only in training mode.
+    outputs = first_call(step if task.adds_loss else as_run, place)
+    return step, task.head_classes(outputs, ids)
 
-    def facts(self, step: Step, model: Model, feed: Feed, head: Head, shown: Classes | None, source: str) -> ModelFacts:
-        job, inputs, plugin = self.job, model.inputs, self.job.model
-        assert plugin
-        keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
-        takes_images = bool(inputs.preprocessing) or job.data.name == "images"
-        data_without_a_path = "samples" if takes_images else "synthetic"
-        return ModelFacts(
-            name=keys.get("name") or keys.get("factory") or plugin.name,
-            choice=plugin.name,
-            keys={**keys, **(vars(job.fp8) if job.fp8 else {})},
-            data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else data_without_a_path,
-            batch_size=feed.batch_size // job.micro_batches,
-            input_shape=list(inputs.shape) if inputs.batch is None else None,
-            preprocessing=inputs.preprocessing,
-            text=vars(inputs.text) if inputs.text else None,
-            num_classes=head.size,
-            class_ids=list(shown.ids) if shown else None,
-            labels=list(shown.labels) if shown else None,
-            weights_source=source,
-            task=inputs.task,
-            problem_type=inputs.problem_type,
-            tokens=vars(inputs.tokens) if inputs.tokens else None,
-        )
 
-    def evaluation(self, model: Model, feed: Feed, classes: Classes) -> Feed | None:
-        return feeds.evaluation_feed(self.job, model.inputs, feed, classes)
+def _facts(job: Job, inputs: InputSpec, feed: Feed, head: Head, shown: Classes | None, source: str) -> ModelFacts:
+    plugin = job.model
+    assert plugin
+    keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
+    takes_images = bool(inputs.preprocessing) or job.data.name == "images"
+    data_without_a_path = "samples" if takes_images else "synthetic"
+    return ModelFacts(
+        name=keys.get("name") or keys.get("factory") or plugin.name,
+        choice=plugin.name,
+        keys={**keys, **(vars(job.fp8) if job.fp8 else {})},
+        data=job.data.name if job.data.name in DATA_WITHOUT_A_PATH else data_without_a_path,
+        batch_size=feed.batch_size // job.micro_batches,
+        input_shape=list(inputs.shape) if inputs.batch is None else None,
+        preprocessing=inputs.preprocessing,
+        text=vars(inputs.text) if inputs.text else None,
+        num_classes=head.size,
+        class_ids=list(shown.ids) if shown else None,
+        labels=list(shown.labels) if shown else None,
+        weights_source=source,
+        task=inputs.task,
+        problem_type=inputs.problem_type,
+        tokens=vars(inputs.tokens) if inputs.tokens else None,
+    )
 
-    def _inputs(self, inputs: InputSpec) -> InputSpec:
-        if self.job.mode.name == "generate":
-            return task_of(inputs).for_generation(self.job.mode.steps or NEW_TOKENS)
-        return dataclasses.replace(inputs, batch=inputs.batch and widened_batch(inputs.batch, self.lacking))
 
-    def _report_batch_size(self, feed: Feed) -> None:
-        asked, actual = self.job.batch_size, feed.batch_size // self.job.micro_batches
-        if actual != asked:
-            self.report.send(Update(config={"batch_size": actual}))
-            self.report.provenance(Provenance(asked_batch_size=asked))
-            if self.job.chose_batch_size:
-                log.warning(f"batch_size={asked} is not used: {feed.dataset.description} has {feed.batch_size} rows.")
+def _report_batch_size(job: Job, feed: Feed, report: Reporter) -> None:
+    asked, actual = job.batch_size, feed.batch_size // job.micro_batches
+    if actual != asked:
+        report.send(Update(config={"batch_size": actual}))
+        report.provenance(Provenance(asked_batch_size=asked))
+        if job.chose_batch_size:
+            log.warning(f"batch_size={asked} is not used: {feed.dataset.description} has {feed.batch_size} rows.")
 
 
 def _data_provenance(model: Model, feed: Feed, step: Step, evaluation: Feed | None) -> DataProvenance:
