@@ -56,7 +56,7 @@ class Tracker:
         self._flushed = time.monotonic()
         self._failure: str | None = None
         self._files_failure: str | None = None
-        self._is_open = False
+        self._run = ""  # until it is open
         self._earlier_losses = list(result.losses)
         if enabled:
             self._thread.submit(self._attempt, self._start)
@@ -86,10 +86,10 @@ class Tracker:
 
     def _submit(self, work: Callable[[], object]) -> None:
         """After a failure nothing more is sent: each call to a dead server would wait out its retries."""
-        self._thread.submit(self._attempt, lambda: self._is_open and not self._failure and work())
+        self._thread.submit(self._attempt, lambda: work() if self._run and not self._failure else None)
 
     def _close(self) -> None:
-        if self._is_open:
+        if self._run:
             self._client.set_terminated(self._run, STATUS.get(self._result.verdict, "FAILED"))
 
     def _attempt(self, work: Callable[[], object]) -> None:
@@ -114,7 +114,6 @@ class Tracker:
             tags[PARENT_TAG] = parent
         self._run = self._result.mlflow_run_id or self._client.create_run(experiment, self._started, tags).info.run_id
         self._result.mlflow_run_id = self._run
-        self._is_open = True
         config = self._result.asked_config
         # A param cannot change, and the batch's size is not known yet.
         self._log(params={key: value for key, value in settings_of(config).items() if key != "batch_size"}, tags=tags)

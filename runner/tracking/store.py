@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 SQLITE = "sqlite:///"
+# Without it the UI opens the experiment in its view for language-model traces.
+KIND = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def tracking_uri() -> str:
@@ -44,7 +47,8 @@ def open_experiment() -> tuple["MlflowClient", str]:
 def _open(uri: str, name: str) -> tuple["MlflowClient", str]:
     from mlflow import MlflowClient
 
-    def connect() -> tuple[MlflowClient, str]:
+    file = database_file(uri)
+    with FileLock(f"{file}.lock") if file else nullcontext():  # two processes would both create its tables
         client = MlflowClient(uri)
         existing = client.get_experiment_by_name(name)
         if existing and existing.lifecycle_stage == "deleted":
@@ -54,13 +58,4 @@ def _open(uri: str, name: str) -> tuple["MlflowClient", str]:
             )
         # MLflow decodes its default, which is a plain path, as if it were a URI.
         artifacts = Path("mlruns").absolute().as_uri() if file and re.search("[%?#]", str(Path.cwd())) else None
-        return client, existing.experiment_id if existing else client.create_experiment(name, artifacts, _KIND)
-
-    if not (file := database_file(uri)):
-        return connect()
-    with FileLock(f"{file}.lock"):  # two processes would both create its tables
-        return connect()
-
-
-# Without it the UI opens the experiment in its view for language-model traces.
-_KIND = {"mlflow.experimentKind": "custom_model_development"}
+        return client, existing.experiment_id if existing else client.create_experiment(name, artifacts, KIND)
