@@ -20,9 +20,8 @@ from runner.protocol.job import Job
 from runner.protocol.result import Crash, Result
 from runner.storage.files import unnamed_file
 from runner.storage.secrets import SECRETS
-from runner.supervisor import fork_client
 from runner.supervisor.signals import POLL_S, Interruption
-from runner.supervisor.spawn import Channels, Worker, raise_if_activation_failed, spawn
+from runner.supervisor.starting import Channels, Worker, raise_if_activation_failed, start_worker
 
 GRACE_S = 3.0  # for a worker to act on a signal
 CHECKPOINT_S = 600.0  # for one that trains to end its step and save a checkpoint, unless a second signal comes
@@ -52,7 +51,7 @@ def run_worker(
         parent_pipe_end, _ = _pipe(stack)
         given = stack.enter_context(unnamed_file(job.to_json() if job else ""))
         channels = Channels(*(file.fileno() for file in (stdout_end, stderr_end, events_end, given, parent_pipe_end)))
-        worker = fork_client.fork(launch, task, channels, interruption) or spawn(launch, task, channels)
+        worker = start_worker(launch, task, channels, interruption)
         stack.callback(worker.has_ended, EXIT_S)
         stack.callback(_kill_group, worker)
         _tie_to_supervisor(worker, parent_pipe_end)

@@ -1,4 +1,6 @@
-"""Starting a worker as a fork of a parent that has the libraries loaded. See runner/worker/fork_server.py."""
+"""Starting a worker: in a new interpreter, or as a fork of a warm parent (see runner/worker/fork_server.py)."""
+
+from __future__ import annotations
 
 import atexit
 import json
@@ -9,20 +11,67 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from runner.config.plan import Launch
+from runner.errors import DeviceUnavailable
 from runner.launching import WorkerProcess
 from runner.supervisor.signals import POLL_S, Interruption
-from runner.supervisor.spawn import Channels, Worker
 
 KEPT = 4  # parents, one for each environment in use; each holds torch in memory
 LEAST_IMPORT_S = 60.0  # a short timeout is meant for the job, not for the imports
 ANSWER_S = 30.0
+ACTIVATION_FAILED, NOT_FOUND = 78, 127
+# The script and the command arrive as arguments, so the shell never parses them.
+ACTIVATE = f'_script=$1 _worker=("${{@:2}}"); set --; . "$_script" || exit {ACTIVATION_FAILED}; exec "${{_worker[@]}}"'
 
-_parents: dict[str, "_Parent"] = {}
+_parents: dict[str, _Parent] = {}
 
 
-def fork(launch: Launch, task: str, channels: Channels, interruption: Interruption) -> Worker | None:
+class Channels(NamedTuple):
+    """The descriptors that a worker is given."""
+
+    stdout: int
+    stderr: int
+    events: int
+    job: int
+    parent_pipe: int
+
+
+def start_worker(launch: Launch, task: str, channels: Channels, interruption: Interruption) -> Worker:
+    """It leads a process group of its own."""
+    return _fork(launch, task, channels, interruption) or _spawn(launch, task, channels)
+
+
+def _spawn(launch: Launch, task: str, channels: Channels) -> WorkerProcess:
+    python = [launch.interpreter]
+    if launch.activate:
+        script = Path(launch.activate).expanduser().absolute()
+        if not script.is_file():
+            raise DeviceUnavailable(f"device.activate: there is no file {script}")
+        python = ["bash", "-c", ACTIVATE, "bash", str(script), *python]
+    try:
+        return WorkerProcess(
+            python,
+            task,
+            [channels.events, channels.job, channels.parent_pipe],
+            env=launch.environment(),
+            stdout=channels.stdout,
+            stderr=channels.stderr,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise DeviceUnavailable(f"cannot start the worker with {python[0]}: {error.strerror}") from error
+
+
+def raise_if_activation_failed(launch: Launch, returncode: int | None, stderr: str) -> None:
+    """For a worker that died before its first event: raise if its activation script is the cause."""
+    if launch.activate and returncode in (ACTIVATION_FAILED, NOT_FOUND):
+        last_line = stderr.strip().rpartition("\n")[2] or "it printed nothing"
+        raise DeviceUnavailable(f"device.activate={launch.activate} gave no working Python: {last_line}")
+
+
+def _fork(launch: Launch, task: str, channels: Channels, interruption: Interruption) -> _Forked | None:
     """None if this worker has to be spawned."""
     if not launch.warm or launch.python or launch.activate or sys.platform != "linux":
         return None
@@ -69,7 +118,7 @@ class _Parent:
         if not self.was_ready:
             self.stop()
 
-    def fork(self, task: str, channels: Channels) -> Worker | None:
+    def fork(self, task: str, channels: Channels) -> _Forked | None:
         try:
             socket.send_fds(self._control, [task.encode()], channels)
         except OSError:
@@ -97,6 +146,9 @@ class _Forked:
             return not _is_running(self.pid)
         self.returncode = None if status is None else int(status)
         return status is not None
+
+
+Worker = WorkerProcess | _Forked
 
 
 def _receive(control: socket.socket, seconds: float) -> bytes | None:
