@@ -77,7 +77,7 @@ def _row(name: str, plan: Plan | str, context: JobContext) -> tuple[str | Text, 
         if isinstance(event, events.Names):
             features[:] = event.names
 
-    run_worker_task("probe_device", plan, Path(plan.job.folder), result, context, on_event)
+    run_worker_task("probe_device", plan, result, context, on_event)
     if result.verdict != "passed":
         return name, Text("no", "red"), result.message or "", ", ".join(features)
     return name, Text("yes", "green"), wording.environment_line(result), ", ".join(features)

@@ -4,10 +4,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from runner.supervisor.signals import POLL_S, Interruption
 
@@ -28,16 +28,12 @@ def hold_lock(
     while locks and not held and not interruption.signal:
         time.sleep(POLL_S)
         held = _first_free(locks)
-    try:
+    with held or nullcontext():
         yield bool(held) or not locks
-    finally:
-        if held:
-            held.release()
 
 
-def _first_free(paths: Sequence[Path]) -> FileLock | None:
+def _first_free(paths: Sequence[Path]) -> AcquireReturnProxy | None:
     for lock in map(FileLock, paths):
         with suppress(Timeout):
-            lock.acquire(blocking=False)
-            return lock
+            return lock.acquire(blocking=False)
     return None

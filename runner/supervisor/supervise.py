@@ -137,7 +137,7 @@ def _run_and_record(job: ComposedJob, context: JobContext) -> None:
         recorded = job.policy.tracking and not (job.plan and job.plan.job.follows_another_node)
         tracker = Tracker(result, folder, context.parent_run, enabled=recorded)
         if job.plan:
-            _run(job.plan, folder, result, tracker, context)
+            _run(job.plan, result, tracker, context)
         result.known_failure = context.explain(result)
         result.finished_at = _now()
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
@@ -159,7 +159,7 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: JobContext) -> None:
+def _run(plan: Plan, result: Result, tracker: Tracker, context: JobContext) -> None:
     used = inputs.Inputs(plan.resolved, plan.path_keys)
     settled: list[events.Locating] = []
 
@@ -172,22 +172,20 @@ def _run(plan: Plan, folder: Path, result: Result, tracker: Tracker, context: Jo
         tracker.follow(event)
         context.progress.follow(event)
 
-    with reserved_space(folder):
-        run_worker_task("run", plan, folder, result, context, on_event)
+    with reserved_space(Path(plan.job.folder)):
+        run_worker_task("run", plan, result, context, on_event)
     if result.verdict in ("crashed", "timeout") and settled:
         on_event(events.Warned(f"Locating stopped: {result.message}"))
         result.verdict, result.message, result.crash = settled[0].verdict, settled[0].message, None
     elif plan.job.locate and result.crash and wording.stopped_in_the_device(result):
-        _locate_after_death(plan, folder, result, context, on_event)
+        _locate_after_death(plan, result, context, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):
-        run_worker_task("reload", plan, folder, result, context, on_event)
+        run_worker_task("reload", plan, result, context, on_event)
     with suppress(CannotWrite, OSError):  # without it, a resumed sweep runs the job again
-        used.save(folder)
+        used.save(Path(plan.job.folder))
 
 
-def _locate_after_death(
-    plan: Plan, folder: Path, result: Result, context: JobContext, on_event: events.Listener
-) -> None:
+def _locate_after_death(plan: Plan, result: Result, context: JobContext, on_event: events.Listener) -> None:
     """In a new worker, which tries each candidate in a process of its own. The timeout applies to each of those."""
     assert result.crash
     kind: Literal["timeout", "crashed"] = "timeout" if result.verdict == "timeout" else "crashed"
@@ -202,24 +200,24 @@ def _locate_after_death(
         elif isinstance(event, events.Activity | events.Warned) or getattr(event, "located", None):
             on_event(event)
 
-    run_worker_task("locate", dataclasses.replace(plan, job=job, launch=launch), folder, own, context, on_own_event)
+    run_worker_task("locate", dataclasses.replace(plan, job=job, launch=launch), own, context, on_own_event)
     if own.verdict != "passed":
         on_event(events.Warned(f"Locating stopped: {own.message}"))
 
 
 def run_worker_task(
-    task: WorkerTask, plan: Plan, folder: Path, result: Result, context: JobContext, on_event: events.Listener
+    task: WorkerTask, plan: Plan, result: Result, context: JobContext, on_event: events.Listener
 ) -> None:
     """Run a worker once the device is free. If it gives `result` no verdict, give one."""
     interruption = context.interruption
     ending = None
-    log = "probe.log" if task.startswith("probe") else "worker.log"
+    log = Path(plan.job.folder, "probe.log" if task.startswith("probe") else "worker.log")
     board = [machine_lock(plan.board)] if plan.board else []
     try:
         with hold_lock(board, interruption, lambda: context.progress.show("Waiting for the device")) as is_held:
             if is_held:
                 launch = context.adapt(plan.launch)
-                ending = run_worker(launch, task, plan.job, folder / log, on_event, interruption)
+                ending = run_worker(launch, task, plan.job, log, on_event, interruption)
         if ending is None or ending.cause == "interrupted":
             last_line = f"; {result.message}" if result.verdict == "interrupted" and result.losses else ""
             result.verdict, result.message = "interrupted", f"stopped by {interruption.signal}{last_line}"

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from runner.config.plan import Plan
@@ -35,7 +34,7 @@ def decide(job: ComposedJob, context: JobContext) -> tuple[Decision, Result]:
     if job.plan is None:
         return "hold", job.result
 
-    now = _probe(job.plan, job.folder, context)
+    now = _probe(job.plan, context)
     if now.verdict == "interrupted" or (_on_device(earlier) and not (now.verdict == "passed" and _on_device(now))):
         verdict = "unavailable" if now.verdict == "passed" else now.verdict
         message = f"its earlier verdict ({earlier.verdict}) cannot be confirmed: {now.message or 'the device is gone'}"
@@ -71,12 +70,12 @@ def _on_device(result: Result) -> bool:
     return result.device.executed_on is not None and not result.device.stand_in and result.verdict != "unavailable"
 
 
-def _probe(plan: Plan, folder: Path, context: JobContext) -> Result:
+def _probe(plan: Plan, context: JobContext) -> Result:
     """Ask a worker, once for each device: only it can see into a vendor's environment."""
     job = plan.job
     key = json.dumps([job.device, job.settings, job.stand_in, job.libraries, plan.launch], default=dataclasses.asdict)
     if key not in _probes:
         found = _probes[key] = Result(Placement(job.device.name), "", "")
         context.progress.show(f"Probing {job.device.name}")
-        run_worker_task("probe_environment", plan, folder, found, context, lambda event: event.apply(found))
+        run_worker_task("probe_environment", plan, found, context, lambda event: event.apply(found))
     return _probes[key]
