@@ -50,14 +50,16 @@ def _remove(path: Path) -> None:
 
 
 def walk(
-    root: Path, *, follow_links: bool = True, on_error: Callable[[OSError], None] | None = None
+    root: Path, *, follow_links: bool = True, hidden: bool = True, on_error: Callable[[OSError], None] | None = None
 ) -> Iterator[tuple[Path, list[str], list[str]]]:
     """As `os.walk`, in sorted order. It leaves out a link to a folder above, which would repeat without end."""
     for name, subfolders, files in os.walk(root, onerror=on_error, followlinks=follow_links):
         folder = Path(name)
         above = {each.resolve() for each in (folder, *folder.parents)} if subfolders else set()
-        subfolders[:] = sorted(each for each in subfolders if (folder / each).resolve() not in above)
-        yield folder, subfolders, sorted(files)
+        subfolders[:] = [each for each in subfolders if (folder / each).resolve() not in above]
+        for names in (subfolders, files):
+            names[:] = sorted(each for each in names if hidden or not each.startswith("."))
+        yield folder, subfolders, files
 
 
 def matching(pattern: str) -> Iterator[Path]:
@@ -67,8 +69,7 @@ def matching(pattern: str) -> Iterator[Path]:
         return
     place = parts.index("**")
     for root in matching(str(Path(*parts[:place]))):
-        for folder, subfolders, _ in walk(root):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for folder, _, _ in walk(root, hidden=False):
             yield from matching(str(Path(glob.escape(str(folder)), *parts[place + 1 :] or ["*"])))
 
 

@@ -24,6 +24,7 @@ JOB_TEXTS = (RESULT, "worker.log", TENSORS, "predictions.csv", "generated.csv") 
 # The columns of tensors.csv that the reports need.
 TENSOR_TEXTS = ("check", "tensor", "module", "phase", "result", "worst_index", "worst_device", "worst_reference")
 TENSOR_FIGURES = ("error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
+_RESULT_TYPE = TypeAdapter(Result)
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ def read_result(path: Path) -> Result:
             curve[:] = [math.nan if x is None else x for x in curve]
         fields["metrics"] = {name: math.nan if x is None else x for name, x in fields["metrics"].items()}
         _Details.model_validate(fields, strict=True)  # since the Result keeps these as they are
-        return _results().validate_python(fields)
+        return _RESULT_TYPE.validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         raise InvalidInput(f"{path} is no result: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
@@ -142,9 +143,8 @@ def read_entry(folder: Path) -> Entry:
 def read_sweep(root: Path) -> tuple[list[Entry], list[str]]:
     """Every job under `root`, and what is wrong with each result that cannot be read."""
     entries, unreadable = [], []
-    for folder, subfolders, names in walk(root, follow_links=False):
-        # MLflow's artifacts are copies.
-        subfolders[:] = [name for name in subfolders if name != "mlruns" and not name.startswith(".")]
+    for folder, subfolders, names in walk(root, follow_links=False, hidden=False):
+        subfolders[:] = [name for name in subfolders if name != "mlruns"]  # MLflow's artifacts are copies
         if set(names) & set(JOB_FILES):
             subfolders.clear()
             try:
@@ -152,11 +152,6 @@ def read_sweep(root: Path) -> tuple[list[Entry], list[str]]:
             except InvalidInput as error:
                 unreadable.append(describe(error))
     return entries, unreadable
-
-
-@functools.cache
-def _results() -> TypeAdapter[Result]:
-    return TypeAdapter(Result)
 
 
 def read_tensors(folder: Path) -> list[dict[str, str]]:

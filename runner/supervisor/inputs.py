@@ -87,16 +87,11 @@ def _version(path: Path) -> tuple[int, int, int]:
 def _read_digest(path: Path, _cached_for: tuple[int, int, int]) -> str:
     """A folder counts by its files' names, sizes and times: reading a data set would take longer than the job."""
     if path.is_dir():
-        versions = [(str(file), _version(file)) for file in _visible_files(path) if file.exists()]
+        # Git and other tools keep rewriting their hidden files.
+        files = [folder / name for folder, _, names in walk(path, hidden=False) for name in names]
+        versions = [(str(file), _version(file)) for file in files if file.exists()]
         return hashlib.sha256(repr(versions).encode()).hexdigest()
     if not path.is_file():  # reading a pipe or a device might never end
         return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _visible_files(root: Path) -> Iterator[Path]:
-    """Git and other tools keep rewriting their hidden ones."""
-    for folder, subfolders, names in walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        yield from (folder / name for name in names if not name.startswith("."))
