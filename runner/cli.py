@@ -102,7 +102,7 @@ def _run_one(arguments: Arguments) -> int:
 
 
 def _run_hydra(arguments: Arguments, run_job: Callable[[DictConfig], float | None]) -> None:
-    sys.argv[1:] = arguments.for_hydra()
+    sys.argv[1:] = [*arguments.overrides, *arguments.flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise its errors in place of exiting
     with _overrides_unprinted():
         hydra.main(config_path="pkg://runner.conf", config_name="config", version_base="1.3")(run_job)()

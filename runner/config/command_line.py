@@ -60,9 +60,6 @@ class Arguments:
     sweep: bool
     only_asks: bool  # for help or the config, so that no job runs
 
-    def for_hydra(self) -> list[str]:
-        return [*self.overrides, *self.flags]
-
 
 def parse(argv: list[str]) -> Arguments:
     overrides = [argument for argument in argv if re.match(r"[+~]*[\w.@/][\w.@/-]*=|~\w[\w.@/-]*$", argument)]

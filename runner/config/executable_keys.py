@@ -71,7 +71,7 @@ def adopt(composed: DictConfig, run: HydraConf) -> tuple[DictConfig, HydraConf]:
         if key not in own_choice and not any(name == key or name.startswith(f"{key}.") for name in typed):
             OmegaConf.update(config, key, _literal(stored), merge=False, force_add=True)
         elif key not in free:
-            value = _plain(OmegaConf.select(config, key))
+            value = plain_value(OmegaConf.select(config, key))
             if key not in own_choice and isinstance(stored, dict) and isinstance(value, dict):
                 value = stored | value  # such as a token, which the file lacks, beside the file's other arguments
                 OmegaConf.update(config, key, _literal(value), merge=False)
@@ -140,7 +140,7 @@ def _conflict(path: Path, key: str, stored: object, typed: object) -> InvalidInp
     return InvalidInput(f"{path} was compiled for {key}={stored}, but this job names {key}={typed}")
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 

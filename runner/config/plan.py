@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config import schema
 from runner.config.command_line import ESCAPE_ADVICE
 from runner.config.declarations import PRELOAD, without_declarations
-from runner.config.executable_keys import typed_keys
+from runner.config.executable_keys import plain_value, typed_keys
 from runner.errors import InvalidInput, describe, suggest
 from runner.protocol import job as protocol
 from runner.protocol.job import ADDED_DEFAULTS, Job, Plugin
@@ -81,8 +81,7 @@ class Plan:
 def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     if run.job.chdir:
         raise InvalidInput("hydra.job.chdir=true would give each job an MLflow store of its own; leave it false")
-    resolved = _resolve(composed)
-    config = schema.validate(_without_helpers(resolved, composed, run))
+    config = schema.validate(_without_helpers(_resolve(composed), composed, run))
     choices = run.runtime.choices
     device, model = config.device, config.model
     # No stand-in is used if the user has set up the device's environment, gives an executable, or tests the device.
@@ -131,7 +130,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     launch = Launch(device.python, device.activate, env, config.timeout, import_paths(run), device.warm, preload)
     board = f"{device.class_path}-{device.index or 0}" if device.exclusive and not job.settings.offline else None
     path_keys = [key for key, kind in config.declared_types().items() if kind.type == "path"]
-    return Plan(job, launch, {"choice": _chosen(choices), **without_declarations(resolved)}, board, path_keys)
+    return Plan(job, launch, plain_config(composed, choices), board, path_keys)
 
 
 def _without_helpers(resolved: dict[str, Any], composed: DictConfig, run: HydraConf) -> dict[str, Any]:
@@ -162,13 +161,12 @@ def plain_config(composed: DictConfig, choices: Mapping[str, str]) -> dict[str, 
 
     def plain(key: Any) -> Any:
         try:
-            node = composed[key]
-            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+            return plain_value(composed[key])
         except OmegaConfBaseException:
             return cast(dict[str, Any], OmegaConf.to_container(composed))[key]
 
     values = {str(key): without_declarations(plain(key)) for key in composed if key != "hydra"}
-    return {"choice": _chosen(choices), **values}
+    return {"choice": {group: choices[group] for group in protocol.GROUPS}, **values}
 
 
 def _job_folder(root: DictConfig) -> str:
@@ -190,10 +188,6 @@ def _job_folder(root: DictConfig) -> str:
 
 def _digest(settings: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def _chosen(choices: Mapping[str, str]) -> dict[str, str]:
-    return {group: choices[group] for group in protocol.GROUPS}
 
 
 @functools.cache

@@ -201,7 +201,7 @@ def with_declared_keys(group: str, values: Any) -> Any:
 
 
 def validate_policy(values: Mapping[str, Any]) -> RunPolicy:
-    return _parsed(RunPolicy, {key: values[key] for key in RunPolicy.model_fields if key in values})
+    return _parsed(RunPolicy, values)  # which ignores the other keys
 
 
 def _parsed(kind: type[T], values: Any) -> T:

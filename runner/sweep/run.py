@@ -4,8 +4,8 @@ import functools
 import logging
 import shutil
 import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -136,8 +136,7 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: 
     return None
 
 
-@contextmanager
-def _validating_each_choice_once() -> Iterator[None]:
+def _validating_each_choice_once() -> AbstractContextManager[object]:
     """Hydra composes every job's config before it starts the first, which takes minutes for thousands.
 
     Whether a config composes depends on the options of its groups and on which keys are set, not on their values.
@@ -150,8 +149,7 @@ def _validating_each_choice_once() -> Iterator[None]:
         distinct = {tuple(each for each in job if is_group(each.partition("=")[0])): job for job in batch}
         validate(sweeper, list(distinct.values()))
 
-    with mock.patch.object(Sweeper, "validate_batch_is_legal", validate_distinct):
-        yield
+    return mock.patch.object(Sweeper, "validate_batch_is_legal", validate_distinct)
 
 
 def _record_lost_jobs(journal: Journal, reader: JournalReader, launcher_error: str | None) -> None:
