@@ -51,7 +51,7 @@ class Progress:
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self._console.print(f"warning: {text}", style="yellow", soft_wrap=True)
+            self._console.print(f"warning: {text}", style="yellow")
 
     def show(self, activity: str, done: int = 0, total: int | None = None) -> None:
         activity = without_controls(activity)
@@ -67,7 +67,7 @@ class Progress:
     def _log(self, activity: str, done: int, total: int | None) -> None:
         if total is None or time.monotonic() - self._logged > LOG_LINE_EVERY_S:
             self._logged = time.monotonic()
-            self._console.print(f"{activity} ({done}/{total})" if total else activity)
+            self._console.print(f"{activity} ({done}/{total})" if total else activity, soft_wrap=False)
 
 
 class SweepProgress(Progress):
@@ -90,7 +90,7 @@ class SweepProgress(Progress):
             left = f", about {timedelta(seconds=round(seconds))} left"
         self._live.update(self._bar, description=f"Jobs{left}", completed=self._ended)
         count = f"[{self._ended}/{self._total}{'' if self._console.is_terminal else left}]"
-        self._console.print(f"{count} {line}", style=style, soft_wrap=True)
+        self._console.print(f"{count} {line}", style=style)
 
     def _log(self, activity: str, done: int, total: int | None) -> None:
         """The activities of hundreds of jobs would bury their verdicts."""

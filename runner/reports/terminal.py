@@ -28,15 +28,15 @@ class _Console(Console):
 
 
 def console(*, stderr: bool = False) -> Console:
-    # No markup, so that brackets in users' text stay as they are.
-    made = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    # No markup, so that brackets in users' text stay as they are. No hard line breaks, so that paths can be copied.
+    made = _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = max(made.width, 120)
     return made
 
 
 def print_error(message: str) -> None:
-    console(stderr=True).print(f"error: {SECRETS.scrub(message)}", style="red", soft_wrap=True)
+    console(stderr=True).print(f"error: {SECRETS.scrub(message)}", style="red")
 
 
 def summarize(result: Result, folder: Path) -> None:
@@ -51,32 +51,32 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(_checks(result), "")
     if result.metrics.keys() - {"peak_rss_mb"}:
         figures = "  ".join(f"{name}={wording.number(value)}" for name, value in result.metrics.items())
-        out.print(f"{figures}  cache_hit" if result.cache_hit else figures, end="\n\n")
+        out.print(f"{figures}  cache_hit" if result.cache_hit else figures, end="\n\n", soft_wrap=False)
     if sensitivity := wording.sensitivity(result):
-        out.print(sensitivity, soft_wrap=True)
+        out.print(sensitivity)
     if reference_device := Provenance.of(result).reference_device:
-        out.print(f"Reference: eager PyTorch on {reference_device}", soft_wrap=True)
+        out.print(f"Reference: eager PyTorch on {reference_device}")
     if result.profile:
-        out.print(f"Profile: {shown(folder / 'profile')}", soft_wrap=True)
+        out.print(f"Profile: {shown(folder / 'profile')}")
     if result.executable:
-        out.print(f"Executable: {shown(Path(result.executable))}", soft_wrap=True)
+        out.print(f"Executable: {shown(Path(result.executable))}")
     if result.mode in DEVICE_MODES and result.versions:
-        out.print(f"Found: {wording.environment_line(result)}", soft_wrap=True)
+        out.print(f"Found: {wording.environment_line(result)}")
     if result.located:
-        out.print(f"Located: {result.located.message}", style="bold", soft_wrap=True)
+        out.print(f"Located: {result.located.message}", style="bold")
         if result.located.others:
-            out.print(f"Also wrong: {listing(result.located.others, shown=8)}", soft_wrap=True)
+            out.print(f"Also wrong: {listing(result.located.others, shown=8)}")
     for name, script in {"Reproducer": "repro.py", "Reproducer without runner": "standalone/run.py"}.items():
         if (folder / "repro" / script).exists():
-            out.print(f"{name}: python {shown(folder / 'repro' / script)}", soft_wrap=True)
+            out.print(f"{name}: python {shown(folder / 'repro' / script)}")
     if wording.could_be_located(result):
-        out.print(wording.LOCATE_HINT, soft_wrap=True)
+        out.print(wording.LOCATE_HINT)
     if (folder / "report.html").exists():
-        out.print(f"Report: {shown(folder / 'report.html')}", soft_wrap=True)
+        out.print(f"Report: {shown(folder / 'report.html')}")
     if (folder / RESULT).exists():
         beside = ", and worker.log beside it" if result.verdict in ("error", "crashed", "timeout") else ""
-        out.print(f"Result: {shown(folder / RESULT)}{beside}", soft_wrap=True)
-    out.print(wording.verdict_line(result), style=f"bold {colour(result)}", soft_wrap=True)
+        out.print(f"Result: {shown(folder / RESULT)}{beside}")
+    out.print(wording.verdict_line(result), style=f"bold {colour(result)}")
 
 
 def shown(path: Path) -> str:

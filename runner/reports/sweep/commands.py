@@ -63,17 +63,15 @@ def diff(argv: list[str]) -> int:
 def _print_text(comparison: Comparison) -> None:
     out = terminal.console()
     for line in comparison.changed_lines:
-        out.print(f"Changed: {line}", soft_wrap=True)
+        out.print(f"Changed: {line}")
     for caveat, jobs in comparison.caveats.items():
-        out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow", soft_wrap=True)
+        out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow")
     for kind in KINDS:
         if changes := [change for change in comparison.changes if change.kind == kind]:
             out.print(f"{kind} ({len(changes)})", style="bold")
             usual = "green" if kind == "Newly passing" else ""
             for change in changes:
-                out.print(
-                    f"  {change.job}: {change.detail}", style="red" if change.regression else usual, soft_wrap=True
-                )
+                out.print(f"  {change.job}: {change.detail}", style="red" if change.regression else usual)
     out.print(comparison.headline, style="bold red" if comparison.regressions else "bold green")
 
 
@@ -111,10 +109,10 @@ def history(argv: list[str]) -> int:
     out = terminal.console()
     for job in found.jobs:
         if job.state in ("failing", "regressed", "flaky"):
-            out.print(f"{job.title}: {job.story}", style="yellow" if job.state == "flaky" else "red", soft_wrap=True)
+            out.print(f"{job.title}: {job.story}", style="yellow" if job.state == "flaky" else "red")
     for problem in unreadable:
-        out.print(problem, style="red", soft_wrap=True)
-    out.print(f"History: {terminal.shown(page)}", soft_wrap=True)
+        out.print(problem, style="red")
+    out.print(f"History: {terminal.shown(page)}")
     out.print(f"{found.headline}.", style="bold")
     return EXIT_CODES["invalid"] if unreadable else 0
 
@@ -141,23 +139,23 @@ def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None 
             ranking.add_row(*row.scores, style="" if place else "bold")
         out.print(ranking, "")
     for cause, rows in overview.causes:
-        out.print(f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})", soft_wrap=True)
+        out.print(f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})")
     if any(wording.could_be_located(row.result) for row in overview.rows):
-        out.print(wording.LOCATE_HINT, soft_wrap=True)
+        out.print(wording.LOCATE_HINT)
     for row in overview.now_passing:
-        out.print(f"Now passes, though listed as a known failure: {row.title}", style="green", soft_wrap=True)
+        out.print(f"Now passes, though listed as a known failure: {row.title}", style="green")
     for problem in overview.unreadable:
-        out.print(problem, style="red", soft_wrap=True)
-    out.print(f"Report: {terminal.shown(overview.folder / 'report.html')}", soft_wrap=True)
+        out.print(problem, style="red")
+    out.print(f"Report: {terminal.shown(overview.folder / 'report.html')}")
     if unstarted:
         cause = f"Stopped by {stopped_by}" if stopped_by else "Stopped"
         resume = f"hydra.sweep.dir={terminal.shown(overview.folder)}"
-        out.print(f"{cause} with {wording.counted(unstarted, 'job')} to go. To resume, add {resume}", soft_wrap=True)
+        out.print(f"{cause} with {wording.counted(unstarted, 'job')} to go. To resume, add {resume}")
     stand_ins = sorted({row.result.device.requested for row in overview.rows if row.result.device.stand_in})
     caveat = f" A STAND-IN says nothing about {' or '.join(stand_ins)}." if stand_ins else ""
     colours = {terminal.colour(row.result) for row in overview.rows}
     colour = next((colour for colour in ("red", "yellow") if colour in colours), "yellow" if unstarted else "green")
-    out.print(f"{overview.headline}.{caveat}", style=f"bold {colour}", soft_wrap=True)
+    out.print(f"{overview.headline}.{caveat}", style=f"bold {colour}")
 
 
 def _matrix(overview: Overview) -> Table:
