@@ -31,7 +31,7 @@ def summary(result: Result) -> str:
 
 def _check_line(name: str, check: Check) -> str:
     figures = "" if check.value is None else f", {wording.number(check.value)} against {wording.number(check.limit)}"
-    return f"{name} {wording.status(check)}{figures}" + (f" ({check.reason})" if check.reason else "")
+    return wording.with_remark(f"{name} {wording.status(check)}{figures}", check.reason)
 
 
 def bullets(heading: str, lines: Sequence[str]) -> list[str]:

@@ -24,8 +24,11 @@ def title(result: Result) -> str:
 
 
 def title_in_sweep(result: Result) -> str:
-    varied = Provenance.of(result).varied
-    return f"{title(result)} ({varied})" if varied else title(result)
+    return with_remark(title(result), Provenance.of(result).varied)
+
+
+def with_remark(text: str, remark: str | None) -> str:
+    return f"{text} ({remark})" if remark else text
 
 
 def moment(time: str | None) -> str:

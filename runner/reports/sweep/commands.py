@@ -12,7 +12,7 @@ from runner.errors import InvalidInput, describe, listing
 from runner.protocol.result import EXIT_CODES
 from runner.reports import job_page, markdown, pages, terminal, wording
 from runner.reports.sweep import files
-from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, RATIO_NOISE, Comparison, compare
+from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, RATIO_NOISE, Comparison, change_lines, compare
 from runner.reports.sweep.history import History
 from runner.reports.sweep.overview import RANKING_COLUMNS, Overview
 from runner.storage.files import write_text
@@ -62,7 +62,7 @@ def diff(argv: list[str]) -> int:
 
 def _print_text(comparison: Comparison) -> None:
     out = terminal.console()
-    for line in comparison.changed_lines:
+    for line in change_lines(comparison.changed):
         out.print(f"Changed: {line}")
     for caveat, jobs in comparison.caveats.items():
         out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow")
@@ -76,7 +76,7 @@ def _print_text(comparison: Comparison) -> None:
 
 
 def _print_markdown(comparison: Comparison) -> None:
-    sections = {"## Changed": comparison.changed_lines}
+    sections = {"## Changed": change_lines(comparison.changed)}
     regressions_first = sorted(comparison.changes, key=lambda change: not change.regression)
     for kind in KINDS:
         lines = [f"{change.job}: {change.detail}" for change in regressions_first if change.kind == kind]

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from runner.protocol.result import COMPARISONS, Provenance, Result, flattened
 from runner.reports import wording
-from runner.reports.sweep.overview import distinguishing_keys, job_identity, settings_and_folder
+from runner.reports.sweep.overview import distinguishing_keys, job_identity, job_name, settings_and_folder
 from runner.storage.results import Entry
 
 Kind = Literal[
@@ -70,10 +70,6 @@ class Comparison:
     def headline(self) -> str:
         return f"{wording.counted(self.regressions, 'regression')}; {wording.counted(self.compared, 'job')} in both."
 
-    @property
-    def changed_lines(self) -> list[str]:
-        return change_lines(self.changed)
-
 
 def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float | None = None) -> Comparison:
     """Jobs are paired by model, device, mode and whatever else varies within a sweep."""
@@ -84,8 +80,7 @@ def compare(old: Sequence[Entry], new: Sequence[Entry], machine_noise: float | N
     changed: dict[str, list[str | None]] = {}
     for identity, entry in (before | after).items():
         result = entry.result
-        variant = wording.variant(settings_and_folder(entry), keys)
-        job = f"{result.model} {result.mode} on {result.device.requested}" + (f" ({variant})" if variant else "")
+        job = job_name(result, wording.variant(settings_and_folder(entry), keys))
         if identity not in after:
             changes.append(Change("Missing", job, f"was {result.verdict}", result.verdict != "skipped"))
         elif identity not in before:
@@ -119,9 +114,8 @@ class _Pair:
         self._unlike = [part for part, keys in PROVENANCE.items() if changed.intersection(keys)]
         self._other_keys = [k for k in old.settings | new.settings if old.settings.get(k) != new.settings.get(k)]
 
-    def caveats(self) -> Iterator[str]:
-        yield from (f"not the same {part}" for part in self._unlike)
-        yield from (f"not the same {key}" for key in self._other_keys)
+    def caveats(self) -> list[str]:
+        return [f"not the same {name}" for name in (*self._unlike, *self._other_keys)]
 
     def changes(self) -> Iterator[Change]:
         old, new = self._old, self._new

@@ -1,6 +1,5 @@
 """Many sweeps over time: since when each job fails, what changed there, and which jobs are flaky."""
 
-import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -11,7 +10,7 @@ from typing import Literal, get_args
 
 from runner.reports import wording
 from runner.reports.sweep.diff import Change, change_lines, changed_surroundings, compare
-from runner.reports.sweep.overview import Overview, Row, distinguishing_keys, natural
+from runner.reports.sweep.overview import Overview, Row, distinguishing_keys, job_name, natural
 from runner.storage.results import Entry
 
 State = Literal["failing", "regressed", "flaky", "fixed", "passing", "no verdict"]
@@ -132,7 +131,8 @@ class History:
         jobs = []
         for cell in sorted(cells, key=lambda cell: [natural(heading) for heading in cell]):
             runs = [Run(sweep, row) if (row := sweep.overview.cells.get(cell)) else None for sweep in self.sweeps]
-            jobs.append(JobHistory(_title(next(filter(None, runs)).row), runs))
+            first = next(filter(None, runs)).row
+            jobs.append(JobHistory(job_name(first.result, first.variant), runs))
         self.jobs = sorted(jobs, key=lambda job: STATES.index(job.state))
 
     @property
@@ -154,12 +154,6 @@ class History:
 
 def _changes(before: Run, after: Run) -> list[str]:
     return change_lines(changed_surroundings(before.row.result, after.row.result))
-
-
-def _title(row: Row) -> str:
-    """The same whether or not a stand-in ran the job."""
-    placed = dataclasses.replace(row.result, device=dataclasses.replace(row.result.device, stand_in=False))
-    return dataclasses.replace(row, entry=Entry(row.entry.file, placed)).title
 
 
 def _sweep_folder(entry: Entry, root: Path) -> Path:

@@ -1,5 +1,6 @@
 """junit.xml, in the form that Jenkins, GitLab and the actions for GitHub read."""
 
+from collections import Counter
 from datetime import datetime
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -15,11 +16,11 @@ COMPARING_MODES = ("infer", "train", "generate")
 
 def junit(overview: Overview) -> str:
     cases = [*map(_case, overview.rows), *map(_unreadable, overview.unreadable)]
-    counts = {"tests": len(cases), "failures": _count(cases, "failure"), "errors": _count(cases, "error")}
-    totals = {name: str(count) for name, count in counts.items()}
+    marks = Counter(child.tag for case in cases for child in case)
+    totals = {"tests": str(len(cases)), "failures": str(marks["failure"]), "errors": str(marks["error"])}
     totals["time"] = f"{sum(_seconds(row.result) for row in overview.rows):.3f}"
     suites = Element("testsuites", totals, name=SUITE)
-    suite = SubElement(suites, "testsuite", totals, name=SUITE, skipped=str(_count(cases, "skipped")))
+    suite = SubElement(suites, "testsuite", totals, name=SUITE, skipped=str(marks["skipped"]))
     if overview.started_at:
         suite.set("timestamp", overview.started_at[:19])  # the schema allows neither a fraction nor a zone
     if named := dict(flattened({"tags": overview.tags, "version": overview.versions})):
@@ -32,7 +33,7 @@ def junit(overview: Overview) -> str:
 
 def _case(row: Row) -> Element:
     result = row.result
-    name = f"{result.model} ({row.variant})" if row.variant else result.model
+    name = wording.with_remark(result.model, row.variant)
     case = Element(
         "testcase", classname=f"{result.device.requested}.{result.mode}", name=name, time=f"{_seconds(result):.3f}"
     )
@@ -56,10 +57,6 @@ def _unreadable(problem: str) -> Element:
     case = Element("testcase", classname="unreadable", name=problem, time="0")
     SubElement(case, "error", message=problem, type="invalid")
     return case
-
-
-def _count(cases: list[Element], kind: str) -> int:
-    return sum(case.find(kind) is not None for case in cases)
 
 
 def _seconds(result: Result) -> float:

@@ -29,7 +29,7 @@ class Heading(NamedTuple):
     variant: str
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.variant})" if self.variant else self.name
+        return wording.with_remark(self.name, self.variant)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Row:
 
     @property
     def title(self) -> str:
-        return str(Heading(wording.title(self.result), self.variant))
+        return wording.with_remark(wording.title(self.result), self.variant)
 
     @property
     def outcome(self) -> str:
@@ -71,7 +71,7 @@ class Row:
         remarks = [STAND_IN] if result.device.stand_in else []
         if result.known_failure:
             remarks.append("known")
-        return f"{result.verdict} at {result.stage}" + (f" ({', '.join(remarks)})" if remarks else "")
+        return wording.with_remark(f"{result.verdict} at {result.stage}", ", ".join(remarks))
 
     @property
     def message(self) -> str | None:
@@ -208,6 +208,11 @@ def natural(heading: Heading) -> list[str]:
 
 def settings_and_folder(entry: Entry) -> dict[str, object]:
     return {**entry.settings, FOLDER: entry.folder.name}
+
+
+def job_name(result: Result, variant: str) -> str:
+    """The same whether or not a stand-in ran the job."""
+    return wording.with_remark(f"{result.model} {result.mode} on {result.device.requested}", variant)
 
 
 def job_identity(entry: Entry, keys: Sequence[str]) -> tuple[str, ...]:
