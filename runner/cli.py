@@ -36,8 +36,14 @@ from runner.sweep.run import run_sweep
 from runner.sweep.spec import make_spec
 from runner.tracking.commands import sync, ui
 
-COMMANDS = {"ui": ui, "devices": devices.main, "report": commands.report, "diff": commands.diff, "sync": sync}
-COMMANDS["history"] = commands.history
+COMMANDS = {
+    "ui": ui,
+    "devices": devices.main,
+    "report": commands.report,
+    "diff": commands.diff,
+    "history": commands.history,
+    "sync": sync,
+}
 
 
 def main() -> int:

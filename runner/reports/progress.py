@@ -81,7 +81,9 @@ class SweepProgress(Progress):
 
     def job_ended(self, line: str, style: str, *, ran: bool) -> None:
         """Only jobs that ran say how long the others will take."""
-        self._ended, self._ran = self._ended + 1, self._ran + ran
+        self._ended += 1
+        if ran:
+            self._ran += 1
         if not self._ran:
             self._started = time.monotonic()
         left = ""

@@ -109,7 +109,8 @@ def unnamed_file(text: str) -> Iterator[IO[bytes]]:
 @contextmanager
 def csv_writer(path: Path, header: Iterable[str]) -> Iterator[Any]:
     with atomically(path) as part, part.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        (writer := csv.writer(file)).writerow(header)
+        writer = csv.writer(file)
+        writer.writerow(header)
         yield writer
 
 

@@ -172,7 +172,8 @@ def _record_lost_jobs(journal: Journal, reader: JournalReader, launcher_error: s
 def _exit_code(entries: list[Entry], stopped_by: str | None, *, incomplete: bool) -> int:
     if stopped_by and stopped_by != FAIL_FAST:
         return EXIT_CODES["interrupted"]
-    return max(results.highest_exit_code(entries), EXIT_CODES["error"] if incomplete and not stopped_by else 0)
+    least = EXIT_CODES["error"] if incomplete and not stopped_by else 0
+    return max(results.highest_exit_code(entries), least)
 
 
 def _report(folder: Path, parent_run: ParentRun, exit_code: int, progress: Progress) -> None:

@@ -43,8 +43,8 @@ INFERENCE_KEYS = ("batch_size", "seed", "model.fp8", "model.scale")
 WORK_KEYS = {
     "infer": INFERENCE_KEYS,
     "train": (*INFERENCE_KEYS, "optimizer", "mode.repeat_batch", "mode.epochs", "data.augment"),
+    "generate": (*INFERENCE_KEYS, "mode.steps"),
 }
-WORK_KEYS["generate"] = (*INFERENCE_KEYS, "mode.steps")
 
 
 @dataclass(frozen=True)

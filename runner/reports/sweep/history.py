@@ -63,8 +63,10 @@ class JobHistory:
     @functools.cached_property
     def regressions(self) -> list[Change]:
         """Those that `diff` finds in this job between the last two sweeps."""
-        before, last = [None, *self.runs][-2:]
-        changes = compare([before.row.entry], [last.row.entry] if last else []).changes if before else []
+        if len(self.runs) < 2 or not (before := self.runs[-2]):
+            return []
+        last = self.runs[-1]
+        changes = compare([before.row.entry], [last.row.entry] if last else []).changes
         return [change for change in changes if change.regression]
 
     @functools.cached_property
