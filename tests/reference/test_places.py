@@ -35,7 +35,10 @@ def test_a_correct_device_matches_and_all_measuring_is_there(mode, arithmetic, m
 
 @pytest.mark.parametrize(
     ("fault", "check", "phase"),
-    [(("scale of a gradient", "head", "mm"), "layers", "backward"), (("optimizer: epsilon", "head", "add_"), "update", "update")],
+    [
+        (("scale of a gradient", "head", "mm"), "layers", "backward"),
+        (("optimizer: epsilon", "head", "add_"), "update", "update"),
+    ],
 )
 def test_a_fault_is_blamed_on_its_layer(fault, check, phase):
     result = run_job(*awkward("model"), *TRAIN, "optimizer=adamw", *planted(*fault), LAZY)
