@@ -93,9 +93,6 @@ class Value:
     def __add__(self, other: "Operand") -> "Value":
         return self.apply("Add", self._aligned(other))
 
-    def __sub__(self, other: "Operand") -> "Value":
-        return self.apply("Sub", other)
-
     def __rsub__(self, other: "Operand") -> "Value":
         return self.graph.op("Sub", other, self)
 
@@ -108,24 +105,13 @@ class Value:
     def __rtruediv__(self, other: "Operand") -> "Value":
         return self.graph.op("Div", other, self)
 
-    def __neg__(self) -> "Value":
-        return self.apply("Neg")
-
-    def __lt__(self, other: "Operand") -> "Value":
-        return self.apply("Less", other)
-
-    def __gt__(self, other: "Operand") -> "Value":
-        return self.apply("Greater", other)
-
-    def __and__(self, other: "Value") -> "Value":
-        return self.apply("And", other)
-
-    def __or__(self, other: "Value") -> "Value":
-        return self.apply("Or", other)
-
-    def __invert__(self) -> "Value":
-        return self.apply("Not")
-
+    __sub__ = functools.partialmethod(apply, "Sub")
+    __neg__ = functools.partialmethod(apply, "Neg")
+    __lt__ = functools.partialmethod(apply, "Less")
+    __gt__ = functools.partialmethod(apply, "Greater")
+    __and__ = functools.partialmethod(apply, "And")
+    __or__ = functools.partialmethod(apply, "Or")
+    __invert__ = functools.partialmethod(apply, "Not")
     __radd__ = __add__
     __rmul__ = __mul__
 

@@ -283,24 +283,22 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
 # Fourier transforms.
 
 
-def _transformed(real: Tensor, imaginary: Tensor, dim: int, normalization: int, forward: bool) -> tuple[Tensor, Tensor]:
-    if (length := real.shape[dim]) > LONGEST_TRANSFORM:
-        raise Unsupported(f"a Fourier transform may have at most {LONGEST_TRANSFORM} points")
-    steps = torch.arange(length)
-    angles = (steps[:, None] * steps % length).to(real.dtype) * ((-2 if forward else 2) * math.pi / length)
-    cosine, sine = (x * length ** -(normalization / 2) for x in (angles.cos(), angles.sin()))
-    real, imaginary = real.movedim(dim, -1), imaginary.movedim(dim, -1)
-    return (real @ cosine - imaginary @ sine).movedim(-1, dim), (real @ sine + imaginary @ cosine).movedim(-1, dim)
-
-
-def _over(dims: Sequence[int], real: Tensor, imaginary: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _over(dims: Sequence[int], real: Tensor, imaginary: Tensor, normalization: int, forward: bool) -> list[Tensor]:
+    """The real and the imaginary part of the transform over these axes."""
     for dim in dims:
-        real, imaginary = _transformed(real, imaginary, dim, *options)
+        if (length := real.shape[dim]) > LONGEST_TRANSFORM:
+            raise Unsupported(f"a Fourier transform may have at most {LONGEST_TRANSFORM} points")
+        steps = torch.arange(length)
+        angles = (steps[:, None] * steps % length).to(real.dtype) * ((-2 if forward else 2) * math.pi / length)
+        cosine, sine = (x * length ** -(normalization / 2) for x in (angles.cos(), angles.sin()))
+        a, b = real.movedim(dim, -1), imaginary.movedim(dim, -1)
+        real, imaginary = (a @ cosine - b @ sine).movedim(-1, dim), (a @ sine + b @ cosine).movedim(-1, dim)
+    return [real, imaginary]
+
+
+def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    real, imaginary = torch.view_as_real(x.resolve_conj()).unbind(-1)
     return real, imaginary
-
-
-def _parts(x: Tensor) -> tuple[Tensor, ...]:
-    return torch.view_as_real(x.resolve_conj()).unbind(-1)
 
 
 @defines_with_gradient(aten._fft_c2c.default)
@@ -324,4 +322,4 @@ def fourier_to_real(x: Tensor, dims: Sequence[int], normalization: int, length: 
         for each in _over(dims[:-1], *_parts(x), normalization, False)
     )
     real, imaginary = (functional.pad(half, [0, length - len(counts)]) for half in halves)
-    return _transformed(real, imaginary, -1, normalization, False)[0].movedim(-1, dims[-1])
+    return _over([-1], real, imaginary, normalization, False)[0].movedim(-1, dims[-1])

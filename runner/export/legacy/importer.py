@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from runner.export import arrays, normalization
 from runner.export.graph import LARGEST_SHAPE_OPERAND, OPSET, Unsupported, Value
-from runner.export.legacy.torchscript import Call, Forward
+from runner.export.legacy.torchscript import Call, Forward, marked_call
 from runner.export.program import BATCH, NEXT, OUTPUT, Program, cannot_export
 from runner.origins import Origin
 
@@ -34,7 +34,7 @@ class Importer:
     def _copy(self, graph: onnx.GraphProto) -> list[Value]:
         for node in graph.node:
             # The few nodes that torch adds outside any scope go with the call before them.
-            self._call = self._forward.call_behind(node) or Call(self._call.function, self._call.origin)
+            self._call = marked_call(node.name, self._forward.calls) or Call(self._call.function, self._call.origin)
             inputs = [self._values[name] if name else None for name in node.input]
             attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
             try:

@@ -47,9 +47,6 @@ class Forward:
     outputs: list[str]
     calls: list[Call]
 
-    def call_behind(self, node: onnx.NodeProto) -> Call | None:
-        return _marked_call(node.name, self.calls)
-
 
 def export_forward(step: Step) -> Forward:
     if "dynamo" not in inspect.signature(torch.onnx.export).parameters or not hasattr(torch.onnx, "TrainingMode"):
@@ -92,7 +89,7 @@ def _require_same_constants(step: Step, traced: "_Traced", other: "_Traced") -> 
     for (scope, constant), (_, again) in zip(traced.constants, other.constants, strict=False):
         name = frozen_tensor(step, constant)
         if name or constant.shape != again.shape or not constant.isclose(again, 0, 0, equal_nan=True).all():
-            call = _marked_call(scope, traced.marker.calls) or Call("the code", Origin())
+            call = marked_call(scope, traced.marker.calls) or Call("the code", Origin())
             cause = f"{name or 'a weight or an input'} would become a constant. {ADVICE}"
             raise cannot_export("legacy", call.function, call.origin, cause)
 
@@ -191,7 +188,7 @@ class _Marker(TorchFunctionMode):
         operator = re.search(r"aten::(\w+)|operator (\w+)", str(error))
         named = (operator[1] or operator[2]) if operator else "the code"
         alike = (call for call in self.calls if call.function.strip("_") in named or named in call.function)
-        return _marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.origins.module)))
+        return marked_call(str(error), self.calls) or next(alike, Call(named, Origin(self.origins.module)))
 
 
 def _constants_so_far() -> list[tuple[str, Tensor]]:
@@ -206,7 +203,7 @@ def _in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def _marked_call(text: str, calls: list[Call]) -> Call | None:
+def marked_call(text: str, calls: list[Call]) -> Call | None:
     """The innermost call of the first node that `text` names."""
     marks = next(filter(None, map(MARK.findall, text.splitlines())), None)
     return calls[int(marks[-1])] if marks else None

@@ -1,6 +1,7 @@
 """Operators that work element by element."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,10 @@ def _rounding(operator: str) -> Rule:
     return lambda site, x: x.apply(operator) if x.dtype.kind == "f" else x
 
 
-def _comparison(operator: str) -> Rule:
-    def rule(site: Site, *operands: Number) -> Value:
-        common = numpy_dtype(torch.result_type(*site.traced_arguments()))
-        common = np.dtype(np.int32) if common.kind == "b" else common
-        return site.graph.op(operator, *(x.cast(common) if isinstance(x, Value) else x for x in operands))
-
-    return rule
+def _compare(operator: str, site: Site, *operands: Number) -> Value:
+    common = numpy_dtype(torch.result_type(*site.traced_arguments()))
+    common = np.dtype(np.int32) if common.kind == "b" else common
+    return site.graph.op(operator, *(x.cast(common) if isinstance(x, Value) else x for x in operands))
 
 
 def _bitwise(operator: str) -> Rule:
@@ -48,17 +46,17 @@ RULES |= {
     aten._neg_view: _direct("Neg"),
     aten.maximum: _direct("Max"),
     aten.minimum: _direct("Min"),
-    aten.eq: _comparison("Equal"),
-    aten.lt: _comparison("Less"),
-    aten.le: _comparison("LessOrEqual"),
-    aten.gt: _comparison("Greater"),
-    aten.ge: _comparison("GreaterOrEqual"),
+    aten.eq: partial(_compare, "Equal"),
+    aten.lt: partial(_compare, "Less"),
+    aten.le: partial(_compare, "LessOrEqual"),
+    aten.gt: partial(_compare, "Greater"),
+    aten.ge: partial(_compare, "GreaterOrEqual"),
 }
 
 
 @lowers(aten.ne)
 def not_equal(site: Site, x: Value, y: Number) -> Value:
-    return ~RULES[aten.eq](site, x, y)
+    return ~_compare("Equal", site, x, y)
 
 
 @lowers(aten.add)

@@ -1,6 +1,7 @@
 """Operators that combine elements along axes, matrix products among them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,30 +18,24 @@ def _listed(x: Value, axes: Axes) -> Sequence[int]:
     return [axes] if isinstance(axes, int) else axes or range(x.rank)
 
 
-def _reduction(operator: str) -> Rule:
-    def rule(site: Site, x: Value, axes: Axes = None, *_: Any) -> Value:
-        operand = site.promote(x).cast(np.int32) if site.dtype == bool else site.promote(x)
-        return site.promote(arrays.reduce(operator, operand, _listed(x, axes))).reshape(*site.shape)
-
-    return rule
+def _reduction(operator: str, site: Site, x: Value, axes: Axes = None, *_: Any) -> Value:
+    operand = site.promote(x).cast(np.int32) if site.dtype == bool else site.promote(x)
+    return site.promote(arrays.reduce(operator, operand, _listed(x, axes))).reshape(*site.shape)
 
 
-def _position(operator: str) -> Rule:
-    def rule(site: Site, x: Value, axis: int | None, keep: bool) -> Value:
-        operand = x.cast(np.int32) if x.dtype == bool else x
-        return (operand.reshape(-1) if axis is None else operand).apply(operator, axis=axis or 0).reshape(*site.shape)
-
-    return rule
+def _position(operator: str, site: Site, x: Value, axis: int | None, keep: bool) -> Value:
+    operand = x.cast(np.int32) if x.dtype == bool else x
+    return (operand.reshape(-1) if axis is None else operand).apply(operator, axis=axis or 0).reshape(*site.shape)
 
 
 def _with_position(value: Rule, position: Rule) -> Rule:
     return lambda *call: (value(*call), position(*call))
 
 
-RULES |= dict.fromkeys([aten.amax, aten.max.default, aten.any], _reduction("ReduceMax"))
-RULES |= dict.fromkeys([aten.amin, aten.min.default], _reduction("ReduceMin"))
-RULES[prims.prod] = _reduction("ReduceProd")
-RULES |= {aten.argmax: _position("ArgMax"), aten.argmin: _position("ArgMin")}
+RULES |= dict.fromkeys([aten.amax, aten.max.default, aten.any], partial(_reduction, "ReduceMax"))
+RULES |= dict.fromkeys([aten.amin, aten.min.default], partial(_reduction, "ReduceMin"))
+RULES[prims.prod] = partial(_reduction, "ReduceProd")
+RULES |= {aten.argmax: partial(_position, "ArgMax"), aten.argmin: partial(_position, "ArgMin")}
 RULES[aten.max.dim] = _with_position(RULES[aten.amax], RULES[aten.argmax])
 RULES[aten.min.dim] = _with_position(RULES[aten.amin], RULES[aten.argmin])
 
@@ -105,14 +100,9 @@ def log_softmax(site: Site, x: Value, axis: int, half_to_float: bool) -> Value:
     return site.promote(x).apply("LogSoftmax", axis=axis)
 
 
-@lowers(aten.bmm.default)
-def matrix_products(site: Site, x: Value, y: Value) -> Value:
-    return x.apply("MatMul", y)
-
-
-@lowers(aten.mm.default)
+@lowers(aten.mm.default, aten.bmm.default)
 def matrix_product(site: Site, x: Value, y: Value) -> Value:
-    return _gemm(x, y) if x.dtype.kind == "f" else x.apply("MatMul", y)
+    return _gemm(x, y) if x.rank == 2 and x.dtype.kind == "f" else x.apply("MatMul", y)
 
 
 @lowers(aten.addmm.default)

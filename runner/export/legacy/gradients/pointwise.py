@@ -2,24 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from runner.export.arrays import sum_to
 from runner.export.graph import Node, Value
 from runner.export.legacy.gradients.table import GRADIENTS, Gradients, Rule, differentiates, operands
 
-Slope = Callable[..., Value | float]
-
 
 def _step(condition: Value, like: Value) -> Value:
     return condition.cast(like.dtype)
-
-
-def _hard_sigmoid(x: Value, y: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return _step((y > 0) & (y < 1), y) * alpha
-
-
-def _hard_swish(x: Value, y: Value) -> Value:
-    return (x < 3).where((x / 3 + 0.5) * _step(x > -3, x), 1)
 
 
 def _gelu(x: Value, y: Value, approximate: bytes = b"none") -> Value:
@@ -30,35 +21,23 @@ def _gelu(x: Value, y: Value, approximate: bytes = b"none") -> Value:
     return (tanh + 1 + x * (1 - tanh * tanh) * (x * x * (3 * cubic) + 1) * scale) * 0.5
 
 
-def _leaky_relu(x: Value, y: Value, alpha: float = 0.01) -> Value:
-    return _step(x > 0, x) * (1 - alpha) + alpha
-
-
-def _elu(x: Value, y: Value, alpha: float = 1.0) -> Value:
-    return (x > 0).where(1, y + alpha)
-
-
-def _celu(x: Value, y: Value, alpha: float = 1.0) -> Value:
-    return (x > 0).where(1, y / alpha + 1)
-
-
 def _selu(x: Value, y: Value, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
     return (x > 0).where(gamma, y + alpha * gamma)
 
 
 # The derivative of y = f(x), from x, y and the node's attributes.
-_SLOPES: dict[str, Slope] = {
+_SLOPES: dict[str, Any] = {
     "Abs": lambda x, y: x.apply("Sign"),
     "Atan": lambda x, y: 1 / (x * x + 1),
-    "Celu": _celu,
+    "Celu": lambda x, y, alpha=1.0: (x > 0).where(1, y / alpha + 1),
     "Cos": lambda x, y: -x.apply("Sin"),
-    "Elu": _elu,
+    "Elu": lambda x, y, alpha=1.0: (x > 0).where(1, y + alpha),
     "Erf": lambda x, y: (-x * x).apply("Exp") * (2 / math.sqrt(math.pi)),
     "Exp": lambda x, y: y,
     "Gelu": _gelu,
-    "HardSigmoid": _hard_sigmoid,
-    "HardSwish": _hard_swish,
-    "LeakyRelu": _leaky_relu,
+    "HardSigmoid": lambda x, y, alpha=0.2, beta=0.5: _step((y > 0) & (y < 1), y) * alpha,
+    "HardSwish": lambda x, y: (x < 3).where((x / 3 + 0.5) * _step(x > -3, x), 1),
+    "LeakyRelu": lambda x, y, alpha=0.01: _step(x > 0, x) * (1 - alpha) + alpha,
     "Log": lambda x, y: 1 / x,
     "Neg": lambda x, y: -1,
     "Reciprocal": lambda x, y: -y * y,
@@ -74,7 +53,7 @@ _SLOPES: dict[str, Slope] = {
 }
 
 
-def _unary(slope: Slope) -> Rule:
+def _unary(slope: Callable[..., Value | float]) -> Rule:
     return lambda node, dy: [dy * slope(node.inputs[0], node.outputs[0], **node.attributes)]
 
 
