@@ -154,7 +154,7 @@ class _Recorder:
             return None
         # A copy has a gradient of its own: the result may be an input, or be changed in place later.
         result = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, result)
-        _, call = self.calls[-1]
+        call = self.calls[-1][1]
         for key, tensor in numbered(OUTPUT, result).items():
             call.outputs[key] = tensor.detach().clone()
             if tensor.requires_grad:

@@ -4,10 +4,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from runner.supervisor.signals import POLL_S, Interruption
 
@@ -32,7 +32,7 @@ def hold_lock(
         yield bool(held) or not locks
 
 
-def _first_free(paths: Sequence[Path]) -> AcquireReturnProxy | None:
+def _first_free(paths: Sequence[Path]) -> AbstractContextManager[object] | None:
     for lock in map(FileLock, paths):
         with suppress(Timeout):
             return lock.acquire(blocking=False)
