@@ -78,20 +78,12 @@ def _matching(pattern: str, known: list[str]) -> list[str]:
 
 
 def _known_names(model: dict[str, Any], launch: Launch) -> list[str]:
-    names: list[str] = []
-    errors: list[Finished] = []
-
-    def on_event(event: Event) -> None:
-        if isinstance(event, Names):
-            names.extend(event.names)
-        elif isinstance(event, Finished) and event.verdict != "passed":
-            errors.append(event)
-
+    events: list[Event] = []
     task = json.dumps([model["_target_"], model.get("task")])
-    ending = run_worker(launch, task, None, Path(os.devnull), on_event, Interruption())
-    if errors:
+    ending = run_worker(launch, task, None, Path(os.devnull), events.append, Interruption())
+    if errors := [event for event in events if isinstance(event, Finished) and event.verdict != "passed"]:
         raise (DeviceUnavailable if errors[0].verdict == "unavailable" else InvalidInput)(errors[0].message)
     if ending.cause != "verdict":
         last_line = ending.stderr.strip().rpartition("\n")[2]
         raise JobError(f"cannot list the models: {last_line}")
-    return names
+    return [name for event in events if isinstance(event, Names) for name in event.names]
