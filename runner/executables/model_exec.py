@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from runner.protocol.job import Plugin
 from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, for_saving, signature, snapshot
 from runner.storage.checkpoint import flat_tensors, state_from
-from runner.storage.files import SCRATCH
+from runner.storage.files import scratch_folder
 from runner.storage.old_pickles import old_class_paths
 from runner.storage.secrets import SECRETS
 from runner.storage.weights import WeightsFile, describe_mismatch
@@ -60,8 +59,7 @@ def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, 
     constants = {name: x for name, x in step.weights().items() if manifest.weights[name].role == "constant"}
     state = for_saving(executable.read_state(), step) if weights else State(snapshot(constants))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as temporary:
-        folder = Path(temporary)
+    with scratch_folder(path.parent) as folder:
         (folder / PROGRAM).mkdir()
         executable.save(folder / PROGRAM, alone=weights)
         safetensors.torch.save_file(flat_tensors(state), str(folder / STATE))

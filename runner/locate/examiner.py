@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +22,7 @@ from runner.protocol.result import ISOLATED_CHECKS
 from runner.reference import Reference, find_place
 from runner.reference.rounding import format_of
 from runner.step import Step
-from runner.storage.files import SCRATCH
+from runner.storage.files import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +47,10 @@ class Question:
     reference_device: str
 
     @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=self.job_folder) as folder:
-            yield Path(folder)
-
-    @contextmanager
     def compiled(self, device: Device, step: Step, *, deterministic: bool = False) -> Iterator[Executable]:
         lacks_switch = "randomness_switch" not in device.features
         own = without_randomness(step) if deterministic and lacks_switch else step.shared()
-        with self.scratch() as folder, closing(device.compile(own, folder)) as executable:
+        with scratch_folder(self.job_folder) as folder, closing(device.compile(own, folder)) as executable:
             yield executable
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import signal
-import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
@@ -14,7 +13,7 @@ from runner.devices.base import Device
 from runner.errors import JobError, describe
 from runner.launching import start_child
 from runner.protocol.job import Job
-from runner.storage.files import SCRATCH
+from runner.storage.files import scratch_folder
 
 REQUEST, ANSWER = "request.pt", "answer.pt"
 
@@ -25,18 +24,18 @@ class Died(Exception):
 
 def call(job: Job, seconds: float | None, function: Callable[..., Any], *arguments: Any) -> Any:
     """Returns `function(device, *arguments)`. The process stays in the worker's group, so it ends with the worker."""
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=job.folder) as folder:
-        torch.save((function, arguments), Path(folder, REQUEST))
-        with start_child(dataclasses.replace(job, folder=folder), "candidate") as child:
+    with scratch_folder(job.folder) as folder:
+        torch.save((function, arguments), folder / REQUEST)
+        with start_child(dataclasses.replace(job, folder=str(folder)), "candidate") as child:
             try:
                 if not child.has_ended(within=seconds):
                     raise Died("timeout")
             finally:
                 child.kill()
         status = child.returncode
-        if not Path(folder, ANSWER).exists():
+        if not (folder / ANSWER).exists():
             raise Died(signal.Signals(-status).name if status < 0 else str(status))
-        error, result = torch.load(Path(folder, ANSWER), weights_only=False)
+        error, result = torch.load(folder / ANSWER, weights_only=False)
     if error:
         raise JobError(error)
     return result

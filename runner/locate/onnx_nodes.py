@@ -25,6 +25,7 @@ from runner.locate.examiner import Examiner, Finding, Question
 from runner.locate.parts import Part
 from runner.protocol.job import Symptom
 from runner.reference.rounding import roundings
+from runner.storage.files import scratch_folder
 
 Arrays = dict[str, Array]
 FINEST_BITS = 15  # as in the check `layers`, since one node's sums may be long
@@ -90,7 +91,7 @@ class OnnxCase:
 
 
 def try_graph(device: Any, question: Question, case: OnnxCase) -> Finding:
-    with question.scratch() as folder:
+    with scratch_folder(question.job_folder) as folder:
         onnx.save(case.model, path := folder / executable.PROGRAM)
         session = device.session(path)
         if question.symptom.kind == "error" or device.settings.compile_only:

@@ -12,7 +12,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import types
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ from runner.protocol.result import Located, flattened, without_non_finite
 from runner.reference import Reference
 from runner.step import Step, Tensors, snapshot
 from runner.storage.checkpoint import flat_tensors
-from runner.storage.files import SCRATCH, atomically
+from runner.storage.files import atomically, scratch_folder
 from runner.storage.secrets import SECRETS, is_secret
 from runner.storage.weights import save_tensors
 
@@ -75,13 +74,13 @@ def write_standalone(
 ) -> None:
     """The script is run once, and a warning says so if it does not fail."""
     options = {key: x for key, x in flattened(job.settings.options) if not _is_site_specific(f"device.{key}", x)}
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=job.folder) as temporary:
-        case.write(Path(temporary), examiner.device, options, examiner.symptom)
-        if not any(Path(temporary).iterdir()):
+    with scratch_folder(job.folder) as temporary:
+        case.write(temporary, examiner.device, options, examiner.symptom)
+        if not any(temporary.iterdir()):
             return
         versions = ", ".join(f"{name} {version}" for name, version in device.versions.items() if name != "runner")
         summary = f"{ABSOLUTE_FOLDERS.sub('', located.message)}\n\nVersions: {versions}\n"
-        Path(temporary, "README.txt").write_text(SECRETS.scrub(summary), encoding="utf-8")
+        (temporary / "README.txt").write_text(SECRETS.scrub(summary), encoding="utf-8")
         with atomically(folder) as partial:
             shutil.copytree(temporary, partial, copy_function=shutil.copyfile)
             partial.chmod(folder.parent.stat().st_mode)

@@ -36,6 +36,12 @@ def atomically(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
+@contextmanager
+def scratch_folder(parent: Path | str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=parent) as folder:
+        yield Path(folder)
+
+
 def remove_partial_files(folder: Path) -> None:
     """Remove the partial files of a killed process. No other process may be writing into the folder."""
     for path in folder.glob(".*"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import tempfile
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from runner.host.seeding import seed_everything
 from runner.model import Model
 from runner.protocol.job import Job
 from runner.storage.checkpoint import is_checkpoint, read_checkpoint
-from runner.storage.files import SCRATCH
+from runner.storage.files import scratch_folder
 from runner.storage.weights import WeightsFile, read_weights, save_weights
 
 
@@ -39,8 +38,8 @@ def _read_any(path: Path, key: str | None, scratch: Path) -> WeightsFile:
         return WeightsFile(path, dict(read_checkpoint(path, "model.checkpoint").state.weights))
     if not archive.is_executable(path):
         return read_weights(path, key)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=scratch) as folder:
-        return ExecutableFile.unpack(path, Path(folder)).weights()
+    with scratch_folder(scratch) as folder:
+        return ExecutableFile.unpack(path, folder).weights()
 
 
 def build_network(
