@@ -279,6 +279,7 @@ def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
         return Finding(Check(None, reason=_why_unjudged(unjudged, rules.format), notes=notes), comparisons)
     measure_shown = next((number for number, each in enumerate(named.severities) if each > 1), 0)
     check = Check(not failures, named.errors[measure_shown], named.limits[measure_shown], reason, notes)
+    check = dataclasses.replace(check, judged=len({each.subject for each in judged}), unjudged=len(unjudged))
     return Finding(_with_extremes(check, judged), comparisons)
 
 

@@ -36,6 +36,8 @@ class Check:
     widest_limit: float | None = None
     median_limit: float | None = None
     due: bool = True  # false if it does not apply to the job, or the user has switched it off
+    judged: int | None = None  # the number of tensors that it judged
+    unjudged: int | None = None  # and of those that were too noisy for that
 
     @classmethod
     def not_run(cls, reason: str) -> Check:
