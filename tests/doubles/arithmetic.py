@@ -36,8 +36,11 @@ class Bfloat16(TorchDispatchMode):
         results = result if isinstance(result, tuple) else [result]
         for x in results if "backward" in name else results[:1]:
             if is_single(x) and 0 not in x.stride():
-                x.data.copy_(to_bfloat16(x))
+                self.stored(x)
         return result
+
+    def stored(self, x):
+        return x.data.copy_(to_bfloat16(x))
 
 
 class UnorderedBfloat16(Bfloat16):

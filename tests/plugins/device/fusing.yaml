@@ -1,0 +1,2 @@
+_target_: tests.plugins.fusing.Fusing
+arithmetic: fp32
