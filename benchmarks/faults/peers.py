@@ -11,6 +11,7 @@ from torch._dynamo.utils import same
 from runner.data import BatchSource
 from runner.step import Step, Tensors
 from tests.plugins.with_fault import FaultyExecutable
+from tests.plugins.with_shipped_fault import ShippedExecutable
 
 STEPS = 2  # as in dynamo's suite
 AUTOCAST = {"bf16": torch.bfloat16, "mncore_half": torch.float16}  # the nearest that eager PyTorch has
@@ -35,7 +36,7 @@ class References:
         return cls(eager(step.copy()), eager(wide), eager(step.copy(), AUTOCAST.get(arithmetic)))
 
 
-def results(executable: FaultyExecutable) -> Tensors:
+def results(executable: FaultyExecutable | ShippedExecutable) -> Tensors:
     """The outputs and gradients of the last step, and the weights after it."""
     *_, outcome = executable.run(BatchSource.repeating(executable.step.sample), STEPS)
     found = {f"gradient of {name}": x for name, x in executable.gradients.items()}

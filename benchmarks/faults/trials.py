@@ -1,120 +1,119 @@
-"""Planting one fault, and running a whole training job on it."""
+"""Running a whole training job on a device with one fault, or with none."""
 
 import functools
-import random
+import gc
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from benchmarks.faults import peers
-from benchmarks.faults.models import MODELS
+from benchmarks.faults import jobs, peers
+from benchmarks.faults.groups import GROUPS, AnyFault, AnyKind
 from runner.checks.blame import OUTSIDE
-from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
-from runner.protocol.events import Reporter
-from runner.protocol.result import COMPARISONS
-from runner.step import Step, Tensors, assign
+from runner.protocol.result import TENSORS, Result, missing_comparisons
 from runner.storage.results import read_tensors
-from runner.workload import prepare
-from tests.plugins.fault_kinds import DROPOUT, KINDS, Kind
-from tests.plugins.with_fault import Fault, FaultyExecutable, Site
-from tests.support import plan, run_job
 
 OURS, PARITY = "`runner`", "its `parity` alone"
 
 
 @dataclass(frozen=True)
-class Trial:
-    arithmetic: str
+class Case:
+    """It is the same in each format."""
+
+    group: str
     model: str
-    kind: int | None  # a position in KINDS; None is the correct device
+    kind: AnyKind | None  # None is the correct device
     seed: int
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.kind.name if self.kind else 'correct'} #{self.seed}"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    trial: Trial
-    site: Site | None
-    accusers: list[str]  # the rules that fail the device
+    arithmetic: str
+    case: Case
+    fault: AnyFault | None
+    failed: list[str]  # our comparisons
+    accusing_peers: list[str]
     named: list[tuple[str, str]]  # the modules that our checks blame, with the phase
+    problem: str | None  # why the trial is an error, and counts neither as caught nor as missed
+    seconds: float  # of CPU time
+
+    @property
+    def accusers(self) -> list[str]:
+        """The rules that fail the device."""
+        ours = [OURS] if self.failed else []
+        if "parity" in self.failed:
+            ours.append(PARITY)
+        return ours + self.accusing_peers
 
     @property
     def at_the_right_layer(self) -> bool:
-        return self.site is not None and self.site[:2] in self.named
+        return self.fault is not None and self.fault.site[:2] in self.named
 
     @property
     def at_that_layer_alone(self) -> bool:
         return self.at_the_right_layer and len({module for module, _ in self.named}) == 1
 
+    def __str__(self) -> str:
+        parts = [f"fails {', '.join(self.failed)}" if self.failed else "no comparison fails"]
+        if self.named:
+            parts.append("blames " + ", ".join(f"{module or 'the model'} {phase}" for module, phase in self.named[:3]))
+        if self.problem:
+            parts.append(f"ERROR: {self.problem}")
+        place = f", in {GROUPS[self.case.group].place(self.fault)}" if self.fault else ""
+        return f"{self.arithmetic}, {self.case}{place}: {'; '.join(parts)} ({self.seconds:.1f} s)"
 
-def run_trial(trial: Trial) -> Outcome | None:
-    """None if the model has no operator that this kind of fault would change."""
-    kind = None if trial.kind is None else KINDS[trial.kind]
-    overrides, optimizer = MODELS[trial.model]
-    if kind and kind.optimizer:
-        optimizer = kind.optimizer
-    job = (*overrides, f"optimizer={optimizer}", "optimizer.weight_decay=0.01", "mode=train", "batch_size=4")
-    job += (f"seed={0 if kind else trial.seed}", "mode.steps=1", "mode.checkpoint_every=0", "cache_dir=null")
-    step, references = _prepared(job, trial.arithmetic)
-    device = ["device=simulated", f"device.arithmetic={trial.arithmetic}"]
-    fault = _choose_fault(job, kind, trial) if kind else None
-    if kind and not fault:
+
+def start_worker() -> None:
+    gc.freeze()  # or each full collection walks through torch and timm
+
+
+@functools.cache
+def fault_of(case: Case) -> AnyFault | None:
+    """Also None if the model has no site at which this kind of fault would change anything."""
+    return GROUPS[case.group].choose_fault(case.model, case.kind, case.seed) if case.kind else None
+
+
+def run_trial(trial: tuple[str, Case], *, with_peers: bool, until_caught: bool) -> Outcome | None:
+    """None if the model has no site for the fault."""
+    (arithmetic, case), started = trial, time.process_time()
+    group, fault = GROUPS[case.group], fault_of(case)
+    if case.kind and not fault:
         return None
-    if fault:
-        keys = {"kind": trial.kind, "module": f"'{fault.site.module}'", "operator": fault.site.operator}
-        device += ["device._target_=tests.plugins.with_fault.WithFault", *(f"+device.{k}={v}" for k, v in keys.items())]
-
-    # The peers compare with dropout off, as they must.
-    calm = FaultyExecutable(without_randomness(step), trial.arithmetic, None if kind in DROPOUT else fault)
-    accusers = peers.accusing(peers.results(calm), references)
-    result = run_job(*job, *device)
-    finished = result.verdict in ("passed", "failed")
-    if not finished or any(result.checks[name].passed is None for name in COMPARISONS[1:]):
-        raise RuntimeError(f"{trial}, {fault}: {result.message} {result.checks}")
-    failed = [name for name in COMPARISONS if result.checks[name].passed is False]
-    if failed:
-        accusers.append(OURS)
-    if "parity" in failed:
-        accusers.append(PARITY)
-    rows = [row for row in read_tensors(result.folder) if row["result"] == "failed" and row["phase"]]
-    shutil.rmtree(result.folder)
-    named = {("" if row["module"] == OUTSIDE else row["module"], row["phase"]) for row in rows}
-    return Outcome(trial, fault.site if fault else None, accusers, sorted(named))
+    job = group.job(case.model, fault, case.seed)
+    accusing = []
+    if with_peers:
+        calm = without_randomness(jobs.workload(job).step)  # the peers compare with dropout off, as they must
+        actual = peers.results(group.for_peers(calm, arithmetic, fault))
+        accusing = peers.accusing(actual, _references(job, arithmetic))
+    device = (*group.device(fault), f"device.arithmetic={arithmetic}")
+    result, folder = jobs.run((*job, *device), until_caught=until_caught)
+    named, problem = _blamed(folder), _problem(result)
+    if fault and not problem:
+        problem = group.why_void(case.model, fault, arithmetic, None if result.verdict == "interrupted" else folder)
+    shutil.rmtree(folder)
+    failed, seconds = jobs.failed_comparisons(result), time.process_time() - started
+    return Outcome(arithmetic, case, fault, failed, accusing, named, problem, seconds)
 
 
-def _choose_fault(job: tuple[str, ...], kind: Kind, trial: Trial) -> Fault | None:
-    """At a seeded site, among those where it changes any result of two steps. It is the same site in each format."""
-    step, (sites, right) = _step(job), _correct_run(job)
-    drawing = {site.module for site in sites if site.operator == "bernoulli_"}
-    candidates = [site for site in sites if site.phase == kind.phase and site.operator in kind.operators]
-    candidates = [site for site in candidates if kind not in DROPOUT or site.module in drawing]
-    random.Random(f"{trial.model} {kind.name} {trial.seed}").shuffle(candidates)
-    for site in candidates[:8]:
-        wrong = peers.results(FaultyExecutable(step.copy(), "fp32", Fault(kind, site)))
-        if not all(torch.equal(wrong[name], x) for name, x in right.items()):
-            return Fault(kind, site)
-    return None
+def _blamed(folder: Path) -> list[tuple[str, str]]:
+    rows = read_tensors(folder) if (folder / TENSORS).exists() else []
+    wrong = [row for row in rows if row["result"] == "failed" and row["phase"]]
+    return sorted({("" if row["module"] == OUTSIDE else row["module"], row["phase"]) for row in wrong})
+
+
+def _problem(result: Result) -> str | None:
+    if result.verdict not in ("passed", "failed", "interrupted"):  # the last is by `until_caught`
+        return f"{result.verdict}: {result.message}"
+    if jobs.failed_comparisons(result):  # a wrong device may well keep a later check from running
+        return None
+    missing = missing_comparisons(result.checks)
+    return ". ".join(f"{name} was not run: {check.reason}" for name, check in missing.items()) or None
 
 
 @functools.lru_cache(2)
-def _step(job: tuple[str, ...]) -> Step:
-    """With the weights on which our checks compare, so that no branch is hidden from the peers either."""
-    planned = plan(*job).job
-    step = prepare(planned, Reporter(lambda event: None), ()).step
-    shutil.rmtree(Path(planned.folder))
-    assign(step.weights(), zero_init_replacements(step))
-    return step
-
-
-@functools.lru_cache(2)
-def _prepared(job: tuple[str, ...], arithmetic: str) -> tuple[Step, peers.References]:
-    return _step(job), peers.References.of(without_randomness(_step(job)), arithmetic)
-
-
-@functools.lru_cache(2)
-def _correct_run(job: tuple[str, ...]) -> tuple[list[Site], Tensors]:
-    executable = FaultyExecutable(_step(job).copy(), "fp32", None)
-    found = peers.results(executable)
-    return list(executable.planter.sites), found
+def _references(job: jobs.Overrides, arithmetic: str) -> peers.References:
+    return peers.References.of(without_randomness(jobs.workload(job).step), arithmetic)
