@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from runner.api.arguments import Sample, as_batch, as_optimizer, as_step, outside_callers_modes, returned_by
 from runner.api.devices import device_config, find_device
 from runner.api.torch_settings import TorchSettings
+from runner.checks.arguments import require_overlap_kept
 from runner.data import BatchSource
 from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
@@ -111,13 +112,15 @@ def compile(  # noqa: A001
         names = output_names(returned_by(Reference(step)))
         if isinstance(sample, Mapping) and isinstance(names, dict) and all(key == name for key, name in names.items()):
             step, names = _unwrapped(step), None
-        traits = Reference(step).traits
+        reference = Reference(step)
+        traits = reference.traits
         features.require(found, plugin.name, features.needed_by(step))
         facts, model = model_exec.device_facts(plugin, found), ModelFacts(type(module).__name__, returns=names)
         manifest = model_exec.manifest_of(step, facts, model, Randomness(traits.is_random, traits.stays_random))
         found.open()
         compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
         compiled._executable = found.compile(step.shared(), compiled._folder)
+        require_overlap_kept(reference, compiled._executable)
         if profile:
             folder = compiled._folder / "profile"
             compiled.profile = Profile.measure(compiled._executable, step.sample, profiling.STEPS, folder)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from runner.devices.base import Device
 from runner.devices.casting import widened, widened_batch
+from runner.devices.pytorch.places import HOST
 from runner.errors import InvalidInput
+from runner.host.layouts import copy_together
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.reference import Reference
-from runner.step import Step, Tensors, snapshot, tensors_only
+from runner.step import Step, Tensors, tensors_only
 from runner.tasks.outputs import named_outputs
 from runner.workload.fitting import require_pass_fits
 
@@ -62,7 +64,8 @@ def as_batch(sample: Sample) -> Tensors:
         tensors = {f"{POSITIONAL}{number}": x for number, x in enumerate(tensors)}
     if not isinstance(tensors, Mapping):
         raise InvalidInput("expected a tensor, a tuple of tensors, or a mapping from names to tensors")
-    return {name: tensor.cpu() for name, tensor in tensors_only(tensors, "the argument").items()}
+    batch = tensors_only(tensors, "the argument")
+    return batch if all(x.is_cpu for x in batch.values()) else copy_together(batch, HOST)
 
 
 def as_step(module: nn.Module, sample: Sample, optimizer: Optimizer | None, device: Device, **fields: Any) -> Step:
@@ -70,7 +73,7 @@ def as_step(module: nn.Module, sample: Sample, optimizer: Optimizer | None, devi
     if not isinstance(module, nn.Module):
         raise InvalidInput(f"expected an nn.Module, not a {type(module).__name__}")
     plain = Plain(module, by_position=not isinstance(sample, Mapping))
-    batch = widened_batch(snapshot(as_batch(sample)), device.lacks_dtypes)
+    batch = widened_batch(copy_together(as_batch(sample), HOST), device.lacks_dtypes)
     schedule = Schedule(optimizer.lr if optimizer else 0.0)
     step = Step(plain, batch, optimizer, schedule, root="network", **fields).copy()
     widened(step.module.cpu(), device.lacks_dtypes)

@@ -6,7 +6,9 @@ One that needs more data than the step's sample takes that data as further argum
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable, ContextManager
+from typing import Callable, Collection, ContextManager
+
+import torch
 
 from runner.checks.judging import Rules
 from runner.devices.base import Executable
@@ -34,3 +36,4 @@ class Given:
     can_reset: bool = True  # the optimizer's state can be read and set
     executable: Executable | None = None  # the job's own. `program` is a second one where this cannot serve as that
     agrees: bool = False  # parity has passed, and no other comparison has failed
+    output_types: Callable[[torch.dtype], Collection[torch.dtype]] = lambda dtype: {dtype}  # Device.output_types

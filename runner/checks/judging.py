@@ -17,7 +17,7 @@ from runner.measuring import Measurement, measure, ratio
 from runner.protocol.result import Check
 from runner.step import Step
 
-Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update"]
+Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update", "argument"]
 Found = TypeVar("Found", bound="Finding")
 
 
@@ -32,6 +32,7 @@ class Errors(NamedTuple):
 # Relative errors that always pass. Those of a whole step's gradients are wide, since one ReLU that flips moves them.
 FLOORS: dict[Kind, Errors] = {
     "output": Errors(1e-4, 1e-4, 1e-3),
+    "argument": Errors(1e-4, 1e-4, 1e-3),
     "contrast": Errors(1e-3, 1e-3, 1e-2),
     "buffer": Errors(1e-3, 1e-3, 1e-2),
     "change": Errors(3e-2, 1e-2, 0.3),
@@ -49,6 +50,7 @@ NAN_IN_EAGER = "holds a NaN in eager PyTorch itself, so look at the model and it
 
 _PHRASES: dict[Kind, str] = {
     "output": "output {}",
+    "argument": "argument {} after the step",
     "contrast": "the variation of {} over the batch",
     "buffer": "the change of buffer {}",
     "change": "the change of {}",

@@ -13,6 +13,7 @@ from typing import Any, Collection, Iterator, Literal, Sequence
 import torch
 
 from runner.data import BatchSource
+from runner.devices.effects import Effects
 from runner.errors import InvalidInput
 from runner.origins import Origin
 from runner.protocol.job import DeviceSettings
@@ -22,6 +23,7 @@ from runner.storage.weights import fingerprint
 
 # The coarsest format to which a device rounds. The checks' limits follow it.
 Arithmetic = Literal["fp32", "tf32", "fp16", "bf16", "mncore_half", "mncore_single"]
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "mncore_half": torch.float16}
 
 Feature = Literal[
     "adamw",
@@ -58,6 +60,8 @@ class Span:
 
 class Executable(ABC):
     fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
+    takes_views = False  # it keeps a batch's strides and overlap, and may change its own copy of an argument in place
+    effects: Effects | None = None  # of the latest forward pass, given `takes_views`
 
     @abstractmethod
     def run(
@@ -80,6 +84,10 @@ class Executable(ABC):
         or mappings that fetch a tensor when it is asked for.
         """
         return self.read_state()
+
+    def last_output_types(self) -> dict[str, torch.dtype] | None:
+        """Those of the latest step, if they are known. That spares the checks a step."""
+        return None
 
     def save(self, folder: Path, *, alone: bool) -> None:
         """Write what `Device.load` needs, except the state. `alone`: it may be loaded without the model's code."""
@@ -107,23 +115,34 @@ class Executable(ABC):
 class HostDriven(Executable):
     """An executable that the host calls once for each step."""
 
+    _output_types: dict[str, torch.dtype] | None = None
+
     def __init__(self, step: Step) -> None:
         self.step = step
         self.step_number = 0
 
     @abstractmethod
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
-        """Take one step, wait for the device, and return outputs that later steps do not overwrite."""
+        """Take one step, wait for the device, and return outputs that later steps do not overwrite.
+
+        It must not write to `batch`.
+        """
 
     def run(
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
     ) -> Iterator[Outcome]:
         schedule = schedule or self.step.schedule
-        for batch in static_batches(source, steps, self.step.sample):
+        for batch in static_batches(source, steps, self.step.sample, as_views=self.takes_views):
             started = time.perf_counter()
             outputs = self.call(batch, schedule.rate(self.step_number), randomness)
+            seconds = time.perf_counter() - started
             self.step_number += 1
-            yield Outcome(outputs, time.perf_counter() - started)
+            self._output_types = {key: x.dtype for key, x in outputs.items()}
+            yield Outcome(outputs, seconds)
+
+    def last_output_types(self) -> dict[str, torch.dtype] | None:
+        """Another `run` may yield other tensors than `call` has returned."""
+        return self._output_types if getattr(self.run, "__func__", None) is HostDriven.run else None
 
 
 class Device(ABC):
@@ -140,6 +159,7 @@ class Device(ABC):
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
     lacks_dtypes: Collection[torch.dtype] = ()  # a model's weights and batch of these types are cast to float32
+    has_64_bits = True  # false if it returns int64 and float64 in 32 bits
     replica_class: str | None = None  # if each replica is a process of its own: the class that runs there
     run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load
 
@@ -171,6 +191,17 @@ class Device(ABC):
         """What else a reader of the result needs to know, such as the board and the exporter."""
         return {}
 
+    def output_types(self, dtype: torch.dtype) -> set[torch.dtype]:
+        """The types in which it may return an output that has `dtype` in eager PyTorch."""
+        types = {dtype}
+        if dtype in self.lacks_dtypes:
+            types.add(torch.float32)
+        if self.arithmetic in _HALVES and dtype in (torch.float32, torch.float16, torch.bfloat16):
+            types |= {torch.float32, _HALVES[self.arithmetic]}
+        if not self.has_64_bits:
+            types.add({torch.int64: torch.int32, torch.float64: torch.float32}.get(dtype, dtype))
+        return types
+
     def choose_precision(self, *supported: str) -> str:
         """The precision that the user asked for, or the first of those supported."""
         precision = self.settings.precision or supported[0]
@@ -179,10 +210,14 @@ class Device(ABC):
         return precision
 
 
-def static_batches(source: BatchSource, steps: int, sample: Tensors) -> Iterator[Tensors]:
-    """The batches of a run. One that is not of the sample's shapes is refused."""
+def static_batches(source: BatchSource, steps: int, sample: Tensors, *, as_views: bool = False) -> Iterator[Tensors]:
+    """The batches of a run, contiguous unless `as_views`. One that is not of the sample's shapes is refused."""
     expected = {key: (x.dtype, x.shape) for key, x in sample.items()}
     for batch in itertools.islice(source.open(), steps):
         if batch is not sample and {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
             raise InvalidInput(f"the step was compiled for {signature(sample)}, but a batch has {signature(batch)}")
-        yield batch
+        yield batch if as_views else {key: _contiguous(x) for key, x in batch.items()}
+
+
+def _contiguous(x: torch.Tensor) -> torch.Tensor:
+    return x.contiguous() if x.layout == torch.strided else x

@@ -64,6 +64,7 @@ class Replica(EagerExecutable):
     def __init__(self, step: Step, device: Torch) -> None:
         super().__init__(step, device.place, device.arithmetic)
         self._rank = dist.get_rank()
+        self.takes_views = False  # the others get their batches as messages
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         order = {"do": "call", "step": self.step_number, "rate": rate, "randomness": randomness}

@@ -61,7 +61,7 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
             shutil.copyfile(Path(__file__).with_name(source), partial / name)
         _save_module(partial, part.harness)
         reference = Reference(step)
-        values = {"inputs": step.sample, "expected": _trajectory(reference.executable(), step)}
+        values = {"inputs": snapshot(step.sample), "expected": _trajectory(reference.executable(), step)}
         if examiner.symptom.kind == "check":
             with examiner.question.compiled(examiner.device, step, deterministic=reference.is_random) as executable:
                 values["actual"] = _trajectory(executable, step)

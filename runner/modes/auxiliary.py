@@ -22,6 +22,7 @@ class Auxiliary(Executable):
     ) -> Iterator[Outcome]:
         with on_the_device():
             yield from self._program.run(source, steps, schedule=schedule, randomness=randomness)
+        self.effects = self._program.effects
 
     def read_state(self) -> State:
         with on_the_device():

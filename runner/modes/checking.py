@@ -7,7 +7,7 @@ import logging
 from contextlib import contextmanager
 from typing import Any, Iterator
 
-from runner.checks import repeatable
+from runner.checks import arguments, repeatable
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding, Rules
 from runner.devices.base import Executable
@@ -60,7 +60,10 @@ class Checker:
             loss_only=device.trains_with_loss_alone,
             can_reset="resume" in device.features and not is_hidden,
             executable=executable,
+            output_types=device.output_types,
         )
+        if step.has_code and not trial.is_own_reference:
+            arguments.require_overlap_kept(work.reference, executable)
 
     def uncompared(self) -> Finding | None:
         """The finding of each comparison with the reference, if none can show anything."""
@@ -109,6 +112,8 @@ class Checker:
         job = self._trial.job
         if self._trial.is_own_reference:
             return Finding.not_due(IS_REFERENCE)
+        if name == "arguments":  # which is about the job's own program
+            return self.uncompared()
         if job.executable:
             return Finding.not_due(FROM_A_FILE)
         if getattr(job.mode, name, None) is False:

@@ -13,9 +13,14 @@ from runner.protocol.job import ADDED_DEFAULTS, INCIDENTAL
 FORMAT = 1
 
 TENSORS = "tensors.csv"
-# The checks that compile a program of their own, with the modes that run them. Each is the function `check` in the
-# module of its name under runner/checks.
-ISOLATED_CHECKS = {"layers": ("infer", "train", "generate"), "update": ("train",), "randomness": ("train",)}
+# The checks that may compile a program of their own, with the modes that run them. Each is the function `check` in
+# the module of its name under runner/checks.
+ISOLATED_CHECKS = {
+    "layers": ("infer", "train", "generate"),
+    "update": ("train",),
+    "randomness": ("train",),
+    "arguments": ("infer", "train", "generate"),
+}
 COMPARISONS = ("parity", *ISOLATED_CHECKS)  # `matched` needs each of these that is due
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.devices.deterministic import generator_states, without_randomness
+from runner.devices.effects import follow_effects
 from runner.devices.pytorch import places
 from runner.errors import DeviceUnavailable, InvalidInput, JobError, describe, raising
+from runner.host.layouts import copy_together
 from runner.measuring import measure
 from runner.reference.arithmetic import RoundedExecutable, computing
 from runner.reference.rounding import Rounding
@@ -58,6 +60,8 @@ class Traits(NamedTuple):
     is_random: bool
     stays_random: bool  # even with its randomness switched off
     drifts: bool  # a second call with the same tensors gives other outputs, so it keeps state in Python
+    touched: list[str]  # the arguments that it writes to, or that share memory with an output
+    sample: Tensors  # a copy of the step's, which no device has been given
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Reference:
 
     def call(self, own: Step, batch: Tensors | None = None, mode: ContextManager[Any] | None = None) -> Tensors:
         """The forward pass of a `copy` on `batch` or on its sample, within `mode`."""
-        inputs = {key: x.to(self.place, copy=True) for key, x in (own.sample if batch is None else batch).items()}
+        inputs = copy_together(own.sample if batch is None else batch, self.place)
         with computing(own, self.place), torch.set_grad_enabled(own.training), mode or nullcontext():
             return own.module(**inputs)
 
@@ -104,11 +108,14 @@ class Reference:
 
     @functools.cached_property
     def traits(self) -> Traits:
-        outputs, is_random = self._outputs_and_draws(used := self.copy())
+        calls = follow_effects((used := self.copy()).module)
+        outputs, is_random = self._outputs_and_draws(used)
+        touched = sorted({key for effects in calls for key in effects.touched()})
         stays_random = False
         if is_random:
             outputs, stays_random = self._outputs_and_draws(used := without_randomness(self._placed))
-        return Traits(outputs, is_random, stays_random, drifts=not stays_random and self._drifts(used, outputs))
+        drifts = not stays_random and self._drifts(used, outputs)
+        return Traits(outputs, is_random, stays_random, drifts, touched, copy_together(self.step.sample, places.HOST))
 
     @property
     def is_random(self) -> bool:

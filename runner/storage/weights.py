@@ -119,7 +119,8 @@ def fingerprint(tensors: Tensors) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(name.encode())
-        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+        flat = tensor.contiguous().flatten()  # a single element counts as contiguous, whatever its stride
+        digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -13,10 +13,12 @@ from torch import nn
 from runner.checks.zero_init import randomize_zero_init
 from runner.data import Feed
 from runner.devices.casting import widened, widened_batch
+from runner.devices.pytorch.places import HOST
 from runner.errors import InvalidInput
 from runner.executables.manifest import ModelFacts
 from runner.executables.model_exec import ExecutableFile
 from runner.host.imports import instantiate
+from runner.host.layouts import copy_together
 from runner.host.seeding import seed_everything
 from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
@@ -79,10 +81,11 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
         network = _in_fp8(network, job.fp8, report)
 
     report.stage("data", "Reading the first batch")
+    sample = copy_together(feed.first_batch(), HOST)  # a dataset may reuse its memory for the next batch
     if file and not job.model:
-        step, classes = file.step(feed.first_batch(), network), from_executable.classes(file.manifest.model, head.ids)
+        step, classes = file.step(sample, network), from_executable.classes(file.manifest.model, head.ids)
     else:
-        step, classes = _first_step(job, task, network, feed.first_batch(), head.ids, place)
+        step, classes = _first_step(job, task, network, sample, head.ids, place)
     if classes:
         feed = feeds.with_labels(job, feed, classes)
         step = dataclasses.replace(step, sample=feed.with_labels(step.sample, next(feed.indices())))

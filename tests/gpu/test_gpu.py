@@ -72,7 +72,7 @@ def test_inference(run, model):
 @pytest.mark.parametrize("model", MODELS)
 def test_training(run, model):
     passed = run(Mode("train", steps=6), MODELS[model])
-    assert passed >= {"parity", "layers", "update", "repeatable", "loss_decreased"}
+    assert passed >= {"parity", "layers", "arguments", "repeatable", "loss_decreased"}
     assert ("randomness" in passed) == (model == "every_dropout")
 
 

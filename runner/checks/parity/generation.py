@@ -92,6 +92,8 @@ def of_both_programs(prefill: Finding, decode: Finding, rules: Rules) -> Finding
     }
     whole = _together(labelled, rules)
     check = _first_with(False, findings) or whole.check
+    if prefill.check.passed and decode.check.passed and not check.passed:  # neither had a tensor to judge
+        check = prefill.check
     notes = [note for found in findings.values() for note in found.check.notes]
     check = dataclasses.replace(check, notes=list(dict.fromkeys(notes)))
     return Finding(check, whole.comparisons, prefill.failed_step or decode.failed_step)

@@ -28,6 +28,7 @@ SET_UP = (
 
 class CpuBackend(Device):
     keeps_inference_state = False
+    has_64_bits = False
     features = Device.features | {"warmup", "max_grad_norm"}
     kind = "CPU"
     precisions: tuple[str, ...] = ("fp32", "bf16")

@@ -30,6 +30,7 @@ COMPILER_VARIABLES = ("POPLAR_", "POPLIBS_", "POPART_", "POPTORCH_")  # by their
 
 class PopTorch(Device):
     keeps_inference_state = False
+    has_64_bits = False
     features = frozenset({"adamw", "warmup", "max_grad_norm", "accumulation", "device_iterations", "profile"})
 
     def __init__(self, settings: DeviceSettings) -> None:
@@ -44,7 +45,7 @@ class PopTorch(Device):
 
     def compile(self, step: Step, folder: Path) -> Executable:
         executable = self._wrap(step, folder)
-        executable.executor.compile(executable.stacked([step.sample] * step.device_iterations))
+        executable.executor.compile(executable.stacked([snapshot(step.sample)] * step.device_iterations))
         return executable
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:

@@ -48,7 +48,9 @@ class Compiler:
             keywords["name"] = name
         codegen_dir = self.sdk.api.storage.path(str(self.folder / name))
         with _announced_tracing():
-            return context.compile(function, dict(sample), codegen_dir, options=options, **self.keywords, **keywords)
+            return context.compile(
+                function, snapshot(sample), codegen_dir, options=options, **self.keywords, **keywords
+            )
 
 
 def _announced_tracing() -> ContextManager[Any]:

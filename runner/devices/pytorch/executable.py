@@ -12,9 +12,11 @@ import torch
 
 from runner.data import BatchSource
 from runner.devices.base import Arithmetic, HostDriven, Span
+from runner.devices.effects import Effects
 from runner.devices.profiling import OperatorTimer
 from runner.devices.pytorch import float32, places
 from runner.devices.pytorch.places import AUTOCAST, HOST
+from runner.host import layouts
 from runner.protocol.optimizer import Optimizer
 from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
@@ -27,6 +29,7 @@ class EagerExecutable(HostDriven):
         self.forward: Callable[..., Tensors] = places.move(step.module, place)
         self._place, self._autocast, self._tf32 = place, AUTOCAST.get(arithmetic), arithmetic == "tf32"
         self._loss_scale = FIRST_LOSS_SCALE if arithmetic == "fp16" else 1.0
+        self.takes_views = place.type not in layouts.WITHOUT_ADDRESSES
 
     @functools.cached_property
     def _optimizer(self) -> torch.optim.Optimizer:
@@ -55,9 +58,11 @@ class EagerExecutable(HostDriven):
     def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
         # As on onnxruntime, dropout depends on the seed and on the numbers of the step and the micro-batch alone.
         places.seed(self._place, hash((self.step.seed, self.step_number, number)) % 2**32)
-        inputs = {key: tensor.to(self._place, copy=True) for key, tensor in batch.items()}
+        self.effects = effects = Effects(batch, layouts.copy_together(batch, self._place), self._autocast)
         with torch.set_grad_enabled(self.step.training), places.autocast(self._place, self._autocast):
-            return self.forward(**inputs)
+            outputs = self.forward(**effects.arguments)
+        effects.note_outputs(outputs)
+        return outputs
 
     def _gradients(self, batch: Tensors) -> Tensors:
         """Computes each replica's share in turn. The first replica runs last, because its buffers are the ones kept."""
