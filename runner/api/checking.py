@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from runner.api.devices import find_device
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
 from runner.devices.base import Device
-from runner.errors import DeviceUnavailable, InvalidInput, describe
+from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
 from runner.host.seeding import seeded
 from runner.modes.run import run_job
 from runner.protocol.events import Reporter
@@ -46,6 +46,7 @@ class Checked:
     checks: dict[str, Check]
     tensors: list[dict[str, Any]]  # the rows of tensors.csv
     located: Located | None
+    fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
 
     def __bool__(self) -> bool:
         return self.passed
@@ -54,7 +55,12 @@ class Checked:
         """Short, since pytest cuts it at 240 characters."""
         if self.passed:
             left_out = [name for name, check in self.checks.items() if _is_left_out(name, check)]
-            return f"<passed: {self.evidence}{', without ' + ' and '.join(left_out) if left_out else ''}>"
+            parts = [str(self.evidence)]
+            if left_out:
+                parts.append(f"without {' and '.join(left_out)}")
+            if self.fallbacks:
+                parts.append(f"with fallbacks: {listing(self.fallbacks, shown=2)}")
+            return f"<passed: {', '.join(parts)}>"
         wrong: dict[str, float] = {}
         for row in (row for row in self.tensors if (row["check"], row["result"]) == ("layers", "failed")):
             layer = f"{row['module'] or 'the model'} {row['phase']}"
@@ -91,6 +97,7 @@ def check(
     layers: bool | None = True,
     require: Literal["matched", "ran"] | None = None,
     reference_device: str | torch.device = "cpu",
+    allow_fallback: bool = True,
     locate: bool = False,
     folder: str | Path | None = None,
     **device_keys: Any,
@@ -104,6 +111,8 @@ def check(
     spec = as_optimizer(optimizer)
     if layers not in (None, True, False):
         raise InvalidInput("layers must be True or False")
+    if allow_fallback not in (True, False):
+        raise InvalidInput("allow_fallback must be True or False")
     mode = Mode("train" if spec else "infer", layers=layers is None or bool(layers), checkpoint_every=0)
     mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
     _require_valid(mode)
@@ -114,7 +123,7 @@ def check(
         plugin, found = find_device(device, device_keys)
         mode = dataclasses.replace(mode, exporter=found.settings.exporter)
         job = Job(plugin, found.settings, mode, str(folder), reference_device=str(reference_device), seed=seed)
-        job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate)
+        job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback)
         checked = _run(job, found, _workload(job, as_step(module, sample, spec, found, seed=seed)))
     if not checked:
         log.error("%s", checked)
@@ -163,4 +172,5 @@ def _run(job: Job, device: Device, work: Workload) -> Checked:
     except Exception as error:
         log.info("The job stopped", exc_info=True)
         message = describe(error)
-    return Checked(message is None, result.evidence, message, result.checks, checks.rows(), result.located)
+    fallbacks = result.provenance.get("fallbacks", [])
+    return Checked(message is None, result.evidence, message, result.checks, checks.rows(), result.located, fallbacks)

@@ -24,6 +24,7 @@ from runner.step import Step, Tensors, lacks_optimizer_state
 log = logging.getLogger(__name__)
 
 IS_REFERENCE = "this device is the reference, and a comparison with itself cannot fail"
+SAME_OPTIMIZER = "both sides would be torch's own optimizer, so it could not fail"
 STAYS_RANDOM = "the model draws random numbers that cannot be switched off"
 DRIFTS = "the model keeps state in Python: a second call with the same tensors gives other outputs. Use a buffer"
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
@@ -116,6 +117,8 @@ class Checker:
             return self.uncompared()
         if job.executable:
             return Finding.not_due(FROM_A_FILE)
+        if name == "update" and self._trial.device.updates_on == self._trial.work.place.type:
+            return Finding.not_due(SAME_OPTIMIZER)
         if getattr(job.mode, name, None) is False:
             return Finding.not_due(f"mode.{name}=false")
         return self._unrepeatable() if name == "layers" else None

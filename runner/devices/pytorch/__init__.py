@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Sequence, cast
 
 import torch
 
 from runner.devices.base import Arithmetic, Device
-from runner.devices.pytorch import backends, dynamo, places
+from runner.devices.pytorch import backends, dynamo, places, watching
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable
 from runner.host.imports import import_module
 from runner.protocol.job import DeviceSettings
 from runner.step import Step
+
+log = logging.getLogger(__name__)
 
 
 class Torch(Device):
@@ -33,8 +36,11 @@ class Torch(Device):
         self.place = places.find(type, settings.index)
         self._backend = backends.find_backend(compiler) if compiler else None
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
-        if compiler is None and self.__class__.compile is Torch.compile and self.arithmetic == "fp32":
-            self.eager_on = self.place.type
+        self._is_watched = compiler is not None and watching.needs_watching(compiler, self._backend, self.place)
+        if self.__class__.compile is Torch.compile:  # a subclass may compile anything in its own way
+            self.updates_on = self.place.type
+            if compiler is None and self.arithmetic == "fp32":
+                self.eager_on = self.place.type
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
             self.features |= {"profile"}
 
@@ -47,7 +53,11 @@ class Torch(Device):
         if self.compiler is None:
             return EagerExecutable(step, self.place, self.arithmetic)
         executable = dynamo.CompiledExecutable(step, self.place, self.arithmetic)
-        executable.compile(self.compiler, self._backend, self.settings.options)
+        watch = watching.Watch(self.compiler, self._backend, step) if self._is_watched else None
+        executable.compile(self.compiler, self._backend, self.settings.options, watch)
+        if watch and watch.is_graph_pass:
+            log.warning(f"{self.compiler} returns a graph, which torch's own kernels run. It counts as a graph pass.")
+            self._is_watched = False  # it may find nothing to rewrite in a check's program
         return executable
 
     def versions(self) -> dict[str, str]:

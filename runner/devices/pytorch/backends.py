@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from runner.devices.pytorch.watching import Watch
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.host.imports import resolve
 from runner.recomputation import keeping_modes
@@ -43,7 +44,9 @@ def find_backend(name: str) -> Any:
     return name
 
 
-def compiled(function: Callable[..., Any], backend: Any, options: dict[str, Any] | None = None) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], backend: Any, options: dict[str, Any] | None = None, watch: Watch | None = None
+) -> Callable[..., Any]:
     """Call the result only within `compiling`."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -51,7 +54,7 @@ def compiled(function: Callable[..., Any], backend: Any, options: dict[str, Any]
 
     # Dynamo remembers by code object that a frame could not be compiled.
     call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=_Unshared(backend, options), dynamic=False)
+    return torch.compile(call, backend=_Unshared(backend, options, watch), dynamic=False)
 
 
 @contextmanager
@@ -76,13 +79,15 @@ def backend_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
 class _Unshared:
     """A backend that equals no other. Dynamo gives a frame the graphs that an equal backend has made for it."""
 
-    def __init__(self, backend: Any, options: dict[str, Any] | None) -> None:
+    def __init__(self, backend: Any, options: dict[str, Any] | None, watch: Watch | None) -> None:
         self._compile: Callable[..., Any]
         if backend == "inductor":
             self._compile = function = torch._TorchCompileInductorWrapper(None, options, False)
         else:
             function = importlib.import_module("torch._dynamo.backends.registry").lookup_backend(backend)
             self._compile = functools.partial(function, options=options) if options else function
+        if watch:
+            self._compile = functools.partial(watch.compile, self._compile)
         self.__name__ = getattr(backend, "__name__", str(backend))
         self.reset = getattr(function, "reset", lambda: None)  # for torch.compiler.reset
 

@@ -7,7 +7,7 @@ import logging
 import re
 from collections import Counter, deque
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, ContextManager, Iterator
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,10 +16,11 @@ from runner.data import BatchSource
 from runner.devices.base import Outcome, Span
 from runner.devices.pytorch import backends
 from runner.devices.pytorch.executable import EagerExecutable
+from runner.devices.pytorch.watching import Watch
 from runner.errors import CompileError, JobError, describe
 from runner.origins import Origin, OriginTracker, is_user_code
 from runner.protocol.optimizer import Schedule
-from runner.step import Step, snapshot
+from runner.step import State, Step, snapshot
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +28,17 @@ MOST_RECOMPILES = 8  # torch's own limit, beyond which it runs the code eagerly
 
 
 class CompiledExecutable(EagerExecutable):
-    def compile(self, name: str, backend: Any, options: dict[str, Any]) -> None:
-        self.forward = backends.compiled(self.step.module, backend, backends.backend_options(name, options))
-        self._recompiles = 0
+    def compile(self, name: str, backend: Any, options: dict[str, Any], watch: Watch | None = None) -> None:
+        self.forward = backends.compiled(self.step.module, backend, backends.backend_options(name, options), watch)
+        self._recompiles, self._watch = 0, watch
         graphs, breaks = _graph_count(), _graph_breaks()
         initial = self.step.initial_state()
         try:
             with backends.compiling():  # torch.compile does its work in the first call
                 self.call(self.step.sample, rate=0.0, randomness=True)
+                if watch:
+                    with watch.observing():
+                        self.call(self.step.sample, rate=0.0, randomness=True)
             self.write_state(initial)
         except (JobError, MemoryError):
             raise
@@ -42,7 +46,12 @@ class CompiledExecutable(EagerExecutable):
             raise CompileError(f"{name} cannot compile {self._failed_operator(error)}: {_cause(error)}") from error
         if _graph_count() == graphs:
             raise JobError("torch.compile compiled no part of the step, so eager PyTorch would run in its place")
-        self.fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - breaks]
+        fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - breaks]
+        self.fallbacks = fallbacks + watch.fallbacks() if watch else fallbacks
+
+    def write_state(self, state: State) -> None:
+        super().write_state(state)
+        self._is_reset = True
 
     def run(
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
@@ -51,7 +60,7 @@ class CompiledExecutable(EagerExecutable):
         outcomes = super().run(source, steps, schedule=schedule, randomness=randomness)
         while True:
             graphs = _graph_count()
-            with backends.compiling():
+            with backends.compiling(), self._observing_again(randomness):
                 outcome = next(outcomes, None)
             if outcome is None:
                 return
@@ -64,11 +73,17 @@ class CompiledExecutable(EagerExecutable):
                 )
             yield outcome
 
+    def _observing_again(self, randomness: bool) -> ContextManager[None]:
+        """A compiler may give up in any step. One from a restored state, without randomness, is a check's."""
+        is_untimed, self._is_reset = self._is_reset and not randomness, False
+        return self._watch.observing() if self._watch and is_untimed else contextlib.nullcontext()
+
     def _backward(self, loss: torch.Tensor, gradient: torch.Tensor) -> None:
         """A first gradient may lie in the compiler's own memory, which CUDA graphs reuse for the next micro-batch."""
         accumulates = self.step.micro_batches > 1
         firsts = [p for p in self.step.module.parameters() if p.grad is None] if accumulates else []
-        super()._backward(loss, gradient)
+        with self._watch.backward_pass() if self._watch else contextlib.nullcontext():
+            super()._backward(loss, gradient)
         for parameter in firsts:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
