@@ -112,7 +112,10 @@ class Feed:
         return batch
 
     def first_batch(self) -> Tensors:
-        return self.prepare(0, next(self.indices()))()
+        return self.batch(0)
+
+    def batch(self, number: int) -> Tensors:
+        return self.prepare(number, next(self.indices(number)))()
 
     def source(self) -> BatchSource:
         return BatchSource(_stream, {"feed": self})

@@ -31,7 +31,7 @@ class Measurement:
     size: float  # the L2 norm of the expected tensor
     distance: float  # the L2 norm of the difference
     typical: float = 0.0  # the magnitude of the elements that make up most of `size`
-    scale_error: float = 0.0  # <actual, expected> / <expected, expected> - 1
+    scale_error: float = 0.0  # the factor between them, less 1. See `_scale_error`
     element_error: float = 0.0  # the largest difference, over that element's magnitude plus `typical`
     worst: Element | None = None  # where that is
     expects_nan: bool = False
@@ -45,7 +45,19 @@ class Measurement:
 def measure(actual: Tensor, expected: Tensor) -> Measurement:
     """It computes where `expected` lies, and waits for that device a fixed number of times, whatever the size."""
     of_integers = not (expected.is_floating_point() or expected.is_complex())
-    return dataclasses.replace(_measure(actual, expected), of_integers=of_integers)
+    measured = dataclasses.replace(_measure(actual, expected), of_integers=of_integers)
+    if of_integers and measured.distance == 0 and actual.dtype == expected.dtype == torch.int64:
+        return _exactly(measured, actual.to(expected.device), expected)
+    return measured
+
+
+def _exactly(measured: Measurement, actual: Tensor, expected: Tensor) -> Measurement:
+    """Above 2^53, float64 cannot tell neighbouring integers apart."""
+    if actual.equal(expected):
+        return measured
+    differences = _flat(actual - expected)
+    worst = _element(actual, expected, int(differences.abs().argmax()))
+    return dataclasses.replace(measured, distance=norm(differences), worst=worst)
 
 
 def _measure(actual: Tensor, expected: Tensor) -> Measurement:
@@ -74,8 +86,18 @@ def _measure(actual: Tensor, expected: Tensor) -> Measurement:
     worst = _element(actual, expected, position // (2 if expected.is_complex() else 1))
     if not math.isfinite(off := sum(offs)):
         return Measurement(shape, norm(theirs), math.nan, worst=worst, expects_nan=bool(theirs.isnan().any()))
-    scale_error = ratio(sum(alongs), squares)
+    scale_error = _scale_error(ratio(sum(alongs), squares), ratio(off, squares))
     return Measurement(shape, math.sqrt(squares), math.sqrt(off), typical, scale_error, largest[number], worst)
+
+
+def _scale_error(fit: float, squared_error: float) -> float:
+    """`fit` is that of least squares. It is below zero if some elements are lost and others gained, as when ReLUs flip.
+
+    So a tensor counts as too small only as far as its norm is too small as well.
+    """
+    if fit >= 0:
+        return fit
+    return min(math.sqrt(max(1 + 2 * fit + squared_error, 0)) - 1, 0.0)
 
 
 def norm(x: Tensor) -> float:
@@ -95,7 +117,7 @@ def ratio(part: float, whole: float) -> float:
 
 def _columns(rows: list[tuple[Tensor, ...]]) -> list[list[float]]:
     """Fetches all these numbers at once."""
-    return torch.stack([x for row in rows for x in row]).view(len(rows), -1).T.tolist()
+    return torch.stack([x for row in rows for x in row]).cpu().view(len(rows), -1).T.tolist()
 
 
 def _flat(x: Tensor) -> Tensor:

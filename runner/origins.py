@@ -8,7 +8,7 @@ import functools
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterator, NamedTuple
+from typing import Any, Callable, Container, ContextManager, Iterator, NamedTuple
 
 import torch
 from torch import nn
@@ -37,7 +37,9 @@ class Hooked(NamedTuple):
     leaving: RemovableHandle
 
 
-def hook_modules(root: nn.Module, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Hooked]:
+def hook_modules(
+    root: nn.Module, enter: Callable[..., Any], leave: Callable[..., Any], only: Container[str] | None = None
+) -> list[Hooked]:
     """Calls `enter(path, module, arguments, keywords)` and `leave(path, module, arguments, result)` around each call.
 
     As torch's hooks, they may return replacements. What a module's other hooks do counts as that module's work. A
@@ -45,7 +47,7 @@ def hook_modules(root: nn.Module, enter: Callable[..., Any], leave: Callable[...
     """
     hooked = []
     for path, module in root.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):
+        if (only is None or path in only) and not isinstance(module, torch.jit.ScriptModule):
             entering = module.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True, prepend=True)
             hooked.append(Hooked(module, entering, module.register_forward_hook(functools.partial(leave, path))))
     return hooked

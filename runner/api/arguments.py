@@ -54,7 +54,8 @@ def _distance_to_wave(x: Tensor) -> Tensor:
 @contextmanager
 def outside_callers_modes() -> Iterator[None]:
     """Inference mode would leave the checks without gradients, and autocast would change the reference."""
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    # Only the outermost autocast forgets the weights that it has cast. Within this one, they would go stale.
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False, cache_enabled=False):
         yield
 
 

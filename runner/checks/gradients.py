@@ -34,15 +34,21 @@ def with_plain_sgd(step: Step, number_format: Format) -> Step:
     return dataclasses.replace(step, optimizer=Optimizer("sgd", rate), schedule=Schedule(rate))
 
 
-def read_steps(executable: Executable, step: Step, *, randomness: bool = False) -> Iterator[Reading]:
-    """Yields one reading for each step, always from the initial weights. `step` must come from `with_plain_sgd`."""
+def read_steps(
+    executable: Executable, step: Step, *, randomness: bool = False, then: Step | None = None
+) -> Iterator[Reading]:
+    """Yields one reading for each step, always from the initial weights. `step` must come from `with_plain_sgd`.
+
+    `then` has the sample and the weights for all steps but the first.
+    """
     while True:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=randomness)
         after = executable.live_state() if step.training or step.buffers() else State({})
         buffers = snapshot({name: after.weights[name] for name in step.buffers() if name in after.weights})
         yield Reading(outcome.outputs, gradients_behind(step, step.weights(), after, step.schedule.peak), buffers)
-        initial = step.initial_state().weights
-        executable.write_state(State({name: initial[name] for name in after.weights}, step=after.step))
+        step = then or step
+        initial, changed = step.initial_state().weights, {*after.weights, *step.trainable()}
+        executable.write_state(State({name: x for name, x in initial.items() if name in changed}, step=after.step))
 
 
 def gradients_behind(

@@ -29,20 +29,23 @@ class Errors(NamedTuple):
     element: float
 
 
-# Relative errors that always pass. Those of a whole step's gradients are wide, since one ReLU that flips moves them.
+# Relative errors that always pass.
 FLOORS: dict[Kind, Errors] = {
     "output": Errors(1e-4, 1e-4, 1e-3),
     "argument": Errors(1e-4, 1e-4, 1e-3),
     "contrast": Errors(1e-3, 1e-3, 1e-2),
     "buffer": Errors(1e-3, 1e-3, 1e-2),
-    "change": Errors(3e-2, 1e-2, 0.3),
-    "slot": Errors(3e-2, 1e-2, 0.3),
+    "change": Errors(5e-4, 3e-4, 5e-3),
+    "slot": Errors(5e-4, 3e-4, 5e-3),
     "curve": Errors(1e-2, 1e-2, 0.1),
     "layer": Errors(1e-4, 1e-4, 1e-3),
     "update": Errors(3e-4, 3e-4, 1e-3),  # float32 holds 1 - 0.999 to four digits
 }
+# For a whole step's gradients. One ReLU that flips turns them by up to 1%, and hardly changes their scale.
+KINKED_FLOORS: dict[Kind, Errors] = dict.fromkeys(("change", "slot"), Errors(3e-2, 1e-3, 0.3))
 FORMAT_FLOOR_MULTIPLES = Errors(1, 1, 4)
 NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies more between reruns than a norm does
+ALIGNED_ELEMENTS = 8  # noise in N elements may lie along the tensor by this number over the root of N, or by half
 UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
 UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
@@ -166,6 +169,11 @@ class Finding:
     def noting(self: Found, notes: Sequence[str]) -> Found:
         return dataclasses.replace(self, check=dataclasses.replace(self.check, notes=[*self.check.notes, *notes]))
 
+    def adding(self: Found, sentence: str) -> Found:
+        """To its reason."""
+        reason = f"{self.check.reason}. {sentence}"
+        return dataclasses.replace(self, check=dataclasses.replace(self.check, reason=reason))
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -173,10 +181,12 @@ class Rules:
 
     format: Format
     tolerance: float | None = None  # mode.tolerance
+    has_kinks: bool = True  # the model may have, as far as is known
 
     def floors(self, kind: Kind) -> Errors:
         least = max(self.format.floor, self.tolerance or 0.0)
-        return Errors(*(max(floor, least * multiple) for floor, multiple in zip(FLOORS[kind], FORMAT_FLOOR_MULTIPLES)))
+        floors = KINKED_FLOORS[kind] if self.has_kinks and kind in KINKED_FLOORS else FLOORS[kind]
+        return Errors(*(max(floor, least * multiple) for floor, multiple in zip(floors, FORMAT_FLOOR_MULTIPLES)))
 
 
 def compare(
@@ -256,7 +266,8 @@ class Judge:
         mostly_noise = NOISE_MULTIPLES.l2 * noise.l2 > UNJUDGED_LIMIT * size * new_share
         if mostly_noise or allowed >= UNJUDGED_LIMIT * size or size < negligible:
             return Comparison(subject, measured, max(UNJUDGED_MULTIPLE * allowed, least), judged=False, when=self._when)
-        scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, noise.l2 / size / 2) + unresolved / size
+        aligned = min(ALIGNED_ELEMENTS / math.sqrt(math.prod(measured.shape)), 0.5) * noise.l2 / size
+        scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, aligned) + unresolved / size
         element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
         element += ratio(resolution.element + underflow, measured.typical)
         return Comparison(subject, measured, allowed, scale, element, when=self._when)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, Check,
 from runner.step import Step
 from runner.storage.files import csv_writer, spreadsheet_cell
 
+DOUBTFUL_SEVERITY = 0.1  # an error over its limit
+
 FIGURES = ("norm", "error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
 NAMES, WORST = ("tensor", "module", "phase"), ("worst_index", "worst_device", "worst_reference")
 COLUMNS = ("check", *NAMES, "shape", "result", *FIGURES, *WORST)
@@ -21,7 +24,7 @@ COLUMNS = ("check", *NAMES, "shape", "result", *FIGURES, *WORST)
 class CheckLog:
     def __init__(self, report: Reporter, folder: Path, mode: str) -> None:
         self._report, self._folder = report, folder
-        self._expected = ["parity", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
+        self._expected = ["parity", "end_of_run", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
         self._findings: dict[str, Finding] = {}
         self.evidence: Evidence | None = None
 
@@ -34,6 +37,12 @@ class CheckLog:
         """Whether parity has passed, and no other comparison has failed so far."""
         outcomes = {name: check.passed for name, check in self.checks.items() if name in COMPARISONS}
         return bool(outcomes.get("parity")) and False not in outcomes.values()
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a tensor of parity has come near its limit. A whole step dilutes the fault of one branch."""
+        judged = [each for each in self._findings["parity"].comparisons if each.judged] if self.agrees else []
+        return not judged or any(max(each.severities) > DOUBTFUL_SEVERITY for each in judged)
 
     @property
     def failed_step(self) -> Step | None:
@@ -59,6 +68,8 @@ class CheckLog:
     def record(self, name: str, found: Finding | Check) -> None:
         self._findings[name] = finding = found if isinstance(found, Finding) else Finding(found)
         self._report.send(Update(checks={name: finding.check}))
+        if name == "layers":
+            self._require_most_judged()
         if name in COMPARISONS:
             is_complete = self._findings.keys() >= set(self._expected) and not missing_comparisons(self.checks)
             self.reach("matched" if is_complete and self.agrees else "ran")
@@ -69,6 +80,19 @@ class CheckLog:
     def reach(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self._report.send(Update(evidence=evidence))
+
+    def _require_most_judged(self) -> None:
+        """A right loss beside gradients that are all noise is no match, unless `layers` could judge them."""
+        parity, layers = self.checks.get("parity"), self.checks["layers"]
+        if parity and parity.passed and layers.passed is not False and not any(map(_judges_most, (parity, layers))):
+            advice = "try a larger batch_size, trained weights or a wider device.precision"
+            reason = f"rounding could hide a fault in {parity.unjudged} tensors, and only {parity.judged} were judged"
+            check = Check(None, reason=f"{reason}; {advice}", notes=parity.notes)
+            self.record("parity", dataclasses.replace(self._findings["parity"], check=check))
+
+
+def _judges_most(check: Check) -> bool:
+    return bool(check.passed) and (check.judged or 0) >= (check.unjudged or 0)
 
 
 def _row(check: str, comparison: Comparison) -> dict[str, Any]:

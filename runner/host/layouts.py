@@ -26,6 +26,15 @@ def copy_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: copy_together({key: x}, x.device)[key] for key, x in tensors.items()}
 
 
+def with_values(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As `copy_together`, and filled with `values` as far as the strides and the overlap allow."""
+    copies = copy_together(tensors, torch.device("cpu"))
+    for key, x in values.items():
+        distinct = tuple(slice(None) if stride else slice(1) for stride in copies[key].stride())
+        copies[key][distinct].copy_(x[distinct])
+    return copies
+
+
 def sharing_memory(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of those that lie in one block of memory with another."""
     return [key for group in _by_memory(tensors) if len(group) > 1 for key in group]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator
 
 from runner.checks import parity
 from runner.checks.given import Given
 from runner.checks.judging import Rules
+from runner.checks.points import second_point
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable
 from runner.devices.deterministic import without_randomness
@@ -96,20 +97,20 @@ def try_step(device: Device, question: Question, step: Step) -> Finding:
 
 def _compare(device: Device, question: Question, step: Step) -> Finding:
     reference = Reference(step, find_place(question.reference_device))
-    rules = Rules(format_of(step, device.arithmetic), question.tolerance)
+    rules = Rules(format_of(step, device.arithmetic), question.tolerance, step.training and reference.has_kinks)
 
     def compiled(program: Step, *_names: str) -> ContextManager[Executable]:
         return question.compiled(device, program)
 
     with question.compiled(device, step, deterministic=reference.is_random) as program:
         loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features
-        given = Given(step, reference, program, compiled, rules, loss_only, can_reset)
+        given = Given(step, reference, program, compiled, rules, loss_only, can_reset, second=second_point(reference))
         found = parity.check(given)
     failures = [each for each in found.comparisons if not each.passed]
     in_forward = not step.training or any(each.subject.kind in ("output", "buffer") for each in failures)
     check = found.check
     may_be_too_small = check.passed is not False and "parity" not in question.symptom.checks
-    if may_be_too_small and (sharper := _compare_in_isolation(given, question.symptom.checks)):
+    if may_be_too_small and (sharper := _compare_in_isolation(replace(given, agrees=True), question.symptom.checks)):
         return sharper
     wrong = None if check.passed is None else not check.passed
     return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)

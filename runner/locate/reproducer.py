@@ -21,7 +21,6 @@ import torch.fx
 from torch import nn
 
 from runner.checks.changes import RATES
-from runner.checks.parity.training import STEPS
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.executables.manifest import DeviceFacts
@@ -42,6 +41,7 @@ from runner.storage.weights import save_tensors
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+STEPS = 2  # of training, whose results are stored
 SITE_SPECIFIC = re.compile("address|namespace|host|url|uri|proxy")
 ABSOLUTE_FOLDERS = re.compile(r"(?<![\w.])(/[^/:\n]+)+/")
 
@@ -124,7 +124,7 @@ def _is_site_specific(key: str, value: Any) -> bool:
 
 
 def _trajectory(executable: Executable, step: Step) -> Tensors:
-    """The outputs of each of parity's steps, and the state after it."""
+    """The outputs of each step on the sample, and the state after it."""
     schedule = Schedule(RATES[step.optimizer.name] if step.optimizer else 0.0)
     tensors: Tensors = {}
     for number in range(1, 1 + (STEPS if step.training else 1)):

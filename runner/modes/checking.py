@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import logging
 from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
-from runner.checks import arguments, repeatable
+from runner.checks import arguments, end_of_run, repeatable
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding, Rules
+from runner.checks.points import second_point
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
 from runner.errors import JobError, describe, listing
@@ -28,6 +29,7 @@ SAME_OPTIMIZER = "both sides would be torch's own optimizer, so it could not fai
 STAYS_RANDOM = "the model draws random numbers that cannot be switched off"
 DRIFTS = "the model keeps state in Python: a second call with the same tensors gives other outputs. Use a buffer"
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
+NO_MATCH_SO_FAR = "the program did not match before the run"
 FROM_A_FILE = "it needs a program of its own, which would say nothing about the one in the executable"
 
 
@@ -38,6 +40,7 @@ class Checker:
     def __init__(self, trial: Trial, executable: Executable, probe: str = "probe") -> None:
         work, device, step = trial.work, trial.device, trial.work.step
         self._trial, self._step, self._reasons = trial, step, []
+        self._first_outputs: Tensors | None = None  # of the job's own program, if a second one is compared
         self._fallbacks: set[str] = set()  # of the running check's own programs
         lacks_switch = work.randomness.is_random and "randomness_switch" not in device.features
         if step.has_code and lacks_switch:
@@ -46,6 +49,7 @@ class Checker:
         if step.has_code and step.device_iterations > 1:
             self._step = dataclasses.replace(self._step, device_iterations=1)
             self._reasons.append("compiled for one device iteration")
+        self._takes_single_steps = not self._reasons  # without randomness, in the job's own program
         # A device may declare `resume` and yet leave its optimizer's state out.
         is_hidden = step.training and lacks_optimizer_state(executable.live_state(), step)
         if is_hidden and not self._reasons:
@@ -65,6 +69,15 @@ class Checker:
         )
         if step.has_code and not trial.is_own_reference:
             arguments.require_overlap_kept(work.reference, executable)
+
+    def add_second_point(self) -> None:
+        """It also finds out whether the model has kinks, since that too takes a pass of the reference."""
+        if self.uncompared():
+            return
+        given, feed = self.given, self._trial.work.feed
+        next_batch = feed.batch(1) if len(feed.dataset) > feed.batch_size else None
+        rules = dataclasses.replace(given.rules, has_kinks=given.step.training and given.reference.has_kinks)
+        self.given = dataclasses.replace(given, second=second_point(given.reference, next_batch), rules=rules)
 
     def uncompared(self) -> Finding | None:
         """The finding of each comparison with the reference, if none can show anything."""
@@ -92,7 +105,23 @@ class Checker:
         step = dataclasses.replace(self.given.step, device_iterations=self.iterations)
         finding = repeatable.check(dataclasses.replace(self.given, step=step))
         self.record("repeatable", finding)
+        if self._reasons and self.given.can_reset and self._trial.checks.agrees:
+            self._first_outputs = end_of_run.first_outputs(self.given)
         return finding.outputs if self.iterations == 1 else None
+
+    def check_end_of_run(self, check: Callable[[Given], Finding]) -> None:
+        checks, given = self._trial.checks, self.given
+        if not checks.agrees:
+            checks.record("end_of_run", self.uncompared() or Finding.not_due(NO_MATCH_SO_FAR))
+            return
+        self._trial.report.stage("check", "Comparing the end of the run with eager PyTorch")
+        repeated = end_of_run.first_step_again(given, self._first_outputs) if self._first_outputs else None
+        if repeated and repeated.check.passed is False:
+            checks.record("end_of_run", repeated)
+        elif self._takes_single_steps and given.executable:
+            checks.record("end_of_run", check(dataclasses.replace(given, program=given.executable)))
+        else:
+            self.record("end_of_run", check(given))
 
     def check_isolated(self) -> None:
         """Run the mode's checks that compile a program of their own."""
@@ -128,11 +157,14 @@ class Checker:
         checks, step = self._trial.checks, self.given.step
         if checks.failed_step and checks.failed_step.module is step.module:
             step = checks.failed_step  # whose sample shows the fault
+        given = dataclasses.replace(
+            self.given, failed_batch=step.sample, agrees=checks.agrees, in_doubt=checks.in_doubt
+        )
         self._trial.report.send(Update(stage="check"))
         self._fallbacks.clear()
         try:
             check: Any = resolve(f"runner.checks.{name}.check")
-            finding: Finding = check(dataclasses.replace(self.given, step=step, agrees=checks.agrees))
+            finding: Finding = check(given)
         except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)
             finding = Finding.not_run(f"its program does not compile or run: {describe(error)}")

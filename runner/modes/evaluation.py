@@ -11,10 +11,16 @@ from typing import Mapping
 
 from torch import Tensor
 
-from runner.devices.base import Executable
+from runner.checks import evaluation
+from runner.checks.given import Given
+from runner.checks.judging import Finding
+from runner.checks.parity.inference import Predicted
+from runner.data import Feed
+from runner.modes.checking import Checker
 from runner.modes.predictions import batch_indices, check_accuracy, recording
 from runner.modes.trial import Trial
 from runner.protocol.events import Evaluated, Update
+from runner.reference import Reference
 from runner.step import State
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.files import atomically
@@ -28,9 +34,9 @@ BEST = "best.safetensors"
 class Evaluator:
     """For a job that has data to evaluate on."""
 
-    def __init__(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
-        self._trial = trial
-        self._executable: Executable | None = None
+    def __init__(self, trial: Trial, checker: Checker, checkpoint: Checkpoint | None) -> None:
+        self._trial, self._checker = trial, checker
+        self._given: Given | None = None  # for the evaluation's program
         self.history = list(checkpoint.evaluations) if checkpoint else []
         for each in self.history:
             trial.report.send(Evaluated(int(each["step"]), {name: x for name, x in each.items() if name != "step"}))
@@ -39,7 +45,7 @@ class Evaluator:
 
     def during_training(self, step: int, weights: Mapping[str, Tensor]) -> None:
         """Keeps the weights, if they are the best so far."""
-        metrics, work = self._measure(weights), self._trial.work
+        metrics, work = self._measure(weights, step), self._trial.work
         self.history.append({"step": step, **metrics})
         self._trial.report.send(Evaluated(step, metrics))
         if self._best() is self.history[-1]:
@@ -51,7 +57,7 @@ class Evaluator:
         if self.history and self.history[-1]["step"] == steps:
             metrics = {name: x for name, x in self.history[-1].items() if name != "step"}
         else:
-            metrics = self._measure(weights)
+            metrics = self._measure(weights, steps)
         best = {f"best_{name}": value for name, value in self._best().items()} if self.history else {}
         self._trial.report.send(Update(metrics={**metrics, **best}))
         check_accuracy(self._trial, metrics)
@@ -61,26 +67,44 @@ class Evaluator:
         finite = [each for each in self.history if math.isfinite(each["eval_loss"])] or self.history
         return max(finite, key=lambda each: (each["top1_accuracy"], -each["eval_loss"]))
 
-    def _measure(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
+    def _measure(self, weights: Mapping[str, Tensor], steps: int) -> dict[str, float]:
         trial, feed, classes = self._trial, self._trial.work.evaluation, self._trial.work.classes
         assert feed
         assert classes
-        if self._executable:
-            self._executable.write_state(State(weights))
-        else:
-            step = dataclasses.replace(trial.work.step.one_pass(feed.first_batch()), optimizer=None).shared(weights)
-            self._executable = trial.programs.compile_auxiliary(step, "evaluation")
+        given = self._with_weights(weights, feed)
         trial.report.stage("run", "Evaluating")
         batches, scorer, inputs = feed.batches_in(1), trial.work.task.scorer(feed), feed.source().open()
+        compared: list[Predicted] = []
         with recording(trial, classes) as predictions:
-            outcomes = self._executable.run(feed.source(), batches)
+            outcomes = given.program.run(feed.source(), batches)
             for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(feed, batches)), start=1):
-                rows = scorer.rows(next(inputs) if scorer.reads_batch else {}, outcome.outputs, indices)
-                predictions.add(rows, outcome.outputs["logits"], None)
+                batch = next(inputs) if scorer.reads_batch or done <= evaluation.BATCHES else {}
+                if done <= evaluation.BATCHES:
+                    compared.append(Predicted(batch, outcome.outputs))
+                predictions.add(scorer.rows(batch, outcome.outputs, indices), outcome.outputs["logits"], None)
                 trial.report.progress("Evaluating", done, batches)
+        earlier = trial.checks.checks.get("evaluation")
+        if not (earlier and earlier.passed is False):
+            trial.checks.record("evaluation", self._uncompared() or evaluation.check(given, weights, compared, steps))
         metrics = scorer.metrics(predictions.metrics())
         metrics["eval_loss"] = metrics.pop("loss")
         return metrics
+
+    def _with_weights(self, weights: Mapping[str, Tensor], feed: Feed) -> Given:
+        if self._given:
+            self._given.program.write_state(State(weights))
+            return self._given
+        work = self._trial.work
+        step = dataclasses.replace(work.step.one_pass(feed.first_batch()), optimizer=None)
+        program = self._trial.programs.compile_auxiliary(step.shared(weights), "evaluation")
+        reference = Reference(step, work.place)
+        self._given = dataclasses.replace(self._checker.given, step=step, reference=reference, program=program)
+        return self._given
+
+    def _uncompared(self) -> Finding | None:
+        """Randomness that cannot be switched off in training may well be absent here."""
+        finding = self._checker.uncompared()
+        return finding if finding and not finding.check.due else None
 
     def _take_over_best_weights(self, resumed: Path) -> None:
         """`resumed` is a job's folder, or its checkpoint two levels below that at most."""

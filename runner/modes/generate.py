@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import statistics
 from collections import deque
 from typing import Dict, Iterator, Optional, Sequence, Tuple
 
+from runner.checks import end_of_run
 from runner.checks.greedy import Run, greedy, run_once
 from runner.checks.padding import choose_padding, decode_step
 from runner.checks.parity import generation
@@ -44,11 +46,12 @@ def generate(trial: Trial) -> None:
     decoding = _with_step(trial, decode_step(task, Reference(step), step.sample)[0])  # on the host, as every job's step
     prefill, decode = trial.compile_step("prefill"), decoding.compile_step("decode")
     checkers = Checker(trial, prefill), Checker(decoding, decode, "decode_probe")
-    _generate_and_compare(trial, task, padding, *checkers)
+    compared = _generate_and_compare(trial, task, padding, *checkers)
     for (name, of_prefill), (_, of_decode) in zip(*(each.isolated_findings() for each in checkers)):
         trial.checks.record(name, generation.of_both_programs(of_prefill, of_decode, checkers[0].given.rules))
     checkers[0].check_repeatable()
-    _time(decoding, task, prefill, decode, step.sample)
+    timed = _time(decoding, task, prefill, decode, step.sample)
+    checkers[1].check_end_of_run(lambda given: end_of_run.timed_generation(given, checkers[0].given, compared, timed))
     after_run(decoding, decode)
 
 
@@ -56,23 +59,26 @@ def _with_step(trial: Trial, step: Step) -> Trial:
     return dataclasses.replace(trial, work=dataclasses.replace(trial.work, step=step))
 
 
-def _generate_and_compare(trial: Trial, task: Generation, padding: Padding, prefill: Checker, decode: Checker) -> None:
+def _generate_and_compare(trial: Trial, task: Generation, padding: Padding, prefill: Checker, decode: Checker) -> Run:
+    """Returns the run on the sample."""
     trial.report.stage("run", "Generating")
     programs, uncompared = (prefill.given.program, decode.given.program), prefill.uncompared() or decode.uncompared()
+    eager = None if uncompared else (prefill.given.reference.executable(), decode.given.reference.executable())
+    first = next(later := _generate_all(trial, task, padding, programs, eager))
     if uncompared:
-        deque(_generate_all(trial, task, padding, programs, None), 0)
+        deque(later, 0)
         trial.checks.record("parity", uncompared)
-        return
+        return first
 
     def runs() -> Iterator[tuple[Run, str]]:
-        eager = prefill.given.reference.executable(), decode.given.reference.executable()
-        yield from ((run, "") for run in _generate_all(trial, task, padding, programs, eager))
+        yield from ((run, "") for run in itertools.chain([first], later))
         # After a long prompt, 16-bit rounding can hide a wrong position or a lost token.
         prompts, _ = padding(task.first_tokens(trial.work.feed.first_batch(), SHORT_PROMPT))[0]
         short = greedy(task, prompts, *programs, min(task.spec.new_tokens, SHORT_TEXT))
         yield short, f" (prompts cut to {SHORT_PROMPT} tokens)"
 
     decode.record("parity", generation.check(decode.given, prefill.given, runs()))
+    return first
 
 
 def _generate_all(
@@ -107,10 +113,12 @@ def _record_texts(trial: Trial, texts: Sequence[Texts]) -> None:
     trial.report.send(Update(generated=list(texts[:KEPT_IN_RESULT])))
 
 
-def _time(decoding: Trial, task: Generation, prefill: Executable, decode: Executable, prompts: Tensors) -> None:
+def _time(decoding: Trial, task: Generation, prefill: Executable, decode: Executable, prompts: Tensors) -> Run:
     decoding.report.progress("Timing")
     first_token = statistics.median(run_once(prefill, prompts)[1] for _ in range(TIMED_PREFILLS))
     decoding.report.send(Update(metrics={"time_to_first_token_ms": 1000 * first_token}))
-    if seconds := greedy(task, prompts, prefill, decode, task.spec.new_tokens).seconds:
-        record_step_times(decoding, seconds, rate="tokens_per_s")
+    run = greedy(task, prompts, prefill, decode, task.spec.new_tokens)
+    if run.seconds:
+        record_step_times(decoding, run.seconds, rate="tokens_per_s")
         time_reference(decoding)
+    return run

@@ -6,6 +6,7 @@ import time
 from contextlib import nullcontext
 from typing import Iterator
 
+from runner.checks import end_of_run
 from runner.checks.parity import inference
 from runner.checks.parity.inference import Predicted
 from runner.data import BatchSource
@@ -27,6 +28,7 @@ TIMED_STEPS = 10
 def infer(trial: Trial) -> None:
     work, executable = trial.work, trial.compile_step()
     checker = Checker(trial, executable)
+    checker.add_second_point()
     program, uncompared = checker.given.program, checker.uncompared()
     trial.report.stage("run", "Predicting")
     with recording(trial, work.classes) if work.classes else nullcontext() as predictions:
@@ -51,7 +53,9 @@ def infer(trial: Trial) -> None:
     is_warm = checker.check_repeatable() is not None and program is executable
     # On one batch in memory, with no decoder competing for the cores.
     steps, warmup = work.steps if work.repeat_batch else TIMED_STEPS, 0 if is_warm else WARMUP_STEPS
-    record_step_times(trial, time_both(trial, executable, steps, warmup), warmup=warmup)
+    timed = end_of_run.TimedOutputs()
+    record_step_times(trial, time_both(trial, executable, steps, warmup, timed.add), warmup=warmup)
+    checker.check_end_of_run(lambda given: end_of_run.timed_steps(given, timed))
     after_run(trial, executable)
 
 

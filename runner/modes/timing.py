@@ -6,17 +6,17 @@ import itertools
 import math
 import statistics
 import time
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
 from runner.data import BatchSource
-from runner.devices.base import Executable, HostDriven
+from runner.devices.base import Executable, HostDriven, Outcome
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
 from runner.reference import Reference
-from runner.step import Step
+from runner.step import Step, Tensors
 
 WARMUP_STEPS = 2  # the first steps pay for allocation and cold caches
 FEWEST_ROUNDS = 3  # few, because a model that needs an accelerator is slow on the host
@@ -24,6 +24,12 @@ ENOUGH_ROUNDS, ENOUGH_PRECISION = 7, 1.05  # it stops after these, if the interv
 MOST_ROUNDS, BUDGET_S = 25, 1.5
 SHORTEST_TURN_S = 0.01  # a side's first step after the other's turn finds cold caches
 PAUSE_S = 0.02  # before each turn: OpenMP's threads spin on for several milliseconds after torch's last operator
+
+Watch = Callable[[Tensors], None]
+
+
+def _ignore(outputs: Tensors) -> None:
+    pass
 
 
 def record_step_times(
@@ -44,29 +50,36 @@ def time_reference(trial: Trial) -> None:
         trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(seconds)}))
 
 
-def time_both(trial: Trial, executable: Executable, steps: int = 0, warmup: int = 0) -> list[float]:
+def time_both(
+    trial: Trial, executable: Executable, steps: int = 0, warmup: int = 0, watch: Watch = _ignore
+) -> list[float]:
     """The two take turns, so that the machine's drift cancels in their ratio. It changes the device's state.
 
-    Returns the times of the device's first `warmup` + `steps` steps.
+    Returns the times of the device's first `warmup` + `steps` steps. `watch` gets the outputs of all its steps.
     """
     step = trial.work.step
     trial.report.progress("Timing")
     takes_turns = isinstance(executable, HostDriven) and step.replicas == 1 and step.has_code
     if not takes_turns or trial.is_own_reference:
         outcomes = executable.run(BatchSource.repeating(step.sample), warmup + steps) if steps else ()
-        seconds = [outcome.seconds for outcome in outcomes]
+        seconds = [_seconds(outcome, watch) for outcome in outcomes]
         time_reference(trial)
         return seconds
-    sides = _step_times(executable, step), _eager_step_times(trial.work.reference)
+    sides = _step_times(executable, step, watch), _eager_step_times(trial.work.reference)
     seconds, metrics = take_turns(*sides, steps, warmup)
     trial.report.send(Update(metrics=metrics))
     return seconds
 
 
-def _step_times(executable: Executable, step: Step) -> Iterator[float]:
+def _step_times(executable: Executable, step: Step, watch: Watch = _ignore) -> Iterator[float]:
     while True:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1)
-        yield outcome.seconds
+        yield _seconds(outcome, watch)
+
+
+def _seconds(outcome: Outcome, watch: Watch) -> float:
+    watch(outcome.outputs)
+    return outcome.seconds
 
 
 def _eager_step_times(reference: Reference) -> Iterator[float]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
 from typing import Mapping
 
 from torch import Tensor
 
-from runner.checks import accumulation, loss_curve
+from runner.checks import accumulation, end_of_run, loss_curve
+from runner.checks.given import Given
+from runner.checks.judging import Finding
 from runner.checks.learning import IS_EAGER, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.parity import training
 from runner.data import BatchSource
@@ -34,6 +37,7 @@ def train(trial: Trial) -> None:
     checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
     checker = Checker(trial, executable)
+    checker.add_second_point()
     _check_accumulation(trial, checker)
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
     if uncompared := checker.uncompared():
@@ -47,8 +51,9 @@ def train(trial: Trial) -> None:
         _compare_curves(trial, checker, source, trial.job.mode.compare_steps)
 
     # The state is restored only now, so that the checks judge a resumed run as they would an unbroken one.
-    evaluator = Evaluator(trial, checkpoint) if work.evaluation else None
+    evaluator = Evaluator(trial, checker, checkpoint) if work.evaluation else None
     losses = run_steps(trial, executable, source, checkpoint, evaluator)
+    checker.check_end_of_run(end_of_run.late_step if math.isfinite(losses[-1]) else _diverged)
     trained = State(executable.live_state().weights).copy(like=work.step).weights
     if trial.job.mode.epochs or not work.repeat_batch:
         _save(trial, trained)
@@ -64,6 +69,10 @@ def train(trial: Trial) -> None:
         time_reference(trial)
     else:
         time_both(trial, executable)  # last, since it trains on
+
+
+def _diverged(given: Given) -> Finding:
+    return Finding.not_run("the loss is not finite")
 
 
 def _check_accumulation(trial: Trial, checker: Checker) -> None:

@@ -21,7 +21,7 @@ ISOLATED_CHECKS = {
     "randomness": ("train",),
     "arguments": ("infer", "train", "generate"),
 }
-COMPARISONS = ("parity", *ISOLATED_CHECKS)  # `matched` needs each of these that is due
+COMPARISONS = ("parity", *ISOLATED_CHECKS, "end_of_run", "evaluation")  # `matched` needs each of these that is due
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]

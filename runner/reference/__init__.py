@@ -21,6 +21,7 @@ from runner.errors import DeviceUnavailable, InvalidInput, JobError, describe, r
 from runner.host.layouts import copy_together
 from runner.measuring import measure
 from runner.reference.arithmetic import RoundedExecutable, computing
+from runner.reference.kinks import KinkFinder
 from runner.reference.rounding import Rounding
 from runner.reference.update import state_after
 from runner.step import OnDemand, State, Step, Tensors, assign, merged, snapshot
@@ -59,6 +60,7 @@ class Traits(NamedTuple):
     outputs: Tensors  # on the host, with its randomness off
     is_random: bool
     stays_random: bool  # even with its randomness switched off
+    changes_buffers: bool
     drifts: bool  # a second call with the same tensors gives other outputs, so it keeps state in Python
     touched: list[str]  # the arguments that it writes to, or that share memory with an output
     sample: Tensors  # a copy of the step's, which no device has been given
@@ -114,8 +116,17 @@ class Reference:
         stays_random = False
         if is_random:
             outputs, stays_random = self._outputs_and_draws(used := without_randomness(self._placed))
+        buffers = used.buffers()
+        changes_buffers = any(not x.equal(buffers.get(name, x)) for name, x in self._placed.buffers().items())
         drifts = not stays_random and self._drifts(used, outputs)
-        return Traits(outputs, is_random, stays_random, drifts, touched, copy_together(self.step.sample, places.HOST))
+        sample = copy_together(self.step.sample, places.HOST)
+        return Traits(outputs, is_random, stays_random, changes_buffers, drifts, touched, sample)
+
+    @functools.cached_property
+    def has_kinks(self) -> bool:
+        own = without_randomness(self._placed) if self.is_random else self.copy()
+        self.call(own, own.split(own.sample)[0], finder := KinkFinder())
+        return finder.found
 
     @property
     def is_random(self) -> bool:

@@ -17,6 +17,7 @@ from runner.step import Step
 
 FLOAT32_MANTISSA = 23
 SLICE = 1 << 21  # elements of a matrix that are in float64 at one time
+MOST_PARTS = 32  # into which a device may cut a sum, and round after each
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
@@ -42,7 +43,7 @@ class Rounding(TorchDispatchMode):
         super().__init__()
         self._format, self._rerun = number_format, rerun
         self._stretch = 2 ** -(rerun * 0.618034 % 1)
-        # Some reruns also imitate a way of computing that only some devices have.
+        # A device may also split an operator, and round between the pieces. docs/checks.md has the rule.
         self._keeps_running_sums = number_format.is_narrow and rerun % 4 == 3
         self._decomposes_softmax = number_format.is_narrow and rerun % 4 == 2
         self._has_blocks_of_pixels = rerun % 2 == 1
@@ -58,7 +59,7 @@ class Rounding(TorchDispatchMode):
             if position < len(args) and _is_float(x := args[position]):
                 operands[position] = self._in_blocks(x, axes[position]) if position in axes else self.round(x)
         if func is torch.ops.aten.convolution_backward.default and self._keeps_running_sums:
-            return self._sample_by_sample(func, *operands)
+            return self._in_parts_of_the_batch(func, *operands)
         if func is torch.ops.aten._softmax_backward_data.default and self._decomposes_softmax:
             return self._softmax_backward_in_steps(*operands[:3])
         return func(*operands, **(kwargs or {}))
@@ -76,11 +77,11 @@ class Rounding(TorchDispatchMode):
         products = self.round(gradient * y)
         return products - self.round(y * self.round(products.sum(axis, keepdim=True)))
 
-    def _sample_by_sample(self, backward: Any, gradient: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        """A device may keep a weight's running sum in its own format, as torch does for float16 on the CPU."""
+    def _in_parts_of_the_batch(self, backward: Any, gradient: Tensor, x: Tensor, *rest: Any) -> tuple[Any, ...]:
+        """The samples' terms of a weight's gradient mostly cancel, so rounding their running sum shows."""
         of_inputs, sums = [], [None, None]
-        for sample in zip(gradient.split(1), x.split(1)):
-            of_input, *terms = backward(*sample, *rest)
+        for part in zip(gradient.chunk(MOST_PARTS), x.chunk(MOST_PARTS)):
+            of_input, *terms = backward(*part, *rest)
             of_inputs.append(of_input)
             sums = [term if total is None else self.round(total) + term for total, term in zip(sums, terms)]
         return None if of_input is None else torch.empty_like(x).copy_(torch.cat(of_inputs)), *sums

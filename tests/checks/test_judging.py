@@ -37,6 +37,22 @@ def test_the_measures_are_those_of_float64(size):
     assert found.worst.index == (2, 5)
 
 
+@pytest.mark.parametrize("value", [7, 2**40, 2**53, 2**62, -(2**62)])
+def test_integers_are_exact(value):
+    expected = torch.full((1000,), value)
+    actual = expected.clone()
+    assert judged({"ids": actual}, {"ids": expected}).passed
+    actual[17] += 1
+    assert judged({"ids": actual}, {"ids": expected}).passed is False
+
+
+def test_elements_that_are_lost_and_gained_are_no_wrong_scale():
+    """As when some ReLUs flip each way."""
+    x, position = noise(100_000), torch.arange(100_000) % 100
+    assert abs(measure(x * (position != 0), x * (position != 1)).scale_error) < 1e-3
+    assert measure(x * 0.99, x).scale_error == pytest.approx(-0.01, rel=1e-3)
+
+
 def test_one_wrong_element_shows_in_a_large_tensor():
     expected = noise(1000, 1000)
     actual = expected.clone()

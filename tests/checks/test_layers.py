@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.checks import layers
+from runner.checks.layers import comparing
 from runner.storage.results import read_tensors
 from tests.checks.support import FORMATS, TRAIN, awkward, blamed, planted, simulated
 from tests.plugins.simulated import Simulated
@@ -19,7 +19,7 @@ from tests.support import TINY_RESNET, custom, matches, run_job
         ("scale of a sum", "attention", "_softmax", "forward"),
         ("scale of their gradients", "attention", "_softmax_backward_data", "backward"),
         ("scale of a sum", "block", "add_", "forward"),
-        ("scale of a gradient", "block.relu", "threshold_backward", "backward"),
+        ("scale of a gradient", "", "tanh_backward", "backward"),
         ("scale of their gradients", "", "_log_softmax_backward_data", "backward"),
         ("tail: last term", "attention", "bmm", "forward"),
         ("coarser format, forward", "first", "addmm", "forward"),
@@ -72,9 +72,9 @@ def test_in_parts_the_same_tensors_get_the_same_verdicts(monkeypatch):
 
     job = (*TRAIN, *awkward("model"), *planted("scale of a gradient", "attention.key", "mm"))
     whole = run_job(*job)
-    monkeypatch.setattr(layers, "total_bytes", lambda: 8000 * layers.BYTES_PER_ELEMENT)
+    monkeypatch.setattr(comparing, "total_bytes", lambda: 8000 * comparing.BYTES_PER_ELEMENT)
     parts = run_job(*job)
-    assert "parts, to fit in memory" in parts.checks["layers"].notes[-1]
+    assert "parts, to fit the memory" in parts.checks["layers"].notes[-1]
     assert verdicts(parts) == verdicts(whole)
 
 
@@ -87,8 +87,9 @@ def refusing_taps(monkeypatch, error, beyond):
     monkeypatch.setattr(Simulated, "compile", refuse)
 
 
-def test_a_device_that_runs_out_of_memory_gets_smaller_parts(monkeypatch):
-    refusing_taps(monkeypatch, RuntimeError("Out of memory on tile 3"), beyond=14_000)
+@pytest.mark.parametrize("refusal", ["Out of memory on tile 3", "too many graph outputs"])
+def test_a_device_that_refuses_the_program_gets_smaller_parts(monkeypatch, refusal):
+    refusing_taps(monkeypatch, RuntimeError(refusal), beyond=7000)
     layers = matches(*TRAIN, *awkward("model"), *simulated("fp32")).checks["layers"]
     assert layers.passed is True
     assert "parts" in layers.notes[-1]
@@ -104,8 +105,7 @@ def test_a_tapped_program_that_does_not_compile_fails_the_job_after_its_steps(mo
 
 
 def test_it_can_be_skipped():
-    fault = planted("scale of a weight", "block.0", "convolution_backward")
-    layers = matches(*TRAIN, *custom("convnet"), *fault, "mode.layers=false").checks["layers"]
+    layers = matches(*TRAIN, *custom("convnet"), *simulated("fp32"), "mode.layers=false").checks["layers"]
     assert (layers.passed, layers.reason) == (None, "mode.layers=false")
 
 
@@ -119,7 +119,7 @@ def test_a_real_compiler_passes_within_float32s_floor(exporter):
 
 def test_locate_follows_a_fault_that_parity_cannot_see():
     fault = planted("scale of a weight", "block.0", "convolution_backward")
-    result = run_job(*TRAIN, *custom("convnet"), *fault, "locate=true")
+    result = run_job(*TRAIN, *custom("convnet"), *fault, "locate=true", "mode.tolerance=0.01")
     assert result.checks["parity"].passed
     assert (result.located.module, result.located.phase, result.located.alone) == ("block.0", "backward", True)
     assert (result.folder / "repro" / "repro.py").exists()

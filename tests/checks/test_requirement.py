@@ -123,6 +123,24 @@ def test_check_is_false_if_nothing_was_compared(kind, device, require):
     assert checked.checks["parity"].reason in checked.message
 
 
+class Lost(nn.Module):
+    """The gradient of each weight is the small difference of two large terms."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.rand(64) for _ in range(3))
+
+    def forward(self, x):
+        terms = [(weight * x).sum() - (weight * (x * 0.99999)).sum() for weight in self.weights]
+        return {"loss": 1e4 + sum(terms)}
+
+
+def test_a_right_loss_beside_gradients_that_are_all_noise_is_no_match():
+    checked = runner.check(Lost(), torch.rand(64), device=Faulty, precision="bf16", optimizer=SGD, layers=False)
+    assert checked.evidence == "ran"
+    assert "only 1 were judged" in checked.checks["parity"].reason
+
+
 def test_check_says_what_it_left_out():
     checked = runner.check(nn.Linear(4, 4), torch.randn(3, 4), device=Faulty, layers=False)
     assert repr(checked) == "<passed: matched, without layers>"
@@ -136,6 +154,16 @@ def test_the_callers_mode_changes_no_check(surroundings, optimizer):
         checked = runner.check(module, x, device="onnxruntime", optimizer=optimizer)
     assert checked
     assert checked.checks["layers"].largest_error < 1e-4
+
+
+def test_a_step_under_autocast_sees_the_updated_weights():
+    class Loss(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    x = torch.randn(5, 4)
+    with runner.compile(Loss(4, 4), x, device="cpu", precision="bf16", optimizer=runner.Optimizer("sgd", 0.1)) as step:
+        assert step(x) > step(x) > step(x)
 
 
 @pytest.mark.parametrize(

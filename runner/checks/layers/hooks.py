@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -26,13 +26,19 @@ class TapId(NamedTuple):
 class BoundaryHooks:
     """A compiler traces these methods along with the model, so they keep to plain Python."""
 
-    def __init__(self, root: nn.Module, *, with_choices: bool) -> None:
-        if with_choices:
+    def __init__(self, root: nn.Module, taps: Collection[TapId] | None = None) -> None:
+        """Given `taps`, it looks only where those are, since tracing a hook takes longer than tracing most modules."""
+        self._sites = None if taps is None else {(tap.path, tap.side) for tap in taps}
+        paths = None
+        if taps is None or any(tap.side == CHOICE for tap in taps):  # a choice belongs to the innermost module
             intercept_choices(root, self._choose)
+        else:
+            paths = {"", *(tap.path for tap in taps)}
         self._choices: dict[tuple[str, int], int] = {}
         self.running: list[tuple[str, int]] = []  # the calls in progress. Empty while a checkpoint recomputes
         self._calls: dict[str, int] = {}
-        self._last_hooks = [(each.module, each.leaving.id) for each in hook_modules(root, self._enter, self._leave)]
+        hooked = hook_modules(root, self._enter, self._leave, paths)
+        self._last_hooks = [(each.module, each.leaving.id) for each in hooked]
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
         """Returns the tensor with which the model goes on."""
@@ -80,6 +86,10 @@ class BoundaryHooks:
         return result if path else self.finish(result)
 
     def _map(self, first: TapId, structure: Any) -> Any:
+        if self._sites is not None and (first.path, first.side) not in self._sites:
+            return structure
+        if isinstance(structure, Tensor):  # which is much quicker to trace
+            return self.cross(first, structure) if structure.is_floating_point() else structure
         leaves, layout = tree_flatten(structure)
         position, changed = 0, False
         for number, leaf in enumerate(leaves):

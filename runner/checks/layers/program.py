@@ -14,7 +14,7 @@ from runner.checks.choices import Choice
 from runner.checks.given import ProgramFails
 from runner.checks.gradients import Reading
 from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
-from runner.checks.layers.taps import Part
+from runner.checks.layers.parts import Part
 from runner.step import Step, Tensors
 
 
@@ -31,9 +31,10 @@ class TappedProgram(BoundaryHooks):
 
     def __init__(self, step: Step, part: Part, *, loss_only: bool) -> None:
         """`loss_only`: the device returns no other output, so values too must be read as gradients."""
-        super().__init__(step.module, with_choices=any(tap.side == CHOICE for tap in part.taps))
+        super().__init__(step.module, part.ids)
         self._model, self._loss_alone = step.model, loss_only
         self._outputs: Tensors = {}
+        self._shapes = {each: tuple(node.shape) for tap, node in part.taps.items() for each in (tap, *node.branches)}
         self._values = {tap: f"runner_value_{number}" for number, tap in enumerate(part.taps)}
         self._gradients: dict[TapId, str] = {}
         for tap, node in part.taps.items():
@@ -49,7 +50,8 @@ class TappedProgram(BoundaryHooks):
         self._outputs = {}
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
-        if not self.running:
+        # A model whose shapes depend on its values may have others in the step before the one that is read.
+        if not self.running or tap not in self._shapes or tuple(x.shape) != self._shapes[tap]:
             return x
         if tap in self._values:
             with torch.no_grad():

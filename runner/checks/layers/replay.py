@@ -1,13 +1,13 @@
 """The step again on the reference, where each tap takes on the device's value and gradient.
 
-So each tensor that is recorded here has gone through one module's own code since it was the device's. Errors do not
-add up from layer to layer, and a ReLU cannot flip.
+So each tensor that is recorded here has gone only through the code since the taps before it, and errors do not add up
+from one tap to the next.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Callable, ContextManager, Hashable
+from typing import Any, Callable, Collection, ContextManager, Hashable
 
 import torch
 from torch import Tensor
@@ -25,10 +25,9 @@ SAMPLED = 1024  # elements
 
 
 class Replay(BoundaryHooks):
-    def __init__(self, reference: Reference, device: Tapped) -> None:
+    def __init__(self, reference: Reference, device: Tapped, taps: Collection[TapId]) -> None:
         self._reference, self._step, self._device = reference, reference.copy(), device
-        chosen = [key for key in device.values if isinstance(key, TapId) and key.side == CHOICE]
-        super().__init__(self._step.module, with_choices=bool(chosen))
+        super().__init__(self._step.module, taps)
         self.chosen_scores: dict[TapId | str, Tensor] = {}  # the reference's scores of what the device chose
         self._replacements = _Replacements()
         self._found = Tapped({}, {})
@@ -56,6 +55,8 @@ class Replay(BoundaryHooks):
         self._replacements.note(site, x, value)
         if value is not None:
             self._found.values[tap] = x.detach().clone()
+            if type(x.grad_fn).__name__ == "ReluBackward0":
+                x.data.copy_(value)  # which its backward pass reads, so that no gradient flips against the device's
 
         def replace_gradient(computed: Tensor) -> Tensor:
             self._found.gradients[tap] = computed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterable, Union
+from typing import Any, Callable, Dict, Iterable, Union
 
 import torch
 from torch import Tensor
@@ -33,32 +33,32 @@ class Node:
     parents: set[Key] = field(default_factory=set)  # the nearest nodes that it is computed from
     children: set[Key] = field(default_factory=set)
     readers: set[tuple[str, int]] = field(default_factory=set)  # the calls whose own code uses it
-    entries: list[TapId] = field(default_factory=list)  # where it enters modules unchanged
+    crossings: list[TapId] = field(default_factory=list)  # where it later enters or leaves modules unchanged
+    inside: set[Key] = field(default_factory=set)  # the taps between it and its parents, which a cut has left out
 
     @property
     def reader(self) -> str:
         """The smallest module around all its uses."""
-        paths = [path.replace(".", "/") for path, _ in self.readers]
-        return posixpath.commonpath(paths).replace("/", ".") if paths else self.writer
+        return module_around(path for path, _ in self.readers) if self.readers else self.writer
 
     @property
     def branches(self) -> list[TapId]:
         """Where several modules read it, each one's share of the gradient is tapped too, to tell them apart."""
         if not self.has_gradient or len(self.readers) < 2:
             return []
-        return [each for each in self.entries if (each.path, each.call) in self.readers and each.path != self.reader]
+        entries = [each for each in self.crossings if each.side == "input"]
+        return [each for each in entries if (each.path, each.call) in self.readers and each.path != self.reader]
 
 
-@dataclass
-class Part:
-    """The nodes that one program checks, and the taps that it needs for them."""
-
-    judged: list[Key] = field(default_factory=list)
-    taps: dict[TapId, Node] = field(default_factory=dict)
+Nodes = Dict[Key, Node]
 
 
-def find_taps(reference: Reference) -> dict[Key, Node]:
-    """Returns the taps in the order of the forward pass."""
+def module_around(paths: Iterable[str]) -> str:
+    return posixpath.commonpath([path.replace(".", "/") for path in paths]).replace("/", ".")
+
+
+def find_taps(reference: Reference) -> Nodes:
+    """Returns the weights, and then the taps in the order of the forward pass."""
     hooks = _TapFinder(step := reference.copy())
     outputs = reference.call(step, mode=_Watch(hooks.note_operator))
     if step.training:  # a device may refuse a parameter that gets no gradient
@@ -71,50 +71,12 @@ def find_taps(reference: Reference) -> dict[Key, Node]:
     return hooks.nodes
 
 
-def split(nodes: dict[Key, Node], budget: int) -> list[Part]:
-    """Parts of consecutive nodes, whose taps hold at most `budget` elements unless one node alone needs more."""
-    order = {key: number for number, key in enumerate(nodes)}
-    # A weight goes with its first use.
-    uses = {key: min(map(order.__getitem__, nodes[key].children), default=0) for key in nodes if isinstance(key, str)}
-    parts, size = [Part()], 0
-    for key in sorted(nodes, key=lambda each: uses.get(each, order[each])):  # type: ignore[arg-type]
-        needed = {each: nodes[each] for each in _neighbours(nodes, key) if isinstance(each, TapId)}
-        added = elements(node for each, node in needed.items() if each not in parts[-1].taps)
-        if added and parts[-1].taps and size + added > budget:
-            parts.append(Part())
-            size, added = 0, elements(needed.values())
-        parts[-1].judged.append(key)
-        parts[-1].taps.update(needed)
-        size += added
-    for part in parts:  # the same program in every process
-        part.taps = {tap: part.taps[tap] for tap in sorted(part.taps, key=order.__getitem__)}
-    return parts
-
-
-def _neighbours(nodes: dict[Key, Node], key: Key) -> set[Key]:
-    """The nodes to take from the device, so that this node's value and gradient depend on only one module's code."""
-    found, pending = {key, *nodes[key].parents}, [key] if nodes[key].has_gradient or isinstance(key, str) else []
-    followed = set(pending)
-    while pending:
-        for child in nodes[pending.pop()].children - followed:
-            found |= {child, *nodes[child].parents}
-            followed.add(child)
-            # Within a reentrant checkpoint no tap has a gradient, and yet one flows through it.
-            if nodes[key].has_gradient and not nodes[child].has_gradient:
-                pending.append(child)
-    return found
-
-
-def elements(nodes: Iterable[Node]) -> int:
-    return sum(node.shape.numel() * (1 + node.has_gradient + len(node.branches)) for node in nodes)
-
-
 class _TapFinder(BoundaryHooks):
     """Follows storages and not tensors, so that it sees writes through views."""
 
     def __init__(self, step: Step) -> None:
-        super().__init__(step.module, with_choices=True)
-        self.nodes: dict[Key, Node] = {}
+        super().__init__(step.module)
+        self.nodes: Nodes = {}
         self.functions: dict[TapId, Any] = {}  # each tap's node in autograd's graph
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
         self._homes: dict[StorageWeakRef, Key] = {}
@@ -130,8 +92,8 @@ class _TapFinder(BoundaryHooks):
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
         key, version = self._unchanged.get(x, (None, None))
-        if version == x._version and tap.side == "input" and isinstance(key, TapId):
-            self.nodes[key].entries.append(tap)
+        if version == x._version and isinstance(key, TapId):
+            self.nodes[key].crossings.append(tap)
         if version == x._version or not x.numel():
             return x
         has_gradient = self._training and x.requires_grad  # a view of a parameter requires one in inference too

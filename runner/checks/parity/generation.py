@@ -86,17 +86,18 @@ def of_both_programs(prefill: Finding, decode: Finding, rules: Rules) -> Finding
     if prefill.check.passed is None and prefill == decode:
         return prefill
     findings = {"prefill": prefill, "decoding": decode}
-    labelled = {
-        name: Finding(found.check, [dataclasses.replace(each, when=f" in {name}") for each in found.comparisons])
-        for name, found in findings.items()
-    }
-    whole = _together(labelled, rules)
+    whole = _together({name: _labelled(found, name) for name, found in findings.items()}, rules)
     check = _first_with(False, findings) or whole.check
     if prefill.check.passed and decode.check.passed and not check.passed:  # neither had a tensor to judge
         check = prefill.check
     notes = [note for found in findings.values() for note in found.check.notes]
     check = dataclasses.replace(check, notes=list(dict.fromkeys(notes)))
     return Finding(check, whole.comparisons, prefill.failed_step or decode.failed_step)
+
+
+def _labelled(found: Finding, program: str) -> Finding:
+    comparisons = [dataclasses.replace(each, when=f"{each.when} in {program}") for each in found.comparisons]
+    return Finding(found.check, comparisons)
 
 
 def _together(findings: Mapping[str, Finding], rules: Rules) -> Finding:

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from runner.checks.changes import with_missing
 from runner.checks.given import Given
+from runner.checks.greedy import run_once
 from runner.checks.judging import Comparison, Finding, Observed, Subject, compare, conclude
 from runner.checks.parity.training import compare_steps
+from runner.checks.points import Point
 from runner.checks.zero_init import zero_init_replacements
-from runner.data import BatchSource
 from runner.errors import listing
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
@@ -25,6 +26,8 @@ from runner.step import State, Tensors, snapshot
 from runner.tasks.base import ScoredRow
 
 TOP = 5
+ON_ANOTHER_INPUT = " on another input"
+ONLY_AT_THE_SECOND = "The job's own input was right, so the program may have kept a value from it"
 LOGITS, CONTRAST = Subject("output", "logits"), Subject("contrast", "logits")
 
 
@@ -55,16 +58,21 @@ def check(
     predicted: Iterable[Predicted] | None = None,
     show: Callable[[Predicted, Tensors], None] | None = None,
 ) -> Ranked:
-    """Compares the batches of `predicted`, or else the sample. `show` gets each with the reference's outputs."""
+    """Compares the batches of `predicted` or else the sample, and then the second point.
+
+    `show` gets each of those batches with the reference's outputs.
+    """
     if predicted is None:
-        [outcome] = given.program.run(BatchSource.repeating(given.step.sample), 1, randomness=False)
-        predicted = [Predicted(given.step.sample, outcome.outputs)]
+        predicted = [_predict(given, given.step.sample)]
     comparisons: list[Comparison] = []
     misranked: list[str] = []
     state, failed_step = ReferenceState({}), None
+    second = given.second  # None once a batch of the data has served as it
     for number, each in enumerate(predicted, start=1):
-        found, expected, state = _compare_batch(given, state, each, number)
+        found, expected, state = compare_batch(given, state, each, f" in batch {number}", is_first=number == 1)
         comparisons += found
+        if second and all(x.equal(each.batch[key]) for key, x in second.batch.items()):
+            second = None
         if not (failed_step or all(comparison.passed for comparison in found)):
             failed_step = dataclasses.replace(given.step, sample=each.batch)
         if each.rows is not None:
@@ -73,15 +81,25 @@ def check(
             misranked += [name for row, name, _ in each.rows if not agreed[row]]
         if show:
             show(each, expected)
+    if second and not failed_step:
+        found, _, state = compare_batch(given, state, _predict(given, second.batch), ON_ANOTHER_INPUT)
+        comparisons += found
     comparisons += _compare_buffers(given, state)
     finding = Ranked(_conclusion(comparisons, given), comparisons, failed_step, misranked)
+    if any(not each.passed and each.when == ON_ANOTHER_INPUT for each in comparisons):
+        finding = finding.adding(ONLY_AT_THE_SECOND)
+    finding = finding.noting(given.second.notes if given.second else ())
     if near_zero := [name for name in zero_init_replacements(given.step) if not name.endswith("bias")]:
         return finding.noting([f"weights that are next to zero hide what feeds them: {listing(near_zero)}"])
     return finding
 
 
-def _compare_batch(
-    given: Given, before: ReferenceState, predicted: Predicted, number: int
+def _predict(given: Given, batch: Tensors) -> Predicted:
+    return Predicted(batch, run_once(given.program, batch)[0])
+
+
+def compare_batch(
+    given: Given, before: ReferenceState, predicted: Predicted, when: str, *, is_first: bool = False
 ) -> tuple[list[Comparison], Tensors, ReferenceState]:
     """Also returns the reference's outputs, on the host, and its new state."""
     reference, batch = given.reference, predicted.batch
@@ -100,8 +118,8 @@ def _compare_batch(
         observe(expected),
         (observe(reference.run(before, batch, rounding=each).outputs) for each in roundings(given.rules.format)),
         given.rules,
-        always_rerun=given.rules.format.is_narrow and number == 1,
-        when=f" in batch {number}",
+        always_rerun=given.rules.format.is_narrow and is_first,
+        when=when,
     )
     return comparisons, snapshot(expected), after
 
@@ -122,7 +140,7 @@ def _compare_buffers(given: Given, reached: ReferenceState) -> list[Comparison]:
         return []
     with program.restoring_state(like=given.step):
         program.write_state(State(snapshot({name: x for name, x in initial.items() if name in read})))
-        found = compare_steps(given, ReferenceState(initial, module=reached.module))
+        found = compare_steps(given, ReferenceState(initial, module=reached.module), [Point(given.step.sample)] * 2)
     return [each for each in found if each.subject.kind == "buffer"]
 
 

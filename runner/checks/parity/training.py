@@ -1,31 +1,40 @@
-"""`parity` of whole steps: two on the device, each repeated by the reference from the device's state before it."""
+"""`parity` of whole steps: two on the device, each repeated by the reference from the device's state before it.
+
+The first is at the point for which the program was compiled, and the other at the second point.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+from typing import Iterable
 
 from runner.checks.changes import RATES, StepView, parameter_of, with_missing
 from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, Judge, Observed, conclude
+from runner.checks.points import Point
 from runner.checks.zero_init import zero_init_replacements
 from runner.data import BatchSource
+from runner.devices.base import Executable
 from runner.errors import listing
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
 from runner.reference.rounding import Rounding, roundings
-from runner.step import GRADIENT_NORM, State
+from runner.step import GRADIENT_NORM, State, Step, Tensors
 
-STEPS = 2  # dropped momentum shows only in the second
+ONLY_AT_THE_SECOND = "Step 1 was right. This one has another input, other weights and the optimizer's earlier state"
 
 
 def check(given: Given) -> Finding:
     """Leaves the program as it found it, as far as its state can be written."""
-    step, replacements = given.step, zero_init_replacements(given.step)
+    step, second = given.step, given.second or Point(given.step.sample)
+    first = Point(step.sample, zero_init_replacements(step))
     with given.program.restoring_state(like=step) as original:
-        given.program.write_state(State(replacements, step=original.step))
-        finding = conclude(compare_steps(given, ReferenceState(replacements)), given.rules)
-    unread = {*step.weights(), *step.slot_names()} - {*original.weights, *original.slots}
+        comparisons = compare_steps(given, ReferenceState({}), [first, second])
+    finding = conclude(comparisons, given.rules).noting(second.notes)
+    if any(not each.passed and each.when != comparisons[0].when for each in comparisons):
+        finding = finding.adding(ONLY_AT_THE_SECOND)
+    unread = _unread(step, original)
     if finding.check.passed and unread.issuperset(step.trainable()):
         finding = dataclasses.replace(finding, check=Check.not_run("the device cannot read back any parameter"))
     if unread:
@@ -33,26 +42,55 @@ def check(given: Given) -> Finding:
     return finding.noting(["the device returns no output but the loss"]) if given.loss_only else finding
 
 
-def compare_steps(given: Given, state: ReferenceState) -> list[Comparison]:
+def compare_steps(given: Given, state: ReferenceState, points: Iterable[Point]) -> list[Comparison]:
     """It stops after a step that fails, since the next would start from wrong state."""
     comparisons: list[Comparison] = []
-    for _ in range(STEPS):
+    for point in points:
         if all(each.passed for each in comparisons):
-            found, state = _compare_step(given, state.following(given.program.live_state().copy(like=given.step)))
+            found, state = compare_step(given, _move_to(point, given, state), point.batch, rate_for(given.step))
             comparisons += found
     return comparisons
 
 
-def _compare_step(given: Given, before: ReferenceState) -> tuple[list[Comparison], ReferenceState]:
-    """Also returns the part of the reference's new state that the device cannot give."""
+def rate_for(step: Step) -> float:
+    return RATES[step.optimizer.name] if step.optimizer else 0.0
+
+
+def _move_to(point: Point, given: Given, state: ReferenceState) -> ReferenceState:
+    """Gives the point's weights to the device, and returns the state that both sides then have."""
+    program, step = given.program, given.step
+    if point.weights:
+        live = program.live_state()
+        number, can_follow = live.step, not _unread(step, live)
+        del live
+        program.write_state(State(point.weights, step=number))
+        if number and can_follow:  # a copy of a weight may follow each write, and yet miss the device's own update
+            _take_step(program, step.sample, rate_for(step))
+    read = program.live_state().copy(like=step)
+    unread = {name: point.weights[name] for name in point.weights if name not in read.weights}
+    return dataclasses.replace(state, weights={**state.weights, **unread}).following(read)
+
+
+def _take_step(program: Executable, batch: Tensors, rate: float) -> Tensors:
+    [outcome] = program.run(BatchSource.repeating(batch), 1, schedule=Schedule(rate), randomness=False)
+    return outcome.outputs
+
+
+def _unread(step: Step, read: State) -> set[str]:
+    return {*step.weights(), *step.slot_names()} - {*read.weights, *read.slots}
+
+
+def compare_step(
+    given: Given, before: ReferenceState, batch: Tensors, rate: float
+) -> tuple[list[Comparison], ReferenceState]:
+    """`before` is the program's state. Also returns the part of the reference's new one that the device cannot give."""
     step, program, reference = given.step, given.program, given.reference
-    rate = RATES[step.optimizer.name] if step.optimizer else 0.0
-    [outcome] = program.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(rate), randomness=False)
-    after, expected = program.live_state(), reference.run(before, step.sample, rate)
+    outputs = _take_step(program, batch, rate)
+    after, expected = program.live_state(), reference.run(before, batch, rate)
     required = ["loss"] if given.loss_only and step.training else expected.outputs.keys() - {GRADIENT_NORM}
     view = StepView(step, before, expected.state, reference.place)
     judge = Judge(
-        view.observe(with_missing(outcome.outputs, required), after),
+        view.observe(with_missing(outputs, required), after),
         view.observe(*expected),
         given.rules,
         slack=view.resolution_and_momentum,
@@ -61,7 +99,7 @@ def _compare_step(given: Given, before: ReferenceState) -> tuple[list[Comparison
 
     def rerun(rounding: Rounding) -> Observed:
         wanted = set(map(parameter_of, judge.pending)) & step.trainable().keys()
-        return view.observe(*reference.run(before, step.sample, rate, rounding, wanted))
+        return view.observe(*reference.run(before, batch, rate, rounding, wanted))
 
     comparisons = judge.settle(map(rerun, roundings(given.rules.format)), always_rerun=given.rules.format.is_narrow)
     return comparisons, expected.state.without(after)

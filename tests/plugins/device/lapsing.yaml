@@ -1,0 +1,4 @@
+_target_: tests.plugins.lapsing.Lapsing
+fault: null
+tensor: null
+late: 5
