@@ -26,7 +26,7 @@ from runner.modes.run import run_job
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job, Mode
 from runner.protocol.optimizer import Optimizer
-from runner.protocol.result import COMPARISONS, Check, Evidence, Located, Placement, Result
+from runner.protocol.result import COMPARISONS, Check, Evidence, Located, Placement, Provenance, Result
 from runner.step import Step
 from runner.tasks.outputs import named_outputs
 from runner.workload.base import Workload
@@ -46,7 +46,12 @@ class Checked:
     checks: dict[str, Check]
     tensors: list[dict[str, Any]]  # the rows of tensors.csv
     located: Located | None
-    fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
+    provenance: Provenance = Provenance()  # noqa: RUF009  (it is frozen)
+
+    @property
+    def fallbacks(self) -> Sequence[str]:
+        """What the compiler left to something other than the device."""
+        return self.provenance.fallbacks or []
 
     def __bool__(self) -> bool:
         return self.passed
@@ -76,6 +81,7 @@ class Checked:
             if not check.passed:
                 outcome = "not run" if check.passed is None else "failed"
                 lines += [f"{name} {outcome}: {check.reason}", *(f"  {note}" for note in check.notes)]
+        lines += filter(None, [self.provenance.at_fault_reason])
         return "\n".join([*lines, *([f"Located: {self.located.message}"] if self.located else [])])
 
 
@@ -172,5 +178,5 @@ def _run(job: Job, device: Device, work: Workload) -> Checked:
     except Exception as error:
         log.info("The job stopped", exc_info=True)
         message = describe(error)
-    fallbacks = result.provenance.get("fallbacks", [])
-    return Checked(message is None, result.evidence, message, result.checks, checks.rows(), result.located, fallbacks)
+    found = result.checks, checks.rows(), result.located, Provenance.of(result)
+    return Checked(message is None, result.evidence, message, *found)

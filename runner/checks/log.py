@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import Comparison, Finding
@@ -27,6 +27,11 @@ class CheckLog:
         self._expected = ["parity", "end_of_run", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
         self._findings: dict[str, Finding] = {}
         self.evidence: Evidence | None = None
+        self.cause: str | None = None  # whose fault the failure is, where the job has looked into that
+
+    @property
+    def findings(self) -> Mapping[str, Finding]:
+        return self._findings
 
     @property
     def checks(self) -> dict[str, Check]:
@@ -53,7 +58,8 @@ class CheckLog:
         """The first check that failed, and `layers`, which says where."""
         failed = {name: check.reason for name, check in self.checks.items() if check.passed is False}
         shown = [name for number, name in enumerate(failed) if number == 0 or name == "layers"]
-        return ". ".join(f"{name}: {failed[name]}" for name in shown) or None
+        sentences = [f"{name}: {failed[name]}" for name in shown]
+        return ". ".join([*sentences, self.cause] if self.cause else sentences) or None
 
     def wrong_modules(self) -> list[str]:
         """Those that `layers` has named."""

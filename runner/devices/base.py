@@ -182,6 +182,13 @@ class Device(ABC):
         """The values that are compiled into a program, as JSON, for the cache's key. The default assumes all are."""
         return [fingerprint({name: x.detach() for name, x in step.weights().items()}), step.seed, vars(step.schedule)]
 
+    def plain_twins(self) -> dict[str, Device]:
+        """Devices that run what runner exports for this one, without optimizing it, each under a name for people.
+
+        After a failed comparison they tell a fault of the exporter from one of the device. They need no `open`.
+        """
+        return {}
+
     def close(self) -> None:  # noqa: B027
         """Release the device and its executables."""
 

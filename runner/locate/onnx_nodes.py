@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 
 from runner.checks.gradients import with_plain_sgd
 from runner.checks.judging import Comparison, Observed, Rules, Subject, compare, worst_first
 from runner.devices.base import Span
-from runner.devices.graph import executable
+from runner.devices.graph import executable, plain
 from runner.errors import ExportError, Phase
 from runner.export.graph import Array, origin_of
 from runner.export.program import BATCH, STATE
@@ -130,10 +129,7 @@ def evaluate(model: onnx.ModelProto, inputs: Arrays, names: Sequence[str]) -> Ar
     opened.CopyFrom(model)
     del opened.graph.output[:]
     opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(opened.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = plain.unoptimized(opened.SerializeToString())
     values = session.run(names, {each.name: inputs[each.name] for each in session.get_inputs()})
     return dict(zip(names, values, strict=True))
 

@@ -13,6 +13,7 @@ from runner.devices.pytorch.places import HOST
 from runner.executables.provider import Programs
 from runner.host.machine import peak_rss_mb
 from runner.modes.compile_only import compile_only
+from runner.modes.culprit import name_culprit
 from runner.modes.generate import generate
 from runner.modes.infer import infer
 from runner.modes.locating import locate_if_failed
@@ -34,10 +35,12 @@ def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Re
         report.provenance(Provenance(reference_device=job.reference_device))
     _ = work.randomness  # which runs the model now, so that a fault of its own shows before the device is opened
     trial = Trial(job, work, device, report, Programs(job, plugin, device, report, work.file), checks)
+    run_mode = compile_only if device.only_lowers else MODES[job.mode.name]
     try:
         with opened(device, report):
             try:
-                (compile_only if device.only_lowers else MODES[job.mode.name])(trial)
+                run_mode(trial)
+                name_culprit(trial, run_mode)
             finally:
                 if job.locate and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
                     locate_if_failed(trial, sys.exc_info()[1])

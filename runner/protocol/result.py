@@ -25,6 +25,7 @@ COMPARISONS = ("parity", *ISOLATED_CHECKS, "end_of_run", "evaluation")  # `match
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
+Culprit = Literal["device", "exporter", "unknown"]
 
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "invalid": 2, "unavailable": 3}
 EXIT_CODES.update({"error": 4, "crashed": 4, "timeout": 4, "mismatch": 5, "interrupted": 130, "skipped": 0})
@@ -128,6 +129,8 @@ class Provenance:
     fp8_layers: int | None = None
     executable: dict[str, str] | None = None  # the path of the file that ran, and the versions that compiled it
     fallbacks: list[str] | None = None
+    at_fault: Culprit | None = None  # for a failed comparison on a device that takes our graph
+    at_fault_reason: str | None = None  # the evidence for that, and what to do
     resumed: dict[str, str | int] | None = None  # from which checkpoint, and at which step
     resumable: bool | None = None  # the job's folder has a checkpoint to continue from
     timed_steps: int | None = None

@@ -176,7 +176,7 @@ def _run(plan: Plan, result: Result, tracker: Tracker, context: JobContext) -> N
         run_worker_task("run", plan, result, context, on_event)
     if result.verdict in ("crashed", "timeout") and settled:
         on_event(events.Warned(f"Locating stopped: {result.message}"))
-        result.verdict, result.message, result.crash = settled[0].verdict, settled[0].message, None
+        result.verdict, result.message, result.crash = settled[-1].verdict, settled[-1].message, None
     elif plan.job.locate and result.crash and wording.stopped_in_the_device(result):
         _locate_after_death(plan, result, context, on_event)
     if result.verdict == "passed" and plan.job.mode.reload and result.evidence in ("ran", "matched"):

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import shutil
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from runner.devices.base import Device, Executable
 from runner.devices.graph.executable import PROGRAM, GraphExecutable, Session, compiled_files
+from runner.devices.graph.plain import Evaluated, Unoptimized
 from runner.errors import CompileError, ExportError, JobError, describe
 from runner.export.graph import NODE_NAME, Rewrite, origin_of
 from runner.host.imports import resolve
@@ -36,6 +37,7 @@ class GraphDevice(Device):
     rewrites: Collection[Rewrite] = ()
     freezes_weights = True  # in inference the weights are constants of the graph, so that the compiler can fold them
     executable_class = GraphExecutable
+    shares_kernels_with_onnxruntime = False
 
     @abstractmethod
     def open_graph(self, path: Path) -> Session:
@@ -94,6 +96,12 @@ class GraphDevice(Device):
     def compiled_in(self, step: Step) -> Any:
         """Nothing: weights, rate and seed are inputs of the graph."""
 
+    def plain_twins(self) -> dict[str, Device]:
+        twins: dict[str, Device] = {Unoptimized.NAME: _Twin(self, Unoptimized)}
+        if self.shares_kernels_with_onnxruntime:  # a wrong kernel would fail on both, as a wrong graph does
+            twins[Evaluated.NAME] = _Twin(self, Evaluated)
+        return twins
+
     def versions(self) -> dict[str, str]:
         return {"onnx": onnx.__version__}
 
@@ -103,3 +111,16 @@ class GraphDevice(Device):
     def _export(self, exporter: str, step: Step) -> onnx.ModelProto:
         export = resolve(f"runner.export.{exporter}.export")  # a slow import, which loading does not need
         return export(dataclasses.replace(step, sample=step.split(step.sample)[0]), self.rewrites)
+
+
+class _Twin(GraphDevice):
+    """It gets the same graph as `device`, and is held to the same limits."""
+
+    def __init__(self, device: GraphDevice, runtime: Callable[[Path], Session]) -> None:
+        super().__init__(device.settings)
+        self.features, self.arithmetic = device.features, device.arithmetic
+        self.rewrites, self.freezes_weights = device.rewrites, device.freezes_weights
+        self.lacks_dtypes, self._runtime = device.lacks_dtypes, runtime
+
+    def open_graph(self, path: Path) -> Session:
+        return self._runtime(path)

@@ -45,6 +45,7 @@ class OnnxRuntime(GraphDevice):
         "broadcasts",
     )
     executable_class = OnnxExecutable
+    shares_kernels_with_onnxruntime = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from runner.errors import normalized_message
 from runner.protocol.job import GROUPS
-from runner.protocol.result import EXIT_CODES, Result
+from runner.protocol.result import EXIT_CODES, Provenance, Result
 from runner.reports import wording
 from runner.storage.results import Entry
 
@@ -75,7 +75,9 @@ class Row:
 
     @property
     def message(self) -> str | None:
-        return self.result.located.message if self.result.located else self.result.message
+        """A located module alone would read as the device's fault."""
+        blames_device = Provenance.of(self.result).at_fault in (None, "device")
+        return self.result.located.message if self.result.located and blames_device else self.result.message
 
     def timing(self, name: str) -> float | None:
         """A stand-in's times are not the device's."""
@@ -181,6 +183,8 @@ def cause(result: Result) -> str:
     """What failures have in common across models: the type of module, where that is located, or else the message."""
     failed = [name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"]
     module = result.located and wording.faulty_module_type(result.located)
+    if failed and Provenance.of(result).at_fault == "exporter":
+        return wording.with_remark("wrong graph from runner's exporter", module)
     if failed:
         return f"wrong: {module}" if module else f"failed {' and '.join(failed)}"
     module = None if result.located and result.located.operator and result.verdict == "error" else module
