@@ -32,7 +32,7 @@ def test_the_main_job_is_recorded_and_served():
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
     run = client.get_run(result["mlflow_run_id"])
     assert run.info.status == "FINISHED"
-    assert "STAND-IN" in run.info.run_name
+    assert run.info.run_name.startswith("PASSED (STAND-IN) ")
     tags = {"stand_in": "true", "check.parity": "passed", "version.torch": result["versions"]["torch"]}
     assert tags.items() <= run.data.tags.items()
     assert {
@@ -46,7 +46,7 @@ def test_the_main_job_is_recorded_and_served():
     assert artifacts >= {"config.yaml", "worker.log", "result.json", "top5.json", "top5_0.png", "loss.png"}
     assert artifacts >= {"tensors.csv", "tensors.json", "layers.png"}
     assert run.data.metrics["check.layers.largest_error"] < run.data.metrics["check.layers.widest_limit"]
-    assert "Sensitivity: an error of 0.01% in one layer" in done.stdout
+    assert "Limits for the job's own program: " in done.stdout
     top5 = client.load_table(run.info.experiment_id, "top5.json", [run.info.run_id])
     assert top5["device"][0].startswith(result["predictions"][0]["top5"][0]["label"])
     assert not [path for path in Path("mlruns").rglob("*.*") if b"hunter2" in path.read_bytes()]

@@ -79,14 +79,14 @@ class Checked:
         lines = [repr(self)]
         for name, check in self.checks.items():
             if not check.passed:
-                outcome = "not run" if check.passed is None else "failed"
-                lines += [f"{name} {outcome}: {check.reason}", *(f"  {note}" for note in check.notes)]
+                lines += [f"{name} {check.status}: {check.reason}", *(f"  {note}" for note in check.notes)]
+        lines += [f"fallback: {each}" for each in self.provenance.fallbacks or ()]
         lines += filter(None, [self.provenance.at_fault_reason])
         return "\n".join([*lines, *([f"Located: {self.located.message}"] if self.located else [])])
 
 
 def _is_left_out(name: str, check: Check) -> bool:
-    return check.passed is None and (name == "layers" or (name in COMPARISONS and check.due))
+    return check.status == "not run" and (name == "layers" or (name in COMPARISONS and check.due))
 
 
 @outside_callers_modes()

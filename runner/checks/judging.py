@@ -166,6 +166,10 @@ class Finding:
     def not_due(cls, reason: str) -> Finding:
         return cls(Check.not_due(reason))
 
+    @classmethod
+    def not_needed(cls, reason: str) -> Finding:
+        return cls(Check.not_needed(reason))
+
     def noting(self: Found, notes: Sequence[str]) -> Found:
         return dataclasses.replace(self, check=dataclasses.replace(self.check, notes=[*self.check.notes, *notes]))
 

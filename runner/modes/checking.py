@@ -18,7 +18,7 @@ from runner.host.imports import resolve
 from runner.modes.auxiliary import Auxiliary, on_the_device
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
-from runner.protocol.result import ISOLATED_CHECKS
+from runner.protocol.result import ISOLATED_CHECKS, ON_A_SECOND_PROGRAM
 from runner.reference.rounding import format_of
 from runner.step import Step, Tensors, lacks_optimizer_state
 
@@ -83,11 +83,11 @@ class Checker:
         """The finding of each comparison with the reference, if none can show anything."""
         if not self._step.has_code:
             return Finding.not_due(NO_REFERENCE)
-        return Finding.not_due(IS_REFERENCE) if self._trial.is_own_reference else self._unrepeatable()
+        return Finding.not_needed(IS_REFERENCE) if self._trial.is_own_reference else self._unrepeatable()
 
     def record(self, name: str, finding: Finding) -> None:
         """Of a check on `given.program`."""
-        notes = [f"checked on a second program, {' and '.join(self._reasons)}"] if self._reasons else []
+        notes = [f"{ON_A_SECOND_PROGRAM}, {' and '.join(self._reasons)}"] if self._reasons else []
         self._trial.checks.record(name, finding.noting(notes))
 
     def with_fresh_optimizer(self) -> Given:
@@ -141,13 +141,13 @@ class Checker:
     def _left_out(self, name: str) -> Finding | None:
         job = self._trial.job
         if self._trial.is_own_reference:
-            return Finding.not_due(IS_REFERENCE)
+            return Finding.not_needed(IS_REFERENCE)
         if name == "arguments":  # which is about the job's own program
             return self.uncompared()
         if job.executable:
             return Finding.not_due(FROM_A_FILE)
         if name == "update" and self._trial.device.updates_on == self._trial.work.place.type:
-            return Finding.not_due(SAME_OPTIMIZER)
+            return Finding.not_needed(SAME_OPTIMIZER)
         if getattr(job.mode, name, None) is False:
             return Finding.not_due(f"mode.{name}=false")
         return self._unrepeatable() if name == "layers" else None

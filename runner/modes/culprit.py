@@ -98,9 +98,9 @@ def _difference(trial: Trial, own: Finding, twin: Finding) -> str | None:
     if not is_alike:
         return "fails in another way"
     usual = Rules(format_of(trial.work.step, trial.device.arithmetic))
-    if trial.job.mode.tolerance is not None and failures:
-        if all(each.errors.l2 < usual.floors(each.subject.kind).l2 for each in failures):
-            return "misses mode.tolerance too, which may be too small for rounding"
+    is_small = failures and all(each.errors.l2 < usual.floors(each.subject.kind).l2 for each in failures)
+    if is_small and trial.job.mode.tolerance is not None:
+        return "misses mode.tolerance too, which may be too small for rounding"
     return None
 
 

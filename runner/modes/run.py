@@ -23,6 +23,7 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Job, Plugin
 from runner.protocol.result import Provenance
+from runner.step import signature
 from runner.workload.base import Workload
 
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
@@ -33,6 +34,7 @@ def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Re
     """What both the command line and `runner.check` call. `plugin` is the job's device, or its stand-in."""
     if work.place != HOST:
         report.provenance(Provenance(reference_device=job.reference_device))
+    report.provenance(Provenance(inputs=signature(work.step.sample)))
     _ = work.randomness  # which runs the model now, so that a fault of its own shows before the device is opened
     trial = Trial(job, work, device, report, Programs(job, plugin, device, report, work.file), checks)
     run_mode = compile_only if device.only_lowers else MODES[job.mode.name]

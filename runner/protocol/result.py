@@ -23,6 +23,7 @@ ISOLATED_CHECKS = {
 }
 COMPARISONS = ("parity", *ISOLATED_CHECKS, "end_of_run", "evaluation")  # `matched` needs each of these that is due
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
+ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
 Culprit = Literal["device", "exporter", "unknown"]
@@ -44,6 +45,13 @@ class Check:
     due: bool = True  # false if it does not apply to the job, or the user has switched it off
     judged: int | None = None  # the number of tensors that it judged
     unjudged: int | None = None  # and of those that were too noisy for that
+    needed: bool = True  # false if it is not due because it could not have failed
+
+    @property
+    def status(self) -> str:
+        if self.passed is None:
+            return "not run" if self.needed else "not needed"
+        return "passed" if self.passed else "failed"
 
     @classmethod
     def not_run(cls, reason: str) -> Check:
@@ -53,6 +61,10 @@ class Check:
     @classmethod
     def not_due(cls, reason: str) -> Check:
         return cls(passed=None, reason=reason, due=False)
+
+    @classmethod
+    def not_needed(cls, reason: str) -> Check:
+        return cls(passed=None, reason=reason, due=False, needed=False)
 
 
 @dataclass(frozen=True)
@@ -124,6 +136,7 @@ class Provenance:
     reference_device: str | None = None  # where the reference ran
     weights: WeightsProvenance | None = None
     data: DataProvenance | None = None
+    inputs: dict[str, str] | None = None  # the type and shape of each tensor of the batch
     seed: int | None = None
     asked_batch_size: int | None = None  # if the data has a batch size of its own
     fp8_layers: int | None = None

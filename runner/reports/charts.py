@@ -9,6 +9,8 @@ from runner.reports import wording
 
 SPARK_POINTS, SPARK_WIDTH, SPARK_HEIGHT = 60, 100, 24
 CURVE_POINTS = 400
+LETTER_WIDTH, LINE_HEIGHT, NAME_GAP = 6.7, 14, 10  # of a name, whose font has one width
+NAMES_SHOWN, LINES_TRIED = 12, 4
 
 
 class Point(NamedTuple):
@@ -24,6 +26,14 @@ class Series(NamedTuple):
     joined: bool = True
 
 
+class Name(NamedTuple):
+    """A point's label, written beside it. `x` and `y` are the left end of the text."""
+
+    point: Point
+    x: float
+    y: float
+
+
 @dataclass(frozen=True)
 class Plot:
     """In pixels."""
@@ -34,12 +44,19 @@ class Plot:
     y_ticks: list[tuple[float, str]]
     width: int
     height: int
+    names: list[Name]
 
 
 def plot(
-    title: str, series: Sequence[Series], x_names: dict[float, str], *, logarithmic: bool = False, width: int = 470
+    title: str,
+    series: Sequence[Series],
+    x_names: dict[float, str],
+    *,
+    logarithmic: bool = False,
+    width: int = 470,
+    named: Sequence[Point] = (),
 ) -> Plot | None:
-    """None if no point is finite."""
+    """None if no point is finite. The labels of `named` are written into the chart, as far as there is room."""
     height = 190
     scale = math.log10 if logarithmic else float
     series = [each._replace(points=[p for p in each.points if math.isfinite(p.y)]) for each in series]
@@ -62,7 +79,27 @@ def plot(
     drawn = [each._replace(points=[Point(at_x(x), at_y(y), label) for x, y, label in each.points]) for each in series]
     x_ticks = [(at_x(x), name) for x, name in x_names.items()]
     y_ticks = [(at_y(y), name) for y, name in ticks.items()]
-    return Plot(title, [each for each in drawn if each.points], x_ticks, y_ticks, width, height)
+    names = _placed([Point(at_x(x), at_y(y), label) for x, y, label in named], width)
+    return Plot(title, [each for each in drawn if each.points], x_ticks, y_ticks, width, height, names)
+
+
+def _placed(points: Sequence[Point], width: int) -> list[Name]:
+    """The highest points first. A name moves down by a few lines if another is in its way."""
+
+    def end(name: Name) -> float:
+        return name.x + LETTER_WIDTH * len(name.point.label)
+
+    def overlap(one: Name, other: Name) -> bool:
+        return abs(one.y - other.y) < LINE_HEIGHT and one.x < end(other) + NAME_GAP and other.x < end(one) + NAME_GAP
+
+    names: list[Name] = []
+    for point in sorted(points, key=lambda point: point.y)[:NAMES_SHOWN]:
+        length = NAME_GAP + LETTER_WIDTH * len(point.label)
+        x = point.x + NAME_GAP if point.x + length <= width else max(point.x - length, 0)
+        tried = (Name(point, round(x, 1), point.y + LINE_HEIGHT * line) for line in range(LINES_TRIED))
+        if free := next((name for name in tried if not any(overlap(name, other) for other in names)), None):
+            names.append(free)
+    return names
 
 
 def curve(values: Sequence[float | None], most: int = CURVE_POINTS) -> list[Point]:

@@ -31,7 +31,11 @@ def write(result: Result, folder: Path) -> None:
         result=result,
         title=wording.title_in_sweep(result),
         verdict=wording.verdict_line(result),
-        sensitivity=wording.sensitivity(result),
+        limits=wording.limits(result),
+        diagnosis=wording.diagnosis(result),
+        next_step=wording.next_step(result),
+        inputs=Provenance.of(result).inputs,
+        checks=wording.failures_first(result),
         reference_device=Provenance.of(result).reference_device,
         not_shown=_not_shown(result),
         wrong_layers=list(wrong.values()),
@@ -53,7 +57,7 @@ def _not_shown(result: Result) -> list[str]:
     if result.exit_code and result.verdict != "failed":
         lines.append(f"Anything after the stage {result.stage}, where the job stopped.")
     for name, check in result.checks.items():
-        if check.passed is None:
+        if check.status == "not run":
             lines.append(f"{name} was not run: {check.reason}.")
         elif check.passed:
             lines += [f"{name}: {note}." for note in check.notes]
@@ -64,15 +68,18 @@ def _layers(rows: list[Row]) -> Plot | None:
     if not (layers := by_layer(rows)):
         return None
     errors: dict[str, list[Point]] = {"forward": [], "backward": [], "wrong": []}
-    limits = []
+    limits, wrong = [], []
     for place, (name, phases) in enumerate(layers.items()):
         limits.append(Point(place, max(ERRORS_DRAWN[0], *(each.limit for each in phases.values()))))
         for phase, each in phases.items():
             label = f"{name} {phase}: {wording.number(each.error)}, limit {wording.number(each.limit)}"
             errors["wrong" if each.failed else phase].append(Point(place, each.drawn, label))
+        if failed := {phase: each.drawn for phase, each in phases.items() if each.failed}:
+            wrong.append(Point(place, max(failed.values()), f"{name} {' and '.join(failed)}"))
     series = [Series("limit", "limit", limits), *(Series(name, name, each, False) for name, each in errors.items())]
     names = {float(place): list(layers)[place][-30:] for place in (0, len(layers) // 2, len(layers) - 1)}
-    return charts.plot("Relative error, in the order of the forward pass", series, names, logarithmic=True, width=1000)
+    title = "Relative error, in the order of the forward pass"
+    return charts.plot(title, series, names, logarithmic=True, width=1000, named=wrong)
 
 
 def _curves(result: Result) -> list[Plot | None]:

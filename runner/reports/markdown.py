@@ -23,15 +23,15 @@ def summary(result: Result) -> str:
     ]
     verdict = f"**{text(wording.verdict_line(result))}**"
     located = bullets("Located:", [result.located.message] if result.located else [])
-    sensitivity = [text(line)] if (line := wording.sensitivity(result)) else []
+    remarks = map(text, filter(None, [*wording.diagnosis(result), wording.limits(result)]))
     texts = [f"{each['prompt']!r}: {each['text']!r}" for each in result.generated[:INPUTS_SHOWN]]
     lists = [*bullets("Checks:", checks), *bullets("Top-5:", guesses), *bullets("Generated:", texts)]
-    return "\n\n".join([verdict, *sensitivity, *located, *lists])
+    return "\n\n".join([verdict, *located, *remarks, *lists])
 
 
 def _check_line(name: str, check: Check) -> str:
     figures = "" if check.value is None else f", {wording.number(check.value)} against {wording.number(check.limit)}"
-    return wording.with_remark(f"{name} {wording.status(check)}{figures}", check.reason)
+    return wording.with_remark(f"{name} {check.status}{figures}", check.reason)
 
 
 def bullets(heading: str, lines: Sequence[str]) -> list[str]:

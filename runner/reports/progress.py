@@ -8,7 +8,7 @@ from rich import progress
 
 from runner.protocol.events import Activity, Event, Warned
 from runner.reports.controls import without_controls
-from runner.reports.terminal import console
+from runner.reports.terminal import console, say
 
 LOG_LINE_EVERY_S = 15.0
 
@@ -51,7 +51,7 @@ class Progress:
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self._console.print(f"warning: {text}", style="yellow")
+            say(self._console, f"warning: {text}", "yellow")
 
     def show(self, activity: str, done: int = 0, total: int | None = None) -> None:
         activity = without_controls(activity)
@@ -92,7 +92,7 @@ class SweepProgress(Progress):
             left = f", about {timedelta(seconds=round(seconds))} left"
         self._live.update(self._bar, description=f"Jobs{left}", completed=self._ended)
         count = f"[{self._ended}/{self._total}{'' if self._console.is_terminal else left}]"
-        self._console.print(f"{count} {line}", style=style)
+        say(self._console, f"{count} {line}", style)
 
     def _log(self, activity: str, done: int, total: int | None) -> None:
         """The activities of hundreds of jobs would bury their verdicts."""

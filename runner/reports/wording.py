@@ -1,13 +1,26 @@
 """The words that every report uses, so that a stand-in reads the same everywhere."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from runner.protocol.job import DEVICE_MODES, WORKER_PACKAGES
-from runner.protocol.result import LOCATABLE, Check, Located, Provenance, Result, missing_comparisons
+from runner.protocol.result import (
+    COMPARISONS,
+    LOCATABLE,
+    ON_A_SECOND_PROGRAM,
+    Check,
+    Located,
+    Provenance,
+    Result,
+    missing_comparisons,
+)
 
 LOCATE_HINT = "Add locate=true to find the module at fault and to get a reproducer."
+FALLBACKS_SHOWN = 3
+NAN_IN_EAGER = "NaN in eager PyTorch itself"  # in the reason of a check that blames the model
+SHORT_OF_A_MATCH = {"ran": ", not compared", "compiled": ", only compiled", "lowered": ", only lowered"}
 INCIDENTAL_LIBRARIES = {"runner", *WORKER_PACKAGES} - {"torch"}
 EVIDENCE = {
     "matched": "matched eager PyTorch",
@@ -19,8 +32,28 @@ EVIDENCE = {
 
 def title(result: Result) -> str:
     device = result.device
-    place = f"{device.executed_on} (STAND-IN for {device.requested})" if device.stand_in else device.requested
+    place = f"{device.executed_on} (STAND-IN for {device.requested})" if device.stand_in else device_name(result)
     return f"{result.model} {result.mode} on {place}"
+
+
+def device_name(result: Result) -> str:
+    """With its compiler, where the device's name leaves that open. The config has it even if no worker has started."""
+    name = result.device.requested
+    compiler = result.config.get("device", {}).get("compiler")
+    compiler = compiler or (None if result.device.stand_in else result.provenance.get("compiler"))
+    return f"{name} with {compiler}" if compiler and compiler != name else name
+
+
+def outcome(result: Result) -> str:
+    """The verdict and the largest error, in few enough letters for a narrow column."""
+    compared = [check for name, check in result.checks.items() if name in COMPARISONS]
+    failed = [check for check in compared if check.passed is False]
+    words = result.verdict.upper()
+    if result.verdict == "passed" and result.mode not in DEVICE_MODES:
+        words += " (STAND-IN)" if result.device.stand_in else SHORT_OF_A_MATCH.get(result.evidence or "", "")
+    errors = [check.largest_error for check in failed or compared if check.largest_error is not None]
+    # Beside another failure, a small error would read as its cause.
+    return f"{words} {max(errors):.2g}" if errors and (failed or result.verdict == "passed") else words
 
 
 def title_in_sweep(result: Result) -> str:
@@ -43,6 +76,8 @@ def verdict_line(result: Result) -> str:
     else:
         line = f"{result.verdict.upper()}: {title(result)}, at stage {result.stage}: {result.message}"
     remarks = []
+    if fallbacks := Provenance.of(result).fallbacks:
+        remarks.append(f"Not all of the step ran on the device: {_in_brief(fallbacks)}.")
     if result.verdict == "passed" and _has_random_weights(result):
         remarks.append(f"The {'initial ' if result.mode == 'train' else ''}weights are random.")
     if result.device.stand_in:
@@ -50,11 +85,18 @@ def verdict_line(result: Result) -> str:
     return " ".join([f"{line.rstrip('.')}.", *remarks]) if remarks else line
 
 
+def _in_brief(fallbacks: Sequence[str]) -> str:
+    """The reason of a graph break is a long sentence, which the warning has."""
+    kinds = dict.fromkeys("graph breaks" if each.startswith("graph break") else each for each in fallbacks)
+    shown = [textwrap.shorten(each, 60, placeholder=" ...") for each in list(kinds)[:FALLBACKS_SHOWN]]
+    return ", ".join(shown) + (f" and {len(kinds) - len(shown)} more" if len(kinds) > len(shown) else "")
+
+
 def _what_was_shown(result: Result) -> str:
     """With what the job has left out, if it asked for less than the default."""
     shown = EVIDENCE[result.evidence or "ran"]
     layers = result.checks.get("layers")
-    if result.evidence == "matched" and layers and layers.passed is None:
+    if result.evidence == "matched" and layers and layers.status == "not run":
         return f"{shown}, without the check layers ({layers.reason})"
     if result.evidence == "ran" and result.config.get("mode", {}).get("require") == "ran":
         missing = missing_comparisons(result.checks)
@@ -69,16 +111,63 @@ def _has_random_weights(result: Result) -> bool:
     return bool(weights and weights["source"] == "random")
 
 
-def sensitivity(result: Result) -> str | None:
-    """How small a fault the sharpest comparison would have caught, if the job matched."""
-    subjects = {"layers": "in one layer", "parity": "in the whole step's results"}
-    for name, where in subjects.items():
-        check = result.checks.get(name)
-        if result.evidence == "matched" and check and check.passed and check.widest_limit and check.median_limit:
-            typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (check.median_limit, check.widest_limit))
-            line = f"Sensitivity: an error of {typical} {where} would have been caught"
-            return f"{line}." if typical == widest else f"{line} in a typical tensor. The widest limit is {widest}."
+def limits(result: Result) -> str | None:
+    """Those that parity has met. The other checks' may be tighter, but are about programs that nobody will run."""
+    parity = result.checks.get("parity")
+    if not (parity and parity.passed) or parity.median_limit is None or parity.widest_limit is None:
+        return None
+    is_second = any(note.startswith(ON_A_SECOND_PROGRAM) for note in parity.notes)
+    program = "a second program, not the job's own" if is_second else "the job's own program"
+    typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (parity.median_limit, parity.widest_limit))
+    figures = f"{widest} for each tensor" if typical == widest else f"{typical} for a typical tensor, {widest} at most"
+    line = f"Limits for {program}: {figures}."
+    if parity.judged is None or parity.unjudged is None:  # a result of an earlier release
+        return line
+    if not parity.unjudged:
+        return f"{line} No tensor was too noisy to judge."
+    verb = "was" if parity.unjudged == 1 else "were"
+    return f"{line} {parity.unjudged} of {parity.judged + parity.unjudged} tensors {verb} too noisy to judge."
+
+
+def failures_first(result: Result) -> dict[str, Check]:
+    return dict(sorted(result.checks.items(), key=lambda item: item[1].passed is not False))
+
+
+def diagnosis(result: Result) -> list[str]:
+    """What a failure means, beyond the checks' own reasons."""
+    reason = Provenance.of(result).at_fault_reason
+    return list(filter(None, [_parity_alone(result), reason and f"{reason}."]))
+
+
+def _parity_alone(result: Result) -> str | None:
+    failed = [name for name, check in result.checks.items() if name in COMPARISONS and check.passed is False]
+    if failed != ["parity"] or NAN_IN_EAGER in str(result.checks["parity"].reason):
+        return None
+    layers = result.checks.get("layers")
+    if not (layers and layers.passed):
+        return "parity compares the whole step, so it names no layer. The check layers does, but it was not run."
+    line = (
+        "Of the comparisons, only parity failed. The whole step is wrong, though each layer is right in the copy that "
+        "the check layers compiles. Look for a fusion across layers, memory that is reused too early, a value kept "
+        "from an earlier call, or small errors that add up."
+    )
+    tolerance = result.config.get("mode", {}).get("tolerance")
+    return line if tolerance is None else f"{line} mode.tolerance={tolerance} may also be less than rounding needs."
+
+
+def next_step(result: Result) -> str | None:
+    """For a failure that is not located yet."""
+    if could_be_located(result):
+        return LOCATE_HINT
+    if result.verdict in ("error", "crashed", "timeout"):
+        return "Read worker.log in the job's folder, which has all that the worker printed."
+    if not result.located and any(check.passed is False and check.judged for check in result.checks.values()):
+        return "Read tensors.csv in the job's folder, which has each compared tensor with its worst element."
     return None
+
+
+def inputs(result: Result) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in (Provenance.of(result).inputs or {}).items())
 
 
 def environment_line(result: Result) -> str:
@@ -124,10 +213,6 @@ def variant(settings: Mapping[str, object], keys: Sequence[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def status(check: Check) -> str:
-    return {True: "passed", False: "failed", None: "not run"}[check.passed]
 
 
 def number(value: float | None) -> str:

@@ -89,6 +89,7 @@ class _Evaluation(BaseModel):
 class _Config(BaseModel):
     choice: dict[str, Any] = {}
     mode: dict[str, Any] = {}
+    device: dict[str, Any] = {}
 
 
 class _Weights(BaseModel):
@@ -98,6 +99,9 @@ class _Weights(BaseModel):
 class _Provenance(BaseModel):
     timed_steps: int | None = None
     weights: _Weights | None = None
+    inputs: dict[str, str] | None = None
+    fallbacks: list[str] | None = None
+    at_fault_reason: str | None = None
 
 
 class _Details(BaseModel):

@@ -20,6 +20,7 @@ from runner.host.limits import cores
 from runner.protocol import events
 from runner.protocol.result import EXIT_CODES, Placement, Result
 from runner.reports import terminal, wording
+from runner.reports.layout import Table
 from runner.reports.progress import Progress
 from runner.supervisor.signals import Interruption
 from runner.supervisor.supervise import JobContext, run_worker_task
@@ -44,7 +45,7 @@ def main(argv: list[str]) -> int:
             rows = list(pool.map(lambda name: _row(name, plans[name], context), plans))
     if interruption.signal:
         return EXIT_CODES["interrupted"]
-    table = terminal.table("device", "usable", "what was found, or why not", "supports")
+    table = Table("device", "usable", "what was found, or why not", "supports")
     for row in rows:
         table.add_row(*row)
     terminal.console().print(table)

@@ -132,8 +132,10 @@ class Tracker:
         tags["cache_hit"] = str(result.cache_hit).lower()
         tags |= dict(flattened({"version": result.versions, "provenance": result.provenance}))
         tags |= {"folder": self._folder, "mlflow.note.content": markdown.summary(result)}
+        # The list of runs shows no tag and no metric until the user asks for it. It cuts off the end of a long name.
+        tags["mlflow.runName"] = f"{wording.outcome(result)}: {wording.title_in_sweep(result)}"
         for name, check in result.checks.items():
-            tags[f"check.{name}"] = wording.status(check)
+            tags[f"check.{name}"] = check.status
             numbers = {"": check.passed, ".value": check.value, ".limit": check.limit}
             numbers |= {".largest_error": check.largest_error, ".widest_limit": check.widest_limit}
             metrics |= {f"check.{name}{part}": float(number) for part, number in numbers.items() if number is not None}
@@ -262,7 +264,7 @@ def _thinned(first: int, count: int) -> list[int]:
 def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
     """Written as `log_table` would, which reads the whole run and goes through pandas for each."""
     checks = [
-        {"check": name, "result": wording.status(check), "value": wording.number(check.value)}
+        {"check": name, "result": check.status, "value": wording.number(check.value)}
         | {"limit": wording.number(check.limit), "detail": "; ".join(filter(None, [check.reason, *check.notes]))}
         for name, check in result.checks.items()
     ]

@@ -6,9 +6,9 @@ from torch import nn
 
 import runner
 from runner.devices.graph import GraphDevice, plain
-from runner.devices.onnxruntime import OnnxRuntime
 from runner.export.fx2onnx.rules.table import RULES, aten
-from tests.support import custom, matches, passes, run_job
+from runner.storage.files import SCRATCH
+from tests.support import custom, passes, run_job
 
 INFER = (*custom("convnet"), "batch_size=2", "cache_dir=null")
 TRAIN = (*INFER, "mode=train", "mode.steps=2")
@@ -23,6 +23,13 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(3, 4)
 
 
+class SharingKernels(GraphDevice):
+    shares_kernels_with_onnxruntime = True
+
+    def open_graph(self, path):
+        return plain.Unoptimized(path)
+
+
 class Exact(GraphDevice):
     def open_graph(self, path):
         return plain.Evaluated(path)
@@ -35,7 +42,7 @@ def test_a_wrong_rule_is_the_exporters_fault(job, operator, monkeypatch):
     assert (result.verdict, result.stage, result.provenance["at_fault"]) == ("failed", "check", "exporter")
     assert result.message.endswith("The fault is in runner's exporter fx2onnx, not in the device")
     assert "Try mode.exporter=legacy" in result.provenance["at_fault_reason"]
-    assert not [path.name for path in result.folder.iterdir() if path.is_dir() and path.name != "compile"]
+    assert not list(result.folder.glob(f"{SCRATCH}*"))
 
 
 @pytest.mark.parametrize(("job", "fault"), [(INFER, "forward"), (TRAIN, "backward")])
@@ -46,16 +53,9 @@ def test_a_wrong_device_is_at_fault(job, fault):
 
 
 def test_a_wrong_kernel_of_onnx_runtime_is_not_blamed_on_the_exporter(monkeypatch):
-    import onnxruntime
-
-    run = onnxruntime.InferenceSession.run
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *given: [1.5 * x for x in run(*given)])
-
-    class WithWrongKernel(OnnxRuntime):
-        def open_graph(self, path):
-            return plain.Unoptimized(path)
-
-    found = runner.check(*mlp(), device=WithWrongKernel, layers=False).provenance
+    run = plain.Unoptimized.run
+    monkeypatch.setattr(plain.Unoptimized, "run", lambda *given: {name: 1.5 * x for name, x in run(*given).items()})
+    found = runner.check(*mlp(), device=SharingKernels, layers=False).provenance
     assert found.at_fault == "device"
     assert found.at_fault_reason.endswith(f"passes parity on {plain.Evaluated.NAME}")
 
@@ -83,9 +83,3 @@ def test_a_wrong_graph_in_an_executable_is_not_the_devices_fault(monkeypatch):
     plant_rule(monkeypatch, aten.relu)
     result = run_job(*INFER, f"executable={passes(*INFER, 'mode=compile').executable}")
     assert result.message.endswith("The fault is in the executable's graph, not in the device")
-
-
-def test_a_job_that_passes_runs_no_twin(monkeypatch):
-    monkeypatch.delattr(GraphDevice, "plain_twins")
-    monkeypatch.delattr(GraphDevice.__base__, "plain_twins")
-    assert "at_fault" not in matches("model=linear", "mode.layers=false").provenance

@@ -55,7 +55,7 @@ def test_an_artifact_store_that_cannot_be_written_costs_only_the_files(mlflow, t
     Path("out/multirun.yaml").touch()
     assert sync(["out"]) == 0
     assert capsys.readouterr().err.count("only its files are missing") == 3
-    *jobs, parent = sorted(mlflow.search_runs([experiment]), key=lambda run: run.info.run_name)
+    *jobs, parent = sorted(mlflow.search_runs([experiment]), key=lambda run: run.info.run_name.split(": ")[-1])
     assert [run.info.status for run in (*jobs, parent)] == ["FINISHED", "FAILED", "FAILED"]
     assert [(run.data.tags["verdict"], run.data.metrics["compile_s"]) for run in jobs] == [("passed", 3), ("error", 3)]
 

@@ -14,7 +14,7 @@ from runner.checks.randomness.slope import masks_change, slope_fits_gradient
 
 def check(given: Given) -> Finding:
     if not given.reference.is_random:
-        return Finding.not_due("the model draws no random numbers")
+        return Finding.not_needed("the model draws no random numbers")
     step, rules = given.step, given.rules
     comparisons: list[Comparison] = []
     notes = []

@@ -5,12 +5,12 @@ import dataclasses
 import json
 from pathlib import Path
 
-from rich.table import Table
 from rich.text import Text
 
 from runner.errors import InvalidInput, describe, listing
 from runner.protocol.result import EXIT_CODES
 from runner.reports import job_page, markdown, pages, terminal, wording
+from runner.reports.layout import Table
 from runner.reports.sweep import files
 from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, RATIO_NOISE, Comparison, change_lines, compare
 from runner.reports.sweep.history import History
@@ -65,13 +65,13 @@ def _print_text(comparison: Comparison) -> None:
     for line in change_lines(comparison.changed):
         out.print(f"Changed: {line}")
     for caveat, jobs in comparison.caveats.items():
-        out.print(f"warning: {caveat} in {listing(jobs, shown=2)}", style="yellow")
+        terminal.say(out, f"warning: {caveat} in {listing(jobs, shown=2)}", "yellow")
     for kind in KINDS:
         if changes := [change for change in comparison.changes if change.kind == kind]:
             out.print(f"{kind} ({len(changes)})", style="bold")
             usual = "green" if kind == "Newly passing" else ""
             for change in changes:
-                out.print(f"  {change.job}: {change.detail}", style="red" if change.regression else usual)
+                terminal.say(out, f"  {change.job}: {change.detail}", "red" if change.regression else usual)
     out.print(comparison.headline, style="bold red" if comparison.regressions else "bold green")
 
 
@@ -109,7 +109,7 @@ def history(argv: list[str]) -> int:
     out = terminal.console()
     for job in found.jobs:
         if job.state in ("failing", "regressed", "flaky"):
-            out.print(f"{job.title}: {job.story}", style="yellow" if job.state == "flaky" else "red")
+            terminal.say(out, f"{job.title}: {job.story}", "yellow" if job.state == "flaky" else "red")
     for problem in unreadable:
         out.print(problem, style="red")
     out.print(f"History: {terminal.shown(page)}")
@@ -134,16 +134,16 @@ def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None 
     if overview.rows:
         out.print(_matrix(overview) if len(overview.targets) <= COLUMNS_SHOWN else _totals(overview), "")
     if overview.ranking:
-        ranking = terminal.table(*RANKING_COLUMNS)
+        ranking = Table(*RANKING_COLUMNS)
         for place, row in enumerate(overview.ranking[:RANKS_SHOWN]):
             ranking.add_row(*row.scores, style="" if place else "bold")
         out.print(ranking, "")
     for cause, rows in overview.causes:
-        out.print(f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})")
+        terminal.say(out, f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})")
     if any(wording.could_be_located(row.result) for row in overview.rows):
         out.print(wording.LOCATE_HINT)
     for row in overview.now_passing:
-        out.print(f"Now passes, though listed as a known failure: {row.title}", style="green")
+        terminal.say(out, f"Now passes, though listed as a known failure: {row.title}", "green")
     for problem in overview.unreadable:
         out.print(problem, style="red")
     out.print(f"Report: {terminal.shown(overview.folder / 'report.html')}")
@@ -155,12 +155,12 @@ def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None 
     caveat = f" A STAND-IN says nothing about {' or '.join(stand_ins)}." if stand_ins else ""
     colours = {terminal.colour(row.result) for row in overview.rows}
     colour = next((colour for colour in ("red", "yellow") if colour in colours), "yellow" if unstarted else "green")
-    out.print(f"{overview.headline}.{caveat}", style=f"bold {colour}")
+    terminal.say(out, f"{overview.headline}.{caveat}", f"bold {colour}")
 
 
 def _matrix(overview: Overview) -> Table:
     """If there are many models, only those with a failure are shown."""
-    table = terminal.table("model", *("\n".join([t.name, *t.variant.split()]) for t in overview.targets))
+    table = Table("model", *("\n".join([t.name, *t.variant.split()]) for t in overview.targets))
     failing = {row.model for row in overview.rows if row.result.exit_code}
     models = overview.models if len(overview.models) <= MODELS_SHOWN else [m for m in overview.models if m in failing]
     for model in models[:MODELS_SHOWN]:
@@ -173,7 +173,7 @@ def _matrix(overview: Overview) -> Table:
 
 
 def _totals(overview: Overview) -> Table:
-    table = terminal.table("device and mode", "passed")
+    table = Table("device and mode", "passed")
     for target in overview.targets:
         table.add_row(str(target), overview.passes(target))
     return table

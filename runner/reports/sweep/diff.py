@@ -147,9 +147,7 @@ class _Pair:
             yield Change("No longer compared", self._job, reason or wording.EVIDENCE[new.evidence or "ran"], True)
         in_both = [name for name in COMPARISONS if name in old.checks and name in new.checks]
         for name in in_both:
-            if name == "update" and not new.checks[name].due:
-                continue  # older releases compared torch's optimizer with itself, and stored that as a pass
-            if new.evidence == "matched" and old.checks[name].passed and not new.checks[name].passed:
+            if new.evidence == "matched" and old.checks[name].passed and new.checks[name].status == "not run":
                 exemptions = ["other mode.layers"] if name == "layers" and "mode.layers" in self._other_keys else []
                 yield self._gated("No longer compared", f"{name}: {new.checks[name].reason}", exemptions)
         changed_by = [key for key in self._other_keys if key.startswith(WORK_KEYS.get(new.mode, INFERENCE_KEYS))]

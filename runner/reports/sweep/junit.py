@@ -44,7 +44,7 @@ def _case(row: Row) -> Element:
     elif result.exit_code:
         kind = "failure" if result.verdict == "failed" else "error"
         SubElement(case, kind, message=row.message or "", type=result.verdict).text = wording.verdict_line(result)
-    checks = [f"{name} {wording.status(check)}: {check.reason or ''}" for name, check in result.checks.items()]
+    checks = [f"{name} {check.status}: {check.reason or ''}" for name, check in result.checks.items()]
     SubElement(case, "system-out").text = "\n".join([wording.verdict_line(result), *checks, f"Folder: {row.folder}"])
     return case
 

@@ -55,6 +55,10 @@ class Row:
         return wording.with_remark(wording.title(self.result), self.variant)
 
     @property
+    def inputs(self) -> str:
+        return wording.inputs(self.result)
+
+    @property
     def outcome(self) -> str:
         """The verdict, except that a pass on a stand-in and a known failure each get a name of their own."""
         if self.result.verdict == "passed":
@@ -65,9 +69,11 @@ class Row:
     def status(self) -> str:
         """For a cell of the matrix."""
         result = self.result
+        if self.outcome == "passed":
+            fallbacks = ", with fallbacks" if Provenance.of(result).fallbacks else ""
+            return f"passed{wording.SHORT_OF_A_MATCH.get(result.evidence or '', fallbacks)}"
         if not result.exit_code:
-            short_of_parity = {"ran": ", not compared", "compiled": ", only compiled", "lowered": ", only lowered"}
-            return self.outcome + (short_of_parity.get(result.evidence or "", "") if self.outcome == "passed" else "")
+            return self.outcome
         remarks = [STAND_IN] if result.device.stand_in else []
         if result.known_failure:
             remarks.append("known")
@@ -196,12 +202,13 @@ def cause(result: Result) -> str:
 def _row(entry: Entry, root: Path, keys: Sequence[str]) -> Row:
     result, known = entry.result, settings_and_folder(entry)
     of_target = [key for key in keys if key.startswith(("device.", "mode."))]
+    device = result.device.requested if "device.compiler" in keys else wording.device_name(result)
     return Row(
         entry,
         os.path.relpath(entry.folder, root),
         [name for name in ("report.html", "worker.log", entry.file.name) if (entry.folder / name).exists()],
         Heading(result.model, wording.variant(known, [key for key in keys if key not in of_target])),
-        Heading(f"{result.device.requested} {result.mode}", wording.variant(known, of_target)),
+        Heading(f"{device} {result.mode}", wording.variant(known, of_target)),
     )
 
 
@@ -216,7 +223,7 @@ def settings_and_folder(entry: Entry) -> dict[str, object]:
 
 def job_name(result: Result, variant: str) -> str:
     """The same whether or not a stand-in ran the job."""
-    return wording.with_remark(f"{result.model} {result.mode} on {result.device.requested}", variant)
+    return wording.with_remark(f"{result.model} {result.mode} on {wording.device_name(result)}", variant)
 
 
 def job_identity(entry: Entry, keys: Sequence[str]) -> tuple[str, ...]:
