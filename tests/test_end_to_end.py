@@ -32,7 +32,7 @@ def test_the_main_job_is_recorded_and_served():
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').absolute()}")
     run = client.get_run(result["mlflow_run_id"])
     assert run.info.status == "FINISHED"
-    assert run.info.run_name.startswith("PASSED (STAND-IN) ")
+    assert run.info.run_name.startswith("stand-in passed ")
     tags = {"stand_in": "true", "check.parity": "passed", "version.torch": result["versions"]["torch"]}
     assert tags.items() <= run.data.tags.items()
     assert {

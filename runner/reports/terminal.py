@@ -11,7 +11,7 @@ from rich.text import Text
 
 from runner.errors import listing
 from runner.protocol.job import DEVICE_MODES
-from runner.protocol.result import Provenance, Result
+from runner.protocol.result import Check, Provenance, Result
 from runner.reports import wording
 from runner.reports.controls import without_controls
 from runner.reports.layout import GAP, Table, wrapped
@@ -132,26 +132,30 @@ def _profile(result: Result) -> Table:
 
 
 def _checks(result: Result, width: int) -> Iterator[Text]:
-    """Each check's reason and notes stand beside its row if they have room there, and otherwise below it."""
+    """The reasons and notes stand beside the rows if they have room there, and otherwise below them."""
     checks = wording.failures_first(result)
     header = ("check", "result", "value", "limit")
     rows = [(name, check.status, *map(wording.number, (check.value, check.limit))) for name, check in checks.items()]
     widths = [max(map(len, column)) + GAP for column in zip(header, *rows, strict=True)]
-    beside = width - sum(widths)
+    room = width - sum(widths)
+    beside = [line for check in checks.values() for line in wrapped(_detail(check), room)]
+    fits_beside = (room >= LEAST_BESIDE or len(beside) == len(checks)) and max(map(cell_len, beside)) <= room
 
     def padded(cells: Sequence[str]) -> str:
         return "".join(map(str.ljust, cells, widths))
 
     yield Text(padded(header).rstrip(), "bold")
     for row, check in zip(rows, checks.values(), strict=True):
-        hidden = len(check.notes[NOTES_SHOWN:])
-        details = [check.reason, *check.notes[:NOTES_SHOWN], f"and {hidden} more in result.json" if hidden else None]
-        detail = "\n".join(filter(None, details))
-        lines = wrapped(detail, beside)
-        if (beside >= LEAST_BESIDE or len(lines) == 1) and all(cell_len(line) <= beside for line in lines):
-            text = padded(row) + f"\n{' ' * sum(widths)}".join(lines)
+        if fits_beside:
+            text = padded(row) + f"\n{' ' * sum(widths)}".join(wrapped(_detail(check), room))
         else:
-            text = "\n".join([padded(row).rstrip(), *wrapped(detail, width, indent="    ")])
+            text = "\n".join([padded(row).rstrip(), *wrapped(_detail(check), width, indent="    ")])
         styled = Text(text.rstrip())
         styled.stylize(STYLES[check.status], widths[0], widths[0] + len(check.status))
         yield styled
+
+
+def _detail(check: Check) -> str:
+    hidden = len(check.notes[NOTES_SHOWN:])
+    lines = [check.reason, *check.notes[:NOTES_SHOWN], f"and {hidden} more in result.json" if hidden else None]
+    return "\n".join(filter(None, lines))

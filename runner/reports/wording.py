@@ -48,12 +48,16 @@ def outcome(result: Result) -> str:
     """The verdict and the largest error, in few enough letters for a narrow column."""
     compared = [check for name, check in result.checks.items() if name in COMPARISONS]
     failed = [check for check in compared if check.passed is False]
-    words = result.verdict.upper()
-    if result.verdict == "passed" and result.mode not in DEVICE_MODES:
-        words += " (STAND-IN)" if result.device.stand_in else SHORT_OF_A_MATCH.get(result.evidence or "", "")
+    words: str = result.verdict
+    if result.verdict == "passed" and result.device.stand_in:
+        words = "stand-in passed"
+    elif result.verdict == "passed" and result.mode not in DEVICE_MODES:
+        words += SHORT_OF_A_MATCH.get(result.evidence or "", "")
     errors = [check.largest_error for check in failed or compared if check.largest_error is not None]
-    # Beside another failure, a small error would read as its cause.
-    return f"{words} {max(errors):.2g}" if errors and (failed or result.verdict == "passed") else words
+    if not errors or not (failed or result.verdict == "passed"):  # a small error would read as the failure's cause
+        return words
+    error = max(errors)
+    return f"{words} {error:.0e}".replace("e-0", "e-") if 0 < error < 0.001 else f"{words} {error:.2g}"
 
 
 def title_in_sweep(result: Result) -> str:
@@ -119,7 +123,7 @@ def limits(result: Result) -> str | None:
     is_second = any(note.startswith(ON_A_SECOND_PROGRAM) for note in parity.notes)
     program = "a second program, not the job's own" if is_second else "the job's own program"
     typical, widest = (f"{float(f'{100 * x:.2g}'):g}%" for x in (parity.median_limit, parity.widest_limit))
-    figures = f"{widest} for each tensor" if typical == widest else f"{typical} for a typical tensor, {widest} at most"
+    figures = f"{widest} at most" if typical == widest else f"{typical} for a typical tensor, {widest} at most"
     line = f"Limits for {program}: {figures}."
     if parity.judged is None or parity.unjudged is None:  # a result of an earlier release
         return line

@@ -67,7 +67,7 @@ def result_with(verdict="passed", **fields):
         ({}, "the job's own program: 0.01% for a typical tensor, 3% at most."),
         (
             {"widest_limit": 1e-4, "judged": 2, "unjudged": 0},
-            "0.01% for each tensor. No tensor was too noisy to judge.",
+            ": 0.01% at most. No tensor was too noisy to judge.",
         ),
         ({"judged": 400, "unjudged": 12}, "3% at most. 12 of 412 tensors were too noisy to judge."),
         ({"notes": [ON_A_SECOND_PROGRAM]}, "not the job's own: 0.01% for a typical tensor, 3% at most."),
@@ -115,9 +115,9 @@ def test_the_verdict_line_names_the_compiler_and_the_fallbacks():
 
 
 def test_a_runs_name_begins_with_the_verdict_and_the_error_that_decided_it():
-    assert wording.outcome(result_with(checks={"parity": TIGHT})) == "PASSED 1e-07"
-    assert wording.outcome(result_with("failed", checks={"parity": TIGHT, "layers": WRONG})) == "FAILED 0.5"
-    assert wording.outcome(result_with("failed", checks={"parity": TIGHT, "loss_decreased": WRONG})) == "FAILED"
+    assert wording.outcome(result_with(checks={"parity": TIGHT})) == "passed 1e-7"
+    assert wording.outcome(result_with("failed", checks={"parity": TIGHT, "layers": WRONG})) == "failed 0.5"
+    assert wording.outcome(result_with("failed", checks={"parity": TIGHT, "loss_decreased": WRONG})) == "failed"
 
 
 def test_a_page_has_the_input_shapes_and_names_the_wrong_layer_in_its_chart():

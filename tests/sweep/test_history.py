@@ -127,7 +127,7 @@ def test_tags_are_text_and_other_ones_run_a_job_again_in_its_folder(mlflow):
     assert first["tags"] == {"commit": "0123e45", "note": "a, [b]"}
     assert datetime.fromisoformat(first["started_at"]) < datetime.fromisoformat(first["finished_at"])
     run = mlflow.get_run(first["mlflow_run_id"])
-    assert run.info.run_name == "PASSED, not compared: linear train on cpu (optimizer.lr=0.1)"
+    assert run.info.run_name == "passed, not compared: linear train on cpu (optimizer.lr=0.1)"
     assert run.data.tags["commit"] == "0123e45"
     command(*sweep, "tags.commit=0123e45", "tags.note=a, [b]", "tracking=false")
     assert results("optimizer.lr")[0.1] == first
