@@ -139,8 +139,11 @@ def failures_first(result: Result) -> dict[str, Check]:
 
 def diagnosis(result: Result) -> list[str]:
     """What a failure means, beyond the checks' own reasons."""
-    reason = Provenance.of(result).at_fault_reason
-    return list(filter(None, [_parity_alone(result), reason and f"{reason}."]))
+    provenance = Provenance.of(result)
+    lines = [f"{provenance.at_fault_reason}."] if provenance.at_fault_reason else []
+    if provenance.at_fault != "exporter" and (explanation := _parity_alone(result)):
+        lines.append(explanation)
+    return lines
 
 
 def _parity_alone(result: Result) -> str | None:

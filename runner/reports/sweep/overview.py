@@ -188,7 +188,7 @@ def _joined(mappings: Iterable[dict[str, str]]) -> dict[str, str]:
 def cause(result: Result) -> str:
     """What failures have in common across models: the type of module, where that is located, or else the message."""
     failed = [name for name, check in result.checks.items() if check.passed is False and result.verdict == "failed"]
-    module = result.located and wording.faulty_module_type(result.located)
+    module = wording.faulty_module_type(result.located) if result.located else None
     if failed and Provenance.of(result).at_fault == "exporter":
         return wording.with_remark("wrong graph from runner's exporter", module)
     if failed:
