@@ -3,6 +3,7 @@
 The declarations are in YAML because the supervisor cannot import a plug-in's class. They are not part of the config.
 """
 
+import functools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -85,7 +86,12 @@ def declared_names(types: Sequence[str], config_dir: str | None) -> set[str]:
     for folder in (*(Path(root, "conf") for root in runner.__path__), *([Path(config_dir)] if config_dir else [])):
         for file in (file for group in ("device", "model", "data") for file in folder.glob(f"{group}/*.yaml")):
             with suppress(InvalidInput, yaml.YAMLError, AttributeError):  # Hydra reports it, if the job uses that file
-                for key, value in flattened(yaml.safe_load(text) if TYPES in (text := read_text(file)) else {}):
-                    if (found := re.search(rf"{TYPES}\.(\w+)(\.type)?$", key)) and value in types:
-                        names.add(found[1])
+                names |= {name for name, kind in _declared_types(read_text(file)) if kind in types}
     return names
+
+
+@functools.cache
+def _declared_types(text: str) -> list[tuple[str, Any]]:
+    """It is asked for each override, and reading YAML is slow."""
+    entries = flattened(yaml.safe_load(text) if TYPES in text else {})
+    return [(found[1], value) for key, value in entries if (found := re.search(rf"{TYPES}\.(\w+)(\.type)?$", key))]
