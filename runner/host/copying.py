@@ -9,6 +9,7 @@ from types import CellType, FunctionType
 from typing import Any, Callable
 
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 
@@ -21,6 +22,10 @@ def copy_module(module: nn.Module, copy_parameter: Callable[[nn.Parameter], Tens
             copies[id(value)] = type(value)()
     with _Detaching():
         copied = copy.deepcopy(module, copies)
+        for traced in (each for each in module.modules() if isinstance(each, GraphModule)):
+            # Its own way of copying drops its hooks.
+            hooks = {name: value for name, value in vars(traced).items() if name.startswith("_forward_")}
+            vars(copies[id(traced)]).update(copy.deepcopy(hooks, copies))
     for each in copied.modules():
         _rebind_functions_in(vars(each), copies)
     return copied
