@@ -119,7 +119,8 @@ def _rerun(trial: Trial, run_mode: RunMode, name: str, twin: Device) -> Finding:
     deadline = time.monotonic() + LONGEST_RERUN_S
 
     def listen(event: Event) -> None:
-        if isinstance(event, Update) and name in event.checks:
+        found = event.checks.get(name) if isinstance(event, Update) else None
+        if found and not (name == "evaluation" and found.passed):  # which is made again at each evaluation
             raise _Stop
         if time.monotonic() > deadline:
             raise JobError(f"it takes more than {LONGEST_RERUN_S} s")
