@@ -117,7 +117,8 @@ def ratio(part: float, whole: float) -> float:
 
 def _columns(rows: list[tuple[Tensor, ...]]) -> list[list[float]]:
     """Fetches all these numbers at once."""
-    return torch.stack([x for row in rows for x in row]).cpu().view(len(rows), -1).T.tolist()
+    columns = torch.stack([torch.stack(column) for column in zip(*rows)])
+    return columns.to("cpu", copy=True).tolist()  # torch's `lazy` device needs the copy
 
 
 def _flat(x: Tensor) -> Tensor:

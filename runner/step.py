@@ -134,10 +134,11 @@ class Step:
         """This step on a module of its own, in training or evaluation mode to suit."""
         return self._with_parameters(lambda p: p.detach().clone())
 
-    def shared(self, weights: Mapping[str, Tensor] | None = None) -> Step:
+    def shared(self, weights: Mapping[str, Tensor] | None = None, *, take: bool = False) -> Step:
         """As `copy`, but a parameter takes no memory until it is written to. `weights` replace those of their names.
 
         It is for the job's own step. A device must use `copy`, since a later write would move its tensors.
+        With `take`, the module gets `weights` themselves, and the caller can no longer rely on their values.
         """
         weights, names = weights or {}, {id(p): name for name, p in self.model.named_parameters()}
         taken = set()
@@ -147,7 +148,7 @@ class Step:
             if value is None or (value.dtype, value.device, value.stride()) != (p.dtype, p.device, p.stride()):
                 return memory.share(p)
             taken.add(name)
-            return memory.share(value)
+            return value if take else memory.share(value)
 
         step = self._with_parameters(value_of)
         assign(step.weights(), OnDemand([name for name in weights if name not in taken], weights.__getitem__))

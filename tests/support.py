@@ -20,7 +20,9 @@ from runner.protocol import events
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
 
-timing.MOST_ROUNDS = timing.FEWEST_ROUNDS  # no test depends on a speed
+# No test depends on a speed.
+REAL_TIMING = {name: getattr(timing, name) for name in ("PAUSE_S", "SHORTEST_TURN_S")}
+timing.MOST_ROUNDS, timing.PAUSE_S, timing.SHORTEST_TURN_S = timing.FEWEST_ROUNDS, 0.0, 0.0
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = ROOT / "tests" / "plugins"

@@ -25,13 +25,14 @@ def vit() -> nn.Module:
 
 
 def small_resnet() -> nn.Module:
-    stem: dict[str, Any] = {"stem_type": "deep", "stem_width": 8}  # the plain one always has 64 channels
-    return ResNet(BasicBlock, (1, 1, 1, 1), CLASSES, channels=(16, 16, 24, 32), output_stride=8, **stem)
+    # The plain stem always has 64 channels.
+    options: dict[str, Any] = {"block": BasicBlock, "stem_type": "deep", "stem_width": 8, "output_stride": 8}
+    return ResNet(layers=(1, 1, 1, 1), num_classes=CLASSES, channels=(16, 16, 24, 32), **options)
 
 
 def small_mobilenet() -> nn.Module:
     stages = [["ds_r1_k3_s1_c16"], ["ir_r2_k3_s2_e2_c24"], ["ir_r1_k3_s2_e2_c32"]]
-    options = {"stem_size": 16, "num_features": 64, "act_layer": nn.ReLU6, "drop_rate": 0.2}
+    options: dict[str, Any] = {"stem_size": 16, "num_features": 64, "act_layer": nn.ReLU6, "drop_rate": 0.2}
     return EfficientNet(decode_arch_def(stages), num_classes=CLASSES, **options)
 
 

@@ -41,7 +41,10 @@ class StepView:
     def resolution(self, subject: Subject) -> Slack:
         if subject.kind not in ("change", "buffer"):
             return Slack()
-        weight, size = self._expected.weights[subject.name].to(self._place), self._gradient_size(subject.name)
+        weight, size = (
+            magnitude(subject.name, self._expected.weights).to(self._place),
+            self._gradient_size(subject.name),
+        )
         return Slack(Resolution.of(weight if size is None else weight * size))
 
     def resolution_and_momentum(self, subject: Subject) -> Slack:
@@ -66,6 +69,14 @@ class StepView:
             moment = self._expected.slots.get(slot_name(name, "exp_avg_sq"))
             self._last = name, moment.to(self._place).sqrt() if moment is not None and moment.any() else None
         return self._last[1]
+
+
+def magnitude(name: str, weights: Mapping[str, Tensor]) -> Tensor:
+    """What limits a weight's precision. A running mean may be next to zero, and yet a sum of large terms."""
+    variance = name.replace("running_mean", "running_var")
+    if variance == name or variance not in weights or weights[variance].shape != weights[name].shape:
+        return weights[name]
+    return weights[name].abs() + weights[variance].sqrt()
 
 
 def comparable_slot(slots: Mapping[str, Tensor], key: str, place: torch.device) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Callable
 
 from runner.checks.changes import with_missing
 from runner.checks.given import Given
@@ -16,7 +17,7 @@ from runner.measuring import measure
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
 from runner.reference.rounding import roundings
-from runner.step import Tensors, lacks_optimizer_state
+from runner.step import State, Tensors, lacks_optimizer_state
 
 WITHOUT_GRADIENTS = "only the outputs were compared, since the device cannot read back its optimizer's state"
 
@@ -36,10 +37,11 @@ class TimedOutputs:
             self._farthest = distance if distance >= 0 else float("inf")
 
 
-def late_step(given: Given) -> Finding:
+def late_step(given: Given, read_saved: Callable[[], State] | None = None) -> Finding:
     """One more step from the device's own state, which is then put back. Nothing is written before that step.
 
     It takes the second input, because on a batch that the model has learned the gradients are mostly noise.
+    `read_saved` maps that state from a file, if there is one. That spares all copies of it.
     """
     step, program, executable = given.step, given.program, given.executable
     assert executable
@@ -50,9 +52,11 @@ def late_step(given: Given) -> Finding:
         program.write_state(live)
     is_hidden = lacks_optimizer_state(live, step)
     del live
-    with program.restoring_state(like=step) as before:
-        batch = given.second.batch if given.second else step.sample
-        found, _ = compare_step(given, ReferenceState({}).following(before), batch, 0 if is_hidden else rate_for(step))
+    state = read_saved() if read_saved else program.live_state().copy(like=step)
+    before = ReferenceState(state.weights, state.slots, state.step, is_spare=bool(read_saved))
+    batch = given.second.batch if given.second else step.sample
+    found, _ = compare_step(given, before, batch, 0 if is_hidden else rate_for(step))
+    program.write_state(read_saved() if read_saved else state)
     if any(each.measured.expects_nan for each in found):
         return Finding.not_due("from the last weights, eager PyTorch itself gives a NaN on the second input")
     return conclude(found, given.rules).noting([WITHOUT_GRADIENTS] if is_hidden else [])

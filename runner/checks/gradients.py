@@ -35,11 +35,11 @@ def with_plain_sgd(step: Step, number_format: Format) -> Step:
 
 
 def read_steps(
-    executable: Executable, step: Step, *, randomness: bool = False, then: Step | None = None
+    executable: Executable, step: Step, *, randomness: bool = False, then: Step | None = None, number: int = 0
 ) -> Iterator[Reading]:
     """Yields one reading for each step, always from the initial weights. `step` must come from `with_plain_sgd`.
 
-    `then` has the sample and the weights for all steps but the first.
+    `then` has the sample and the weights for all steps but the first. Those have at least this `number`.
     """
     while True:
         [outcome] = executable.run(BatchSource.repeating(step.sample), 1, randomness=randomness)
@@ -48,7 +48,8 @@ def read_steps(
         yield Reading(outcome.outputs, gradients_behind(step, step.weights(), after, step.schedule.peak), buffers)
         step = then or step
         initial, changed = step.initial_state().weights, {*after.weights, *step.trainable()}
-        executable.write_state(State({name: x for name, x in initial.items() if name in changed}, step=after.step))
+        weights = {name: x for name, x in initial.items() if name in changed}
+        executable.write_state(State(weights, step=max(after.step, number)))
 
 
 def gradients_behind(

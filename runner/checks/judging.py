@@ -17,7 +17,9 @@ from runner.measuring import Measurement, measure, ratio
 from runner.protocol.result import Check
 from runner.step import Step
 
-Kind = Literal["output", "contrast", "buffer", "change", "slot", "curve", "layer", "update", "argument"]
+Kind = Literal[
+    "output", "contrast", "buffer", "change", "slot", "curve", "layer", "block", "branch", "update", "argument"
+]
 Found = TypeVar("Found", bound="Finding")
 
 
@@ -39,13 +41,15 @@ FLOORS: dict[Kind, Errors] = {
     "slot": Errors(5e-4, 3e-4, 5e-3),
     "curve": Errors(1e-2, 1e-2, 0.1),
     "layer": Errors(1e-4, 1e-4, 1e-3),
+    "block": Errors(1e-4, 1e-4, 1e-3),  # a gradient that has passed through several layers in 16 bits
+    "branch": Errors(0.5, 1e-4, math.inf),  # it has the noise of a much larger tensor, so only its scale counts
     "update": Errors(3e-4, 3e-4, 1e-3),  # float32 holds 1 - 0.999 to four digits
 }
-# For a whole step's gradients. One ReLU that flips turns them by up to 1%, and hardly changes their scale.
-KINKED_FLOORS: dict[Kind, Errors] = dict.fromkeys(("change", "slot"), Errors(3e-2, 1e-3, 0.3))
+FLIP = 1e-2  # how far one ReLU that flips may turn the gradients before it. No rerun need flip the same one
+KINKED_FLOORS: dict[Kind, Errors] = dict.fromkeys(("change", "slot", "block"), Errors(3 * FLIP, 1e-3, 2.0))
 FORMAT_FLOOR_MULTIPLES = Errors(1, 1, 4)
 NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies more between reruns than a norm does
-ALIGNED_ELEMENTS = 8  # noise in N elements may lie along the tensor by this number over the root of N, or by half
+ALIGNED_DEVIATIONS = 8  # standard deviations, for `aligned_share`
 UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
 UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
@@ -187,9 +191,12 @@ class Rules:
     tolerance: float | None = None  # mode.tolerance
     has_kinks: bool = True  # the model may have, as far as is known
 
+    def may_flip(self, kind: Kind) -> bool:
+        return self.has_kinks and kind in KINKED_FLOORS
+
     def floors(self, kind: Kind) -> Errors:
         least = max(self.format.floor, self.tolerance or 0.0)
-        floors = KINKED_FLOORS[kind] if self.has_kinks and kind in KINKED_FLOORS else FLOORS[kind]
+        floors = KINKED_FLOORS[kind] if self.may_flip(kind) else FLOORS[kind]
         return Errors(*(max(floor, least * multiple) for floor, multiple in zip(floors, FORMAT_FLOOR_MULTIPLES)))
 
 
@@ -270,11 +277,17 @@ class Judge:
         mostly_noise = NOISE_MULTIPLES.l2 * noise.l2 > UNJUDGED_LIMIT * size * new_share
         if mostly_noise or allowed >= UNJUDGED_LIMIT * size or size < negligible:
             return Comparison(subject, measured, max(UNJUDGED_MULTIPLE * allowed, least), judged=False, when=self._when)
-        aligned = min(ALIGNED_ELEMENTS / math.sqrt(math.prod(measured.shape)), 0.5) * noise.l2 / size
+        share = aligned_share(measured.shape)
+        aligned = max(min(share, 0.5) * noise.l2 / size, share * FLIP if rules.may_flip(subject.kind) else 0.0)
         scale = max(floors.scale, NOISE_MULTIPLES.scale * noise.scale, aligned) + unresolved / size
         element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
         element += ratio(resolution.element + underflow, measured.typical)
         return Comparison(subject, measured, allowed, scale, element, when=self._when)
+
+
+def aligned_share(shape: Sequence[int]) -> float:
+    """How much of an error in a tensor of this shape may lie along that tensor by chance, and so pass for a scale."""
+    return min(ALIGNED_DEVIATIONS / math.sqrt(math.prod(shape)), 1.0)
 
 
 def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:

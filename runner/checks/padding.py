@@ -82,6 +82,7 @@ def _compare_alone(prefill: Reference, prompt: Tensor, logits: Tensor) -> list[C
     """`logits` has a row for each new token."""
     subject, rules = Subject("output", "logits"), Rules(FORMATS["fp32"])
     text = torch.cat([prompt, logits[:-1].argmax(1)])
+    prefill = prefill.for_modes
     own = prefill.copy()
     module: Any = own.module
     module.forward = functools.partial(module.alone, count=len(logits))

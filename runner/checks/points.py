@@ -6,6 +6,7 @@ A program that has kept a value from the time when it was compiled is right at t
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Mapping
 
@@ -16,10 +17,13 @@ from runner.checks.other_inputs import other_values
 from runner.checks.zero_init import zero_init_replacements
 from runner.errors import InvalidInput, listing
 from runner.host.layouts import with_values
+from runner.measuring import dot
 from runner.reference import Reference
 from runner.step import OnDemand, Step, Tensors
 
 SPREAD = 0.5  # each element of a weight is multiplied by a random number within this much of 1
+RESCALING = 1.2  # of every other weight, and its inverse for the rest. A scale shows where noise hides all else
+LEAST_GAIN = 0.5  # of a layer. With a smaller one, its branch is lost beside the shortcut
 LONGEST_DRAW = 1_000_003  # numbers. A larger weight repeats them, and a prime keeps its rows unlike each other
 
 
@@ -74,19 +78,28 @@ def _is_as_sound(x: Tensor, first: Tensor) -> bool:
 
 
 def _moved_weights(step: Step) -> Mapping[str, Tensor]:
-    """They keep their signs and their overall size, so the model stays as well conditioned as it was."""
+    """They keep their signs and, unless they are small, roughly their size. So the model stays well conditioned."""
     trainable = step.trainable()
-    replacements = zero_init_replacements(step) if trainable else {}
-    numbers = {name: number for number, name in enumerate(trainable)}
+    replacements = zero_init_replacements(step, LEAST_GAIN) if trainable else {}
+    numbers = {name: number for number, name in enumerate(sorted(trainable, key=lambda each: each.endswith("bias")))}
 
     def moved(name: str) -> Tensor:
         weight = replacements.get(name, trainable[name]).detach()
         generator = torch.Generator().manual_seed(step.seed + numbers[name])
         factors = torch.empty(min(weight.numel(), LONGEST_DRAW)).uniform_(1 - SPREAD, 1 + SPREAD, generator=generator)
         factors /= (1 + SPREAD**2 / 3) ** 0.5  # their root mean square
+        factors *= _enlargement(weight) * (1 / RESCALING if numbers[name] % 2 else RESCALING)
         values = weight.clone(memory_format=torch.contiguous_format)
         for piece in values.view(-1).split(LONGEST_DRAW):
             piece.mul_(factors[: len(piece)])
         return values
 
     return OnDemand(trainable, moved)
+
+
+def _enlargement(weight: Tensor) -> float:
+    """The factor that gives `LEAST_GAIN` to a small matrix."""
+    if sum(length > 1 for length in weight.shape) < 2 or not weight.numel():
+        return 1.0
+    gain = math.sqrt(dot(weight, weight) / len(weight))
+    return LEAST_GAIN / gain if 0 < gain < LEAST_GAIN else 1.0

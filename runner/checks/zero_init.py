@@ -17,7 +17,7 @@ NEAR_ZERO = 0.01
 REPLACEMENT_SIZE = 0.1
 
 
-def zero_init_replacements(step: Step) -> Tensors:
+def zero_init_replacements(step: Step, size: float = REPLACEMENT_SIZE) -> Tensors:
     """Seeded values for each parameter that is one tiny number throughout."""
     generator = np.random.RandomState(step.seed)
     replacements = {}
@@ -26,9 +26,10 @@ def zero_init_replacements(step: Step) -> Tensors:
         if not (len(values) and abs(values[0]) < NEAR_ZERO and values.equal(values[0].expand(len(values)))):
             continue
         if sum(length > 1 for length in parameter.shape) > 1:
-            drawn = generator.normal(0, min(REPLACEMENT_SIZE, parameter[0].numel() ** -0.5), len(values))
+            drawn = generator.normal(0, min(size, parameter[0].numel() ** -0.5), len(values))
         else:
-            drawn = generator.uniform(REPLACEMENT_SIZE / 2, REPLACEMENT_SIZE * 2, len(values))
+            middle = REPLACEMENT_SIZE if name.endswith("bias") else size  # a large bias would drown the signal
+            drawn = generator.uniform(middle / 2, middle * 2, len(values))
         replacements[name] = torch.tensor(drawn, dtype=parameter.dtype).reshape(parameter.shape)
     return replacements
 

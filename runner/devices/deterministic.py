@@ -24,9 +24,13 @@ from runner.step import Step
 def without_randomness(step: Step, weights: Mapping[str, Tensor] | None = None) -> Step:
     """As `step.shared`, with a module that draws no random numbers, as far as that can be arranged."""
     deterministic = step.shared(weights)
-    deterministic.module.forward = functools.partial(call_under, _MeanOfDraws, deterministic.module.forward)
-    _zero_dropouts(deterministic.module)
+    remove_randomness(deterministic.module)
     return deterministic
+
+
+def remove_randomness(module: nn.Module) -> None:
+    module.forward = functools.partial(call_under, _MeanOfDraws, module.forward)
+    _zero_dropouts(module)
 
 
 def generator_states(place: torch.device) -> bytes:

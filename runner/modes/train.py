@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import statistics
 from typing import Mapping
@@ -26,6 +27,7 @@ from runner.protocol.events import Update
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.step import State, Tensors
+from runner.storage.checkpoint import FILE, FOLDER, read_checkpoint
 from runner.storage.weights import save_weights
 
 MEASURED_BATCHES = 4  # of a stream, for `loss_decreased`
@@ -53,7 +55,7 @@ def train(trial: Trial) -> None:
     # The state is restored only now, so that the checks judge a resumed run as they would an unbroken one.
     evaluator = Evaluator(trial, checker, checkpoint) if work.evaluation else None
     losses = run_steps(trial, executable, source, checkpoint, evaluator)
-    checker.check_end_of_run(end_of_run.late_step if math.isfinite(losses[-1]) else _diverged)
+    checker.check_end_of_run(functools.partial(_late_step, trial, losses))
     trained = State(executable.live_state().weights).copy(like=work.step).weights
     if trial.job.mode.epochs or not work.repeat_batch:
         _save(trial, trained)
@@ -65,14 +67,20 @@ def train(trial: Trial) -> None:
     if len(losses) <= WARMUP_STEPS:
         return
     if work.step.is_large:  # taking turns would keep two training states in memory
+        del trained
         executable.close()
         time_reference(trial)
     else:
         time_both(trial, executable)  # last, since it trains on
 
 
-def _diverged(given: Given) -> Finding:
-    return Finding.not_run("the loss is not finite")
+def _late_step(trial: Trial, losses: list[float], given: Given) -> Finding:
+    if not math.isfinite(losses[-1]):
+        return Finding.not_run("the loss is not finite")
+    may_be_saved = trial.job.mode.checkpoint_every != 0 and (trial.folder / FOLDER / FILE).exists()
+    if given.step.is_large and may_be_saved and read_checkpoint(trial.folder).losses == losses:
+        return end_of_run.late_step(given, lambda: read_checkpoint(trial.folder).state)
+    return end_of_run.late_step(given)
 
 
 def _check_accumulation(trial: Trial, checker: Checker) -> None:

@@ -14,11 +14,11 @@ from typing import Any, Collection, ContextManager, Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.devices.deterministic import generator_states, without_randomness
+from runner.devices.deterministic import generator_states, remove_randomness, without_randomness
 from runner.devices.effects import follow_effects
 from runner.devices.pytorch import places
 from runner.errors import DeviceUnavailable, InvalidInput, JobError, describe, raising
-from runner.host.layouts import copy_together
+from runner.host.layouts import WITHOUT_ADDRESSES, copy_together
 from runner.measuring import measure
 from runner.reference.arithmetic import RoundedExecutable, computing
 from runner.reference.kinks import KinkFinder
@@ -34,6 +34,7 @@ class ReferenceState(State):
     """A tensor that it leaves out has its initial value."""
 
     module: nn.Module | None = None  # as the last step left it, with any counter or cache that it keeps in Python
+    is_spare: bool = False  # the model may write to these weights, so they need no copy
 
     def following(self, read: State) -> ReferenceState:
         """With a device's tensors. What the device cannot read back, the reference carries on by itself."""
@@ -80,9 +81,14 @@ class Reference:
         wanted: Collection[str] | None = None,
     ) -> Taken:
         """One step from `state`, with randomness off. A parameter that is not `wanted` may be left as it is."""
+        if rounding and self.for_modes is not self:
+            on_host = State(state.weights, state.slots, state.step).copy()
+            return self.for_modes.run(ReferenceState({}).following(on_host), batch, rate, rounding, wanted)
         own = dataclasses.replace(self._placed, module=state.module or self._placed.module)
         weights = OnDemand(state.weights, lambda name: state.weights[name].to(self.place))
-        own = without_randomness(own, weights) if self.is_random and not state.module else own.shared(weights)
+        own = own.shared(weights, take=state.is_spare)
+        if self.is_random and not state.module:
+            remove_randomness(own.module)
         executable = RoundedExecutable(own, self.place, rounding, wanted)
         executable.step_number = state.step
         outputs = executable.passes(batch)
@@ -91,6 +97,8 @@ class Reference:
 
     def executable(self, rounding: Rounding | None = None, *, randomness: bool = False) -> RoundedExecutable:
         """For many steps in a row. It keeps its state as a device does."""
+        if rounding and self.for_modes is not self:
+            return self.for_modes.executable(rounding, randomness=randomness)
         own = without_randomness(self._placed) if self.is_random and not randomness else self.copy()
         return RoundedExecutable(own, self.place, rounding)
 
@@ -124,9 +132,18 @@ class Reference:
 
     @functools.cached_property
     def has_kinks(self) -> bool:
-        own = without_randomness(self._placed) if self.is_random else self.copy()
-        self.call(own, own.split(own.sample)[0], finder := KinkFinder())
+        own = without_randomness(self.for_modes._placed) if self.is_random else self.for_modes.copy()
+        self.for_modes.call(own, own.split(own.sample)[0], finder := KinkFinder())
         return finder.found
+
+    @property
+    def for_modes(self) -> Reference:
+        """For a pass under a dispatch mode, such as a rounding. Where tensors have no storage, those do not work."""
+        return self._on_host if self.place.type in WITHOUT_ADDRESSES else self
+
+    @functools.cached_property
+    def _on_host(self) -> Reference:
+        return Reference(self.step)
 
     @property
     def is_random(self) -> bool:

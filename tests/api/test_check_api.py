@@ -37,7 +37,7 @@ def test_it_runs_the_checks_of_the_command_line(mlp, optimizer, own):
     checked = runner.check(*mlp, device="onnxruntime", optimizer=optimizer)
     assert (bool(checked), checked.evidence, checked.located) == (True, "matched", None)
     passed = {name for name, check in checked.checks.items() if check.passed}
-    assert passed == {"parity", "layers", "arguments", "repeatable", *own}
+    assert passed == {"parity", "layers", "arguments", "end_of_run", "repeatable", *own}
     assert max(row["error"] for row in checked.tensors if row["check"] == "layers") < 1e-5
     assert torch.equal(before[0], mlp[0][0].weight)
     assert torch.equal(before[1], torch.get_rng_state())

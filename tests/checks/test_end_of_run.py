@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import runner
-from tests.plugins.lapsing import Lapsing
+from tests.plugins.lapsing import Lapsing, LapsingExecutable
 from tests.support import colour_folders, custom, matches, run_job
 
 JOB = (*custom("convnet"), "device=lapsing", "mode.layers=false")
@@ -58,6 +58,32 @@ def test_a_late_step_is_compared_after_resuming():
     first = matches(*JOB, "mode=train", "mode.steps=4", "mode.repeat_batch=true")
     job = (*TRAIN, "mode.repeat_batch=true", f"mode.resume={first.folder}")
     assert "in step 9" in only_failure(*job, "device.fault=late_input", "device.tensor=input")[1]
+
+
+@pytest.mark.parametrize(("error", "passed"), [(1e-7, True), (1e-3, False)])
+def test_a_running_mean_that_is_next_to_zero_has_the_precision_of_its_terms(monkeypatch, error, passed):
+    def call(executable, *arguments, right=LapsingExecutable.call):
+        outputs = right(executable, *arguments)
+        executable.step.weights()["2.running_mean"].add_(error)
+        return outputs
+
+    monkeypatch.setattr(LapsingExecutable, "call", call)
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.BatchNorm2d(8))
+    nn.init.normal_(module[1].bias, std=1e-4)
+    keys = {"device": Lapsing, "optimizer": runner.Optimizer("sgd", 0.1), "steps": 1, "layers": False}
+    assert runner.check(module, torch.randn(2, 3, 96, 96), **keys).checks["parity"].passed is passed
+
+
+def test_a_large_model_takes_its_late_step_from_the_checkpoint(monkeypatch):
+    small = matches(*TRAIN)
+    monkeypatch.setattr("runner.host.memory.LARGE_BYTES", 0)
+    large = matches(*TRAIN)
+    assert (large.checks["end_of_run"], large.metrics["loss_after"]) == (
+        small.checks["end_of_run"],
+        small.metrics["loss_after"],
+    )
+    assert only_failure(*TRAIN, "device.fault=late_input", "device.tensor=input")[0] == "end_of_run"
 
 
 def test_the_late_step_leaves_the_trained_state_as_it_is(monkeypatch):

@@ -57,9 +57,9 @@ def gelu_after_product(graph, inputs):
 
 
 def product_after_sum(graph, inputs):
-    """Only after a residual sum, and not after that with a tap's parameter."""
+    """A tap adds a parameter too, but that is no residual sum."""
     for node in calls(graph, "add"):
-        if not any(each in calls(graph, "linear") for each in node.args[1:]):
+        if node.args[1] in calls(graph, "to"):
             node.target = torch.Tensor.__add__
     return wrong_after(graph, "add", "linear", torch.mul)
 
@@ -80,6 +80,29 @@ def test_a_gradient_that_is_wrong_only_when_fused_fails(factory, precision, plac
     assert "wrong only when fused" in layers.reason
 
 
+class Faint(Residual):
+    def __init__(self, width):
+        super().__init__(width)
+        self.c.weight.data /= 2
+        self.c.bias.data /= 2
+
+
+def faint():
+    return nn.Sequential(Faint(32), Faint(32))
+
+
+def product_after_gelu(graph, inputs):
+    return wrong_after(graph, "gelu", "linear", torch.mul)
+
+
+def test_a_wrong_scale_shows_in_a_branch_that_is_small_beside_its_shortcut():
+    torch.manual_seed(0)
+    keys = {"device": "torch", "compiler": f"{__name__}.product_after_gelu", "precision": "bf16"}
+    checked = runner.check(faint(), torch.randn(256, 32), **keys)
+    assert checked.checks["parity"].passed
+    assert checked.checks["layers"].reason.startswith("0 (Faint) forward: a branch's part of the output of 0")
+
+
 def test_a_fault_across_two_blocks_fails():
     layers = check(blocks, f"{__name__}.product_after_sum", "bf16").checks["layers"]
     assert layers.passed is False
@@ -88,6 +111,13 @@ def test_a_fault_across_two_blocks_fails():
 
 def test_the_same_backend_without_the_fault_passes():
     assert check(blocks, "eager", "bf16")
+
+
+def test_a_traced_model_keeps_its_taps():
+    traced = nn.Sequential(torch.fx.symbolic_trace(Residual(32)), torch.fx.symbolic_trace(flat()))
+    wrong = {"fault": "gradient", "tensor": "0.c.weight", "optimizer": SGD}
+    assert runner.check(traced, torch.randn(8, 32), device=Faulty, optimizer=SGD)
+    assert repr(runner.check(traced, torch.randn(8, 32), device=Faulty, **wrong)).startswith("<failed: 0.c backward")
 
 
 def taps_around_blocks(network):
@@ -126,11 +156,11 @@ def test_a_right_float32_device_compiles_one_program_with_taps(monkeypatch):
 
 class Activated(nn.Linear):
     def __init__(self, function):
-        super().__init__(8, 8)
+        super().__init__(128, 64)
         self.function = function
 
     def forward(self, x):
-        return self.function(super().forward(x))
+        return self.function(super().forward(x)).square().sum()
 
 
 @pytest.mark.parametrize(
@@ -139,12 +169,12 @@ class Activated(nn.Linear):
 )
 def test_only_a_model_with_a_kink_has_a_wide_floor(function, limit):
     torch.manual_seed(0)
-    parity = runner.check(Activated(function), torch.randn(8, 8), device=Faulty, optimizer=SGD).checks["parity"]
+    parity = runner.check(Activated(function), torch.randn(8, 128), device=Faulty, optimizer=SGD).checks["parity"]
     assert parity.widest_limit == pytest.approx(limit, rel=0.6)
 
 
 @pytest.mark.parametrize("function", [functional.gelu, torch.relu])
 def test_parity_alone_sees_a_gradient_that_is_a_little_too_large(function):
     wrong = {"fault": "gradient", "tensor": "weight", "factor": 1.002, "optimizer": SGD}
-    checked = runner.check(Activated(function), torch.randn(8, 8), device=Faulty, layers=False, **wrong)
+    checked = runner.check(Activated(function), torch.randn(8, 128), device=Faulty, layers=False, **wrong)
     assert checked.checks["parity"].passed is False

@@ -89,7 +89,7 @@ def refusing_taps(monkeypatch, error, beyond):
 
 @pytest.mark.parametrize("refusal", ["Out of memory on tile 3", "too many graph outputs"])
 def test_a_device_that_refuses_the_program_gets_smaller_parts(monkeypatch, refusal):
-    refusing_taps(monkeypatch, RuntimeError(refusal), beyond=7000)
+    refusing_taps(monkeypatch, RuntimeError(refusal), beyond=6000)
     layers = matches(*TRAIN, *awkward("model"), *simulated("fp32")).checks["layers"]
     assert layers.passed is True
     assert "parts" in layers.notes[-1]
@@ -118,8 +118,8 @@ def test_a_real_compiler_passes_within_float32s_floor(exporter):
 
 
 def test_locate_follows_a_fault_that_parity_cannot_see():
-    fault = planted("scale of a weight", "block.0", "convolution_backward")
-    result = run_job(*TRAIN, *custom("convnet"), *fault, "locate=true", "mode.tolerance=0.01")
+    fault = planted("scale of a weight", "block.0", "convolution_backward", "bf16")
+    result = run_job(*TRAIN, *custom("convnet"), *fault, "locate=true")
     assert result.checks["parity"].passed
     assert (result.located.module, result.located.phase, result.located.alone) == ("block.0", "backward", True)
     assert (result.folder / "repro" / "repro.py").exists()

@@ -110,13 +110,29 @@ class StaysRandom(nn.Linear):
         return super().forward(x) + torch.randint(9, x.shape)
 
 
+class Gumbel(nn.Linear):
+    def forward(self, x):
+        return nn.functional.gumbel_softmax(super().forward(x))
+
+
+class Counter(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
 class Zero(nn.Linear):
     def forward(self, x):
         return super().forward(x) * 0
 
 
 @pytest.mark.parametrize("require", [None, "ran"])
-@pytest.mark.parametrize(("kind", "device"), [(StaysRandom, Faulty), (Zero, Faulty), (nn.Linear, "cpu")])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [*((kind, Faulty) for kind in (StaysRandom, Gumbel, Counter, Zero)), (nn.Linear, "cpu"), (nn.Linear, "torch")],
+)
 def test_check_is_false_if_nothing_was_compared(kind, device, require):
     checked = runner.check(kind(4, 4), torch.randn(3, 4), device=device, require=require)
     assert not checked

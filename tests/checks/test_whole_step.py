@@ -19,7 +19,7 @@ TRAIN = ("mode=train", "mode.steps=3", *TINY_RESNET)
 HIDDEN_BY_A_ZERO_SCALE = "layer1.0.conv1.weight"
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", pytest.param("adamw", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("fault", "tensor", "blamed"),
     [
@@ -32,14 +32,14 @@ HIDDEN_BY_A_ZERO_SCALE = "layer1.0.conv1.weight"
 )
 def test_training_parity_catches(optimizer, fault, tensor, blamed):
     faulty = ("device=faulty", f"device.fault={fault}", f"device.tensor={tensor}", f"optimizer={optimizer}")
-    assert blamed in failure("parity", *TRAIN, *faulty).reason
+    assert blamed in failure("parity", *TRAIN, *faulty, "mode.layers=false").reason
 
 
 @pytest.mark.parametrize("readable", ["all", "weights"])
 @pytest.mark.slow
 def test_dropped_momentum_shows_in_the_second_step(readable):
     faulty = ("device=faulty", "device.fault=momentum_dropped", f"device.readable={readable}")
-    assert "in step 2" in failure("parity", *TRAIN, *faulty).reason
+    assert "Step 1 was right" in failure("parity", *TRAIN, *faulty).reason
 
 
 @pytest.mark.slow
@@ -191,6 +191,7 @@ def test_rounding_imitates_the_format(arithmetic, dtype):
 @pytest.mark.slow
 def test_reruns_for_only_some_parameters_give_the_limits_of_whole_ones(keys, monkeypatch):
     job = (*TRAIN, *keys, *planted("scale of a gradient", "fc", "mm"), "mode.layers=false")
+    monkeypatch.setattr(judging, "KINKED_FLOORS", {})
     for kind in judging.FLOORS:  # so that the fault draws reruns
         monkeypatch.setitem(judging.FLOORS, kind, judging.Errors(1e-5, 1e-5, 1e-4))
     backward, counts = RoundedExecutable._backward, set()

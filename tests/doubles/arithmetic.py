@@ -31,7 +31,7 @@ class Bfloat16(TorchDispatchMode):
             args = [to_bfloat16(x) for x in args]
         result = func(*args, **kwargs or {})
         name = func.__name__
-        if func.is_view or name.startswith(("empty", "new_empty", "_unsafe_view", "clone", "copy")):
+        if func.is_view or name.startswith(("empty", "new_empty", "_unsafe_view", "clone", "copy", "_to_copy")):
             return result
         results = result if isinstance(result, tuple) else [result]
         for x in results if "backward" in name else results[:1]:

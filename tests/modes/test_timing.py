@@ -1,6 +1,7 @@
 import pytest
 
 from runner.modes import timing
+from tests.support import REAL_TIMING
 
 
 class Machine:
@@ -25,6 +26,8 @@ class Machine:
 
 @pytest.mark.parametrize("seconds", [0.0002, 0.009, 0.03, 2.0])
 def test_neither_side_is_slowed_by_the_others_spinning_threads(monkeypatch, seconds):
+    for name, value in REAL_TIMING.items():
+        monkeypatch.setattr(timing, name, value)
     monkeypatch.setattr(timing, "time", machine := Machine())
     device, eager = machine.steps("device", seconds, spins=0.007), machine.steps("eager", 3 * seconds, spins=0.007)
     own, metrics = timing.take_turns(device, eager, steps=10, warmup=2)

@@ -46,7 +46,7 @@ class FaultyExecutable(EagerExecutable):
         held = {
             name: x.detach().clone() for name, x in weights.items() if fault == "held" and self.device.tensor in name
         }
-        wrong_rate = fault == "rate" or (fault == "drift" and 2 <= self.step_number < 100)
+        wrong_rate = fault == "rate" or (fault == "drift" and 3 <= self.step_number < 100)
         outputs = super().call(batch, rate * (self.device.factor if wrong_rate else 1), randomness)
         if fault == "slow_while_told" and 10 < self.step_number < 900 and Path("slow").exists():
             Path("training").touch()

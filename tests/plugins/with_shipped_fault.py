@@ -12,7 +12,16 @@ from runner.protocol.job import DeviceSettings
 from runner.step import State, Step, Tensors
 from tests.plugins.fault_kinds import NORMS_BACKWARD, PRODUCTS_BACKWARD, Call
 from tests.plugins.fusing import Fuser, Fusing, FusingExecutable, Fusion, Operator
-from tests.plugins.shipped_kinds import SHIPPED_KINDS, InPair, Late, ShippedFault, StaleInput, StaleWeight, Survey
+from tests.plugins.shipped_kinds import (
+    SHIPPED_KINDS,
+    InPair,
+    Late,
+    ShippedFault,
+    ShippedKind,
+    StaleInput,
+    StaleWeight,
+    Survey,
+)
 
 FIRED = "fault_fired"  # a file in the folder of each program that has run the wrong code
 
@@ -74,6 +83,7 @@ class ShippedExecutable(FusingExecutable):
 class _Planter(Fuser):
     def __init__(self, step: Step, arithmetic: str, fault: ShippedFault | None) -> None:
         super().__init__(step.model)
+        self.kind: ShippedKind | None
         self.kind, self._site, self._late_step = fault or (None, "", 0)
         self._arithmetic = arithmetic
         self.has_fired = False

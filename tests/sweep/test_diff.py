@@ -68,7 +68,7 @@ def test_a_change_is_listed_and_only_a_regression_exits_1(diff, old, new, headin
     ("old", "new"),
     [
         (broken(), broken(message="another line number")),
-        (made_up(checks={"update": Check(True)}), made_up(checks={"update": Check.not_due("torch's own")})),
+        (made_up(checks={"update": Check(True)}), made_up(checks={"update": Check.not_needed("torch's own")})),
         (made_up(), made_up(losses=[2.0001, 1.05, 0.45], metrics={"step_ms_p50": 115.0})),
         (made_up(metrics={"step_ms_p90": 140.0}), made_up(metrics=SLOW)),
         (made_up(stand_in=True), made_up(stand_in=True, metrics=SLOW)),

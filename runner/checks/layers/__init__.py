@@ -2,6 +2,7 @@
 
 A tap is a tensor that enters or leaves a module. `taps` finds the taps, and `cuts` chooses among them. `program` makes
 a step that returns their values and gradients, and `replay` repeats it on the reference with the device's tensors.
+`comparing` runs the two for each part of a cut, and `verdicts` judges what they return.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from runner.checks.blame import name_wrong_layers
 from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, conclude, worst_first
 from runner.checks.layers import cuts
-from runner.checks.layers.comparing import Compared, Comparer
+from runner.checks.layers.comparing import Comparer
 from runner.checks.layers.taps import Key, Nodes
+from runner.checks.layers.verdicts import Compared
 from runner.checks.points import Point
 
 # A block dilutes the fault of one module in it. So an error of this share of the floor is a reason to look closer.

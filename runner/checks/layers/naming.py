@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, Iterator, NamedTuple
 
 from runner.checks.blame import OUTSIDE
-from runner.checks.judging import Subject
+from runner.checks.judging import Kind, Subject
 from runner.checks.layers.hooks import CHOICE, TapId
 from runner.checks.layers.taps import Key, Nodes
 from runner.step import Step
@@ -21,7 +21,7 @@ class Source(NamedTuple):
         return self.subject.phase == "backward"
 
 
-def subjects(step: Step, nodes: Nodes, keys: Iterable[Key]) -> Iterator[Source]:
+def subjects(step: Step, nodes: Nodes, keys: Iterable[Key], of_gradients: Kind) -> Iterator[Source]:
     """Each tensor to compare, under the module that computes it."""
     buffers = step.buffers()
     for key in keys:
@@ -34,7 +34,7 @@ def subjects(step: Step, nodes: Nodes, keys: Iterable[Key]) -> Iterator[Source]:
         # A weight that several modules read, such as a tied one, stays its owner's.
         reader = node.writer if isinstance(key, str) and len({path for path, _ in node.readers}) > 1 else node.reader
         for each, path in [(key, reader), *((branch, branch.path) for branch in node.branches)]:
-            subject = Subject("layer", f"the gradient of {_described(step, each)}", _name(step, path), "backward")
+            subject = Subject(of_gradients, f"the gradient of {_described(step, each)}", _name(step, path), "backward")
             yield Source(subject, each, key)
 
 

@@ -6,6 +6,7 @@ The first is at the point for which the program was compiled, and the other at t
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Iterable
 
 from runner.checks.changes import RATES, StepView, parameter_of, with_missing
@@ -22,6 +23,7 @@ from runner.reference import ReferenceState
 from runner.reference.rounding import Rounding, roundings
 from runner.step import GRADIENT_NORM, State, Step, Tensors
 
+OWN_UPDATES = 6  # in 16 bits, where one moves a weight by less than the noise
 ONLY_AT_THE_SECOND = "Step 1 was right. This one has another input, other weights and the optimizer's earlier state"
 
 
@@ -64,11 +66,20 @@ def _move_to(point: Point, given: Given, state: ReferenceState) -> ReferenceStat
         number, can_follow = live.step, not _unread(step, live)
         del live
         program.write_state(State(point.weights, step=number))
-        if number and can_follow:  # a copy of a weight may follow each write, and yet miss the device's own update
-            _take_step(program, step.sample, rate_for(step))
+        if number and can_follow:
+            _train_briefly(given)
     read = program.live_state().copy(like=step)
     unread = {name: point.weights[name] for name in point.weights if name not in read.weights}
     return dataclasses.replace(state, weights={**state.weights, **unread}).following(read)
+
+
+def _train_briefly(given: Given) -> None:
+    """A copy of a weight may follow each write, and yet miss the device's own updates. It stops before it diverges."""
+    lowest = math.inf
+    for _ in range(OWN_UPDATES if given.rules.format.is_narrow else 1):
+        if not (loss := float(_take_step(given.program, given.step.sample, rate_for(given.step))["loss"])) < lowest:
+            return
+        lowest = loss
 
 
 def _take_step(program: Executable, batch: Tensors, rate: float) -> Tensors:

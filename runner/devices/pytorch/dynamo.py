@@ -73,6 +73,12 @@ class CompiledExecutable(EagerExecutable):
                 )
             yield outcome
 
+    def close(self) -> None:
+        """dynamo's caches keep the module alive, so its weights are taken from it."""
+        for parameter in self.step.module.parameters() if "step" in vars(self) else ():
+            parameter.grad, parameter.data = None, parameter.new_empty(0)
+        super().close()
+
     def _observing_again(self, randomness: bool) -> ContextManager[None]:
         """A compiler may give up in any step. One from a restored state, without randomness, is a check's."""
         is_untimed, self._is_reset = self._is_reset and not randomness, False

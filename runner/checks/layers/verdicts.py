@@ -1,0 +1,82 @@
+"""Judging the tensors that one program with taps has returned, against the reference's replay of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from contextlib import nullcontext
+from typing import Iterable, NamedTuple
+
+from torch import Tensor
+
+from runner.checks.changes import magnitude
+from runner.checks.judging import Comparison, Judge, Observed, Resolution, Rules, Slack, Subject, aligned_share
+from runner.checks.layers.branches import Branches, GrownBranches, branch_of
+from runner.checks.layers.naming import Source
+from runner.checks.layers.program import Tapped
+from runner.checks.layers.replay import Replay
+from runner.reference.rounding import Float64, roundings
+from runner.step import Step
+
+# A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
+FINEST_BITS = 15
+
+
+class Compared(NamedTuple):
+    source: Source
+    comparison: Comparison
+
+
+class PartJudge:
+    def __init__(self, step: Step, sources: Iterable[Source], rules: Rules) -> None:
+        """`step` is the reference's, with the weights that both sides started from."""
+        self._step, self._rules, self._weights = step, rules, step.weights()
+        self._tapped = list(sources)
+        self._sources = {name: each for each in self._tapped for name in (each.subject, branch_of(each.subject))}
+
+    def compare(self, replay: Replay, device: Tapped, when: str, *, in_float32: bool) -> list[Compared]:
+        """`when` labels a program that may fuse. `in_float32`: the device is so coarse that it needs no float64."""
+        expected = self._observe(replay.run(nullcontext() if in_float32 else Float64()))
+        actual = self._observe(Tapped({**device.values, **replay.chosen_scores}, device.gradients))
+        branches = Branches(expected, self._rules.floors("layer").l2)
+        if when and in_float32:
+            branches.find(self._observe(replay.run(GrownBranches("forward"))), "forward")
+            if self._step.training:
+                branches.find(self._observe(replay.run(GrownBranches("backward"))), "backward")
+        judge = Judge(branches.added_to(actual), branches.added_to(expected), self._rules, slack=self._slack, when=when)
+        imitated = dataclasses.replace(self._rules.format, bits=min(self._rules.format.bits, FINEST_BITS))
+        # Rerun 0 is skipped: the device's tensors are already rounded to its grid, so it would measure no noise.
+        reruns = (branches.added_to(self._observe(replay.run(each))) for each in roundings(imitated, first=1))
+        comparisons = judge.settle(reruns, always_rerun=True)
+        return [Compared(self._sources[each.subject], each) for each in comparisons if _counts(each, expected)]
+
+    def _observe(self, side: Tapped) -> Observed:
+        observed: Observed = {}
+        for source in self._tapped:
+            if (x := (side.gradients if source.is_gradient else side.values).get(source.key)) is None:
+                continue
+            if isinstance(source.key, str) and not source.is_gradient:
+                x = _change(self._weights[source.key], x)
+            observed[source.subject] = x.detach
+        return observed
+
+    def _slack(self, subject: Subject) -> Slack:
+        """A buffer is compared by its change, and a weight's gradient is read from its update."""
+        source = self._sources[subject]
+        if not isinstance(source.key, str):
+            return Slack()
+        divisor = self._step.schedule.peak if source.is_gradient else 1.0
+        return Slack(Resolution.of(magnitude(source.key, self._weights), divisor))
+
+
+def _change(before: Tensor, after: Tensor) -> Tensor:
+    """Of a buffer. A running mean itself would be mostly its old value."""
+    return after - before.to(after) if after.is_floating_point() and after.shape == before.shape else after
+
+
+def _counts(comparison: Comparison, expected: Observed) -> bool:
+    if comparison.subject.kind == "branch":  # which repeats a tensor, and so is listed only if it shows a fault
+        errors = comparison.errors
+        is_chance = errors.scale <= aligned_share(comparison.measured.shape) * errors.l2
+        return comparison.judged and comparison.severities.scale > 1 and not is_chance
+    # Only the layer that first makes a NaN is at fault. The others are given one.
+    return comparison.passed or not expected[comparison.subject]().isnan().any()
