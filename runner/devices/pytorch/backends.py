@@ -13,7 +13,7 @@ import torch
 from runner.devices.pytorch.watching import Watch
 from runner.errors import DeviceUnavailable, InvalidInput, suggest
 from runner.host.imports import resolve
-from runner.recomputation import keeping_modes
+from runner.recomputation import RecomputedMode, keeping_modes
 
 # The keys of these caches leave out the compiler's own code, such as a lowering that the user has registered.
 # The caches of kernels and of autotuning stay on, since their key is the generated source.
@@ -52,6 +52,9 @@ def compiled(
     def call(*arguments: Any, **keywords: Any) -> Any:
         return function(*arguments, **keywords)
 
+    # After a graph break dynamo would compile a mode's handler by itself, and reuse that for other functions.
+    for mode in RecomputedMode.__subclasses__():
+        torch._dynamo.eval_frame.skip_code(mode.__torch_function__.__code__)
     # Dynamo remembers by code object that a frame could not be compiled.
     call.__code__ = call.__code__.replace()
     return torch.compile(call, backend=_Unshared(backend, options, watch), dynamic=False)
