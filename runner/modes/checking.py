@@ -70,14 +70,16 @@ class Checker:
         if step.has_code and not trial.is_own_reference:
             arguments.require_overlap_kept(work.reference, executable)
 
-    def add_second_point(self) -> None:
-        """It also finds out whether the model has kinks, since that too takes a pass of the reference."""
+    def prepare(self) -> None:
+        """Before any comparison: finds the second point and the model's kinks, and notes how the program starts."""
         if self.uncompared():
             return
         given, feed = self.given, self._trial.work.feed
         next_batch = feed.batch(1) if len(feed.dataset) > feed.batch_size else None
         rules = dataclasses.replace(given.rules, has_kinks=given.step.training and given.reference.has_kinks)
         self.given = dataclasses.replace(given, second=second_point(given.reference, next_batch), rules=rules)
+        if self._reasons and given.can_reset:
+            self._first_outputs = end_of_run.first_outputs(given)
 
     def uncompared(self) -> Finding | None:
         """The finding of each comparison with the reference, if none can show anything."""
@@ -105,8 +107,6 @@ class Checker:
         step = dataclasses.replace(self.given.step, device_iterations=self.iterations)
         finding = repeatable.check(dataclasses.replace(self.given, step=step))
         self.record("repeatable", finding)
-        if self._reasons and self.given.can_reset and self._trial.checks.agrees:
-            self._first_outputs = end_of_run.first_outputs(self.given)
         return finding.outputs if self.iterations == 1 else None
 
     def check_end_of_run(self, check: Callable[[Given], Finding]) -> None:

@@ -28,7 +28,7 @@ TIMED_STEPS = 10
 def infer(trial: Trial) -> None:
     work, executable = trial.work, trial.compile_step()
     checker = Checker(trial, executable)
-    checker.add_second_point()
+    checker.prepare()
     program, uncompared = checker.given.program, checker.uncompared()
     trial.report.stage("run", "Predicting")
     with recording(trial, work.classes) if work.classes else nullcontext() as predictions:

@@ -39,7 +39,7 @@ def train(trial: Trial) -> None:
     checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
     checker = Checker(trial, executable)
-    checker.add_second_point()
+    checker.prepare()
     _check_accumulation(trial, checker)
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
     if uncompared := checker.uncompared():
