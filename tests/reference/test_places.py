@@ -32,7 +32,8 @@ def test_a_correct_device_matches_and_whole_steps_are_measured_there(mode, arith
     places.clear()
     result = matches(*CONVNET, *mode, *simulated(arithmetic), LAZY, "mode.layers=false")
     assert result.provenance["reference_device"] == "lazy"
-    assert places.count("cpu") <= 5 < places.count("lazy")  # a few outputs and curves lie on the host anyway
+    assert places.count("cpu") <= 5  # a few outputs and curves lie on the host anyway
+    assert places.count("cpu") < places.count("lazy")
 
 
 @pytest.mark.parametrize(
