@@ -100,6 +100,11 @@ def _scale_error(fit: float, squared_error: float) -> float:
     return min(math.sqrt(max(1 + 2 * fit + squared_error, 0)) - 1, 0.0)
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """As `torch.equal`, but a NaN equals a NaN."""
+    return torch.equal(one, other) or (one.shape == other.shape and bool(one.isclose(other, 0, 0, True).all()))
+
+
 def norm(x: Tensor) -> float:
     """The L2 norm of the finite elements."""
     return float(_flat(x).double().nan_to_num(0.0, 0.0, 0.0).norm())

@@ -8,7 +8,6 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any, Iterator, NamedTuple
 
-import torch
 from torch import Tensor
 
 from runner.checks.changes import RATES, StepView
@@ -18,6 +17,7 @@ from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.pytorch.places import HOST
 from runner.formats import Format
+from runner.measuring import same_bits
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.reference import Reference, ReferenceState
@@ -60,7 +60,7 @@ def agreement(
     ones, others = _all_tensors(first), _all_tensors(second)
     if ones.keys() != others.keys():
         return Finding(Check(False, reason=f"only one of the two has {min(ones.keys() ^ others.keys())}"))
-    if all(_same_bits(tensor, others[name].cpu()) for name, tensor in ones.items()):
+    if all(same_bits(tensor, others[name].cpu()) for name, tensor in ones.items()):
         return Finding(Check(True, 0.0, reason="the same, bit for bit", largest_error=0.0))
     view, notes = StepView(step, before, first.after, reference.place if reference else HOST), []
     rules = dataclasses.replace(rules, tolerance=None)
@@ -98,7 +98,3 @@ def _all_tensors(result: StepResult) -> ChainMap[str, Tensor]:
 def _rate(step: Step, before: State) -> float:
     """Zero if the optimizer's state cannot be restored, because the second step would then differ from the first."""
     return RATES[step.optimizer.name] if step.optimizer and not lacks_optimizer_state(before, step) else 0.0
-
-
-def _same_bits(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(one, other) or (one.shape == other.shape and bool(one.isclose(other, 0, 0, True).all()))

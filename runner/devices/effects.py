@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.host import layouts
+from runner.measuring import same_bits
 from runner.step import Tensors
 
 
@@ -63,4 +64,4 @@ def _version(x: Tensor) -> int:
 def _is_same(one: Tensor, other: Tensor) -> bool:
     if one.layout != torch.strided:
         one, other = one.to_dense(), other.to_dense()
-    return torch.equal(one, other) or (one.shape == other.shape and bool(one.isclose(other, 0, 0, True).all()))
+    return same_bits(one, other)

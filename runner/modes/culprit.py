@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import tempfile
 import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Callable, Iterator
 
 from runner.checks.judging import Comparison, Finding, Rules
@@ -24,7 +22,7 @@ from runner.protocol.events import Event, Locating, Reporter, Update
 from runner.protocol.job import Job
 from runner.protocol.result import COMPARISONS, LOCATABLE, Culprit, Provenance
 from runner.reference.rounding import format_of
-from runner.storage.files import SCRATCH
+from runner.storage.files import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -125,10 +123,10 @@ def _rerun(trial: Trial, run_mode: RunMode, name: str, twin: Device) -> Finding:
         if time.monotonic() > deadline:
             raise JobError(f"it takes more than {LONGEST_RERUN_S} s")
 
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=trial.folder) as folder, _no_warnings():
-        job, report = _for_twin(trial.job, name, folder), Reporter(listen)
+    with scratch_folder(trial.folder) as folder, _no_warnings():
+        job, report = _for_twin(trial.job, name, str(folder)), Reporter(listen)
         programs = Programs(job, job.device, twin, report, trial.work.file)
-        checks = CheckLog(report, Path(folder), job.mode.name)
+        checks = CheckLog(report, folder, job.mode.name)
         with suppress(_Stop):
             run_mode(dataclasses.replace(trial, job=job, device=twin, report=report, programs=programs, checks=checks))
     return checks.findings[name]
