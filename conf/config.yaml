@@ -51,6 +51,8 @@ model:
   fp8: false
   scale_metric: amax
   scale: 0
+  transform: null
+  transform_args: {}
   _libraries_: [timm, torchvision] # unless an option names its own
 
 data:
@@ -77,6 +79,8 @@ mode:
   min_accuracy: null
   tolerance: null
   layers: true
+  gradients: true
+  surrogates: null
   require: null
   checkpoint_every: null
   resume: null

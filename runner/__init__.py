@@ -9,8 +9,9 @@ from runner.host import telemetry
 if TYPE_CHECKING:
     from runner.api import Compiled, Optimizer, compile, load  # noqa: A004
     from runner.api.checking import check
+    from runner.definitions import register_export
 
-__all__ = ["Compiled", "Optimizer", "__version__", "check", "compile", "load"]
+__all__ = ["Compiled", "Optimizer", "__version__", "check", "compile", "load", "register_export"]
 __version__ = "0.2.0"
 
 telemetry.turn_off()  # here, before any module of ours imports a library
@@ -28,4 +29,5 @@ def __getattr__(name: str) -> Any:
     """The API needs torch, which the command line's supervisor never imports."""
     if name not in __all__:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module("runner.api.checking" if name == "check" else "runner.api"), name)
+    homes = {"check": "runner.api.checking", "register_export": "runner.definitions"}
+    return getattr(importlib.import_module(homes.get(name, "runner.api")), name)

@@ -28,6 +28,12 @@ class InvalidInput(JobError):
     verdict: Verdict = "invalid"
 
 
+class WrongReplacement(JobError):
+    """A replacement cannot be compared with its original, through a fault of its own."""
+
+    verdict: Verdict = "failed"
+
+
 class DeviceUnavailable(JobError):
     """The device cannot be used here."""
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.errors import InvalidInput
 from runner.host import memory
 from runner.host.copying import copy_module
+from runner.host.patches import Patches
 from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
@@ -70,6 +71,7 @@ class Step:
     replicas: int = 1  # the micro-batches are divided among them. The first one's buffers are kept
     device_iterations: int = 1  # updates for each call from the host
     has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
+    patches: Patches = field(default_factory=Patches)  # of libraries. They must be applied while its module runs
 
     @property
     def training(self) -> bool:
@@ -85,6 +87,11 @@ class Step:
 
     def buffers(self) -> Tensors:
         return dict(self.model.named_buffers())
+
+    def own_part(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Without those that it does not have. A replacement may have more than its original."""
+        own = self.weights()
+        return OnDemand([name for name in weights if name in own], weights.__getitem__)
 
     @property
     def is_large(self) -> bool:
@@ -173,6 +180,8 @@ def lacks_optimizer_state(state: State, step: Step) -> bool:
 
 def for_saving(live: State, step: Step) -> State:
     """On the host, without a copy of what lies there already. What the device cannot read back is as it started."""
+    if step.is_large:
+        memory.collect()  # what the checks have left, before the file takes as much again
     weights = {name: live.weights.get(name, x).detach().cpu().contiguous() for name, x in step.weights().items()}
     weights.update(snapshot({name: weights[name] for name in step.buffers()}))  # two may be views of one tensor
     return State(weights, {name: x.cpu().contiguous() for name, x in live.slots.items()}, live.step)

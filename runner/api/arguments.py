@@ -69,15 +69,20 @@ def as_batch(sample: Sample) -> Tensors:
     return batch if all(x.is_cpu for x in batch.values()) else copy_together(batch, HOST)
 
 
-def as_step(module: nn.Module, sample: Sample, optimizer: Optimizer | None, device: Device, **fields: Any) -> Step:
-    """On copies that lie on the host, in types that the device has. `fields` are further ones of a Step."""
+def as_network(module: object, device: Device) -> nn.Module:
+    """A copy that lies on the host, in types that the device has."""
     if not isinstance(module, nn.Module):
         raise InvalidInput(f"expected an nn.Module, not a {type(module).__name__}")
-    plain = Plain(module, by_position=not isinstance(sample, Mapping))
+    return widened(Step(module, {}).copy().module.cpu(), device.lacks_dtypes)
+
+
+def as_step(module: object, sample: Sample, optimizer: Optimizer | None, device: Device, **fields: Any) -> Step:
+    """On copies that lie on the host. `fields` are further ones of a Step."""
+    plain = Plain(as_network(module, device), by_position=not isinstance(sample, Mapping))
     batch = widened_batch(copy_together(as_batch(sample), HOST), device.lacks_dtypes)
     schedule = Schedule(optimizer.lr if optimizer else 0.0)
-    step = Step(plain, batch, optimizer, schedule, root="network", **fields).copy()
-    widened(step.module.cpu(), device.lacks_dtypes)
+    step = Step(plain, batch, optimizer, schedule, root="network", **fields)
+    step.module.train(step.training)
     require_pass_fits(step)
     return step
 

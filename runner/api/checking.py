@@ -4,105 +4,61 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
-from torch import nn
 
-from runner.api.arguments import Plain, Sample, as_optimizer, as_step, outside_callers_modes, returned_by
-from runner.api.devices import find_device
+from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outside_callers_modes, returned_by
+from runner.api.checked import Checked
+from runner.api.devices import eager_device, find_device
+from runner.api.pairs import as_arguments, check_pair
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
+from runner.checks.pair import Pair
 from runner.devices.base import Device
-from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
+from runner.devices.pytorch import Torch
+from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.host.seeding import seeded
 from runner.modes.run import run_job
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job, Mode
 from runner.protocol.optimizer import Optimizer
-from runner.protocol.result import COMPARISONS, Check, Evidence, Located, Placement, Provenance, Result
+from runner.protocol.result import Placement, Provenance, Result
+from runner.reference import find_place
 from runner.step import Step
 from runner.tasks.outputs import named_outputs
 from runner.workload.base import Workload
 from runner.workload.first_call import first_call
 from runner.workload.from_step import from_step
+from runner.workload.transform import transformed, with_replacement
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, repr=False)
-class Checked:
-    """True if the device was compared with eager PyTorch, and passed."""
-
-    passed: bool
-    evidence: Evidence | None
-    message: str | None  # why it failed
-    checks: dict[str, Check]
-    tensors: list[dict[str, Any]]  # the rows of tensors.csv
-    located: Located | None
-    provenance: Provenance = Provenance()  # noqa: RUF009  (it is frozen)
-
-    @property
-    def fallbacks(self) -> Sequence[str]:
-        """What the compiler left to something other than the device."""
-        return self.provenance.fallbacks or []
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __repr__(self) -> str:
-        """Short, since pytest cuts it at 240 characters."""
-        if self.passed:
-            left_out = [name for name, check in self.checks.items() if _is_left_out(name, check)]
-            parts = [str(self.evidence)]
-            if left_out:
-                parts.append(f"without {' and '.join(left_out)}")
-            if self.fallbacks:
-                parts.append(f"with fallbacks: {listing(self.fallbacks, shown=2)}")
-            return f"<passed: {', '.join(parts)}>"
-        wrong: dict[str, float] = {}
-        for row in (row for row in self.tensors if (row["check"], row["result"]) == ("layers", "failed")):
-            layer = f"{row['module'] or 'the model'} {row['phase']}"
-            error = math.inf if row["error"] is None or math.isnan(row["error"]) else row["error"]
-            wrong[layer] = max(wrong.get(layer, 0.0), error)
-        if not wrong or math.inf in wrong.values():  # only the message can say what is wrong with such a tensor
-            return f"<failed: {self.message}>"
-        return f"<failed: {', '.join(f'{layer} is off by {x:.3g}' for layer, x in wrong.items())}>"
-
-    def __str__(self) -> str:
-        lines = [repr(self)]
-        for name, check in self.checks.items():
-            if not check.passed:
-                lines += [f"{name} {check.status}: {check.reason}", *(f"  {note}" for note in check.notes)]
-        lines += [f"fallback: {each}" for each in self.provenance.fallbacks or ()]
-        lines += filter(None, [self.provenance.at_fault_reason])
-        return "\n".join([*lines, *([f"Located: {self.located.message}"] if self.located else [])])
-
-
-def _is_left_out(name: str, check: Check) -> bool:
-    return check.status == "not run" and (name == "layers" or (name in COMPARISONS and check.due))
-
-
 @outside_callers_modes()
 def check(
-    module: nn.Module,
-    sample: Sample,
+    module: Callable[..., Any],
+    sample: Any,
     *,
-    device: str | type[Device],
+    device: str | type[Device] | None = None,
+    reference: Callable[..., Any] | None = None,
+    transform: str | Callable[..., Any] | None = None,
+    transform_args: Mapping[str, Any] | None = None,
     optimizer: Optimizer | Mapping[str, Any] | None = None,
     seed: int = 0,
     steps: int | None = None,
     compare_steps: int | None = None,
     tolerance: float | None = None,
     layers: bool | None = True,
+    gradients: bool = True,
+    surrogates: Sequence[str] | None = None,
+    hard_inputs: bool = True,
     require: Literal["matched", "ran"] | None = None,
-    reference_device: str | torch.device = "cpu",
+    reference_device: str | torch.device | None = None,
     allow_fallback: bool = True,
     locate: bool = False,
     folder: str | Path | None = None,
@@ -113,27 +69,70 @@ def check(
     The keywords are the command line's keys without their group. `folder` keeps the job's files, and `device_keys`
     are those of `runner.compile`. A module that returns no loss is trained towards fixed targets. A failure is also
     logged in full.
+
+    `reference` is the original that `module` replaces. Without an optimizer each may be a function, and their outputs
+    and gradients are compared on the sample and on hard inputs. With it or with a `transform`, `device` may be left
+    out, and is then eager PyTorch where the sample lies.
     """
     spec = as_optimizer(optimizer)
-    if layers not in (None, True, False):
-        raise InvalidInput("layers must be True or False")
-    if allow_fallback not in (True, False):
-        raise InvalidInput("allow_fallback must be True or False")
-    mode = Mode("train" if spec else "infer", layers=layers is None or bool(layers), checkpoint_every=0)
+    switches = {"layers": layers is None or layers, "gradients": gradients, "hard_inputs": hard_inputs}
+    for key, value in {**switches, "allow_fallback": allow_fallback}.items():
+        if value not in (True, False):
+            raise InvalidInput(f"{key} must be True or False")
+    mode = Mode("train" if spec else "infer", layers=bool(switches["layers"]), gradients=gradients, checkpoint_every=0)
     mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
+    mode = dataclasses.replace(mode, surrogates=[surrogates] if isinstance(surrogates, str) else list(surrogates or ()))
     _require_valid(mode)
+    _require_two_sides(module, device, reference, transform, transform_args)
     with ExitStack() as stack:
         stack.enter_context(TorchSettings().applied())
         stack.enter_context(seeded(seed))
-        folder = _empty(Path(folder)) if folder else stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
-        plugin, found = find_device(device, device_keys)
-        mode = dataclasses.replace(mode, exporter=found.settings.exporter)
-        job = Job(plugin, found.settings, mode, str(folder), reference_device=str(reference_device), seed=seed)
-        job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback)
-        checked = _run(job, found, _workload(job, as_step(module, sample, spec, found, seed=seed)))
+        path = (
+            _empty(Path(folder)) if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
+        )
+        plugin, found = find_device(device, device_keys) if device else eager_device(sample, device_keys)
+        if reference is not None and not spec:
+            found.open()
+            stack.callback(found.close)
+            is_eager = isinstance(found, Torch) and found.is_eager
+            place = found.place if device and isinstance(found, Torch) and is_eager else None
+            reference_place = find_place(str(reference_device)) if reference_device else None
+            sides = module, reference, as_arguments(sample, reference), found, is_eager, place, reference_place
+            checked = check_pair(Pair(*sides, tolerance, seed, path, hard_inputs), path, allow_fallback=allow_fallback)
+        else:
+            mode = dataclasses.replace(mode, exporter=found.settings.exporter)
+            job = Job(
+                plugin, found.settings, mode, str(path), reference_device=str(reference_device or "cpu"), seed=seed
+            )
+            job = dataclasses.replace(
+                job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback
+            )
+
+            def workload() -> Workload:
+                work = _workload(
+                    job, as_step(module if reference is None else reference, sample, spec, found, seed=seed)
+                )
+                if reference is not None:
+                    return with_replacement(work, as_network(module, found))
+                return transformed(work, transform, transform_args or {}) if transform else work
+
+            checked = _run(job, found, workload)
     if not checked:
         log.error("%s", checked)
     return checked
+
+
+def _require_two_sides(module: object, device: object, reference: object, transform: object, arguments: object) -> None:
+    if reference is not None and transform is not None:
+        raise InvalidInput("give either reference or transform, since each says what the original is")
+    if device is None and reference is None and transform is None:
+        raise InvalidInput("there is nothing to compare; give a device, a reference or a transform")
+    if arguments and not transform:
+        raise InvalidInput("transform_args are for a function; give that as transform")
+    if reference is not None and not (callable(module) and callable(reference)):
+        raise InvalidInput("the candidate and its reference must each be a function or a module")
+    if not (transform is None or isinstance(transform, str) or callable(transform)):
+        raise InvalidInput("transform must be a function or its dotted path")
 
 
 def _require_valid(mode: Mode) -> None:
@@ -163,13 +162,13 @@ def _workload(job: Job, step: Step) -> Workload:
     return dataclasses.replace(work, has_made_up_loss=plain.adds_loss)
 
 
-def _run(job: Job, device: Device, work: Workload) -> Checked:
+def _run(job: Job, device: Device, workload: Callable[[], Workload]) -> Checked:
     """A fault of the caller's input, or a missing device, is raised. Any other error is the device's failure."""
     result = Result(Placement(job.device.name), "", job.mode.name)
     report = Reporter(lambda event: event.apply(result))
     checks = CheckLog(report, Path(job.folder), job.mode.name)
     try:
-        run_job(job, work, job.device, device, report, checks)
+        run_job(job, workload(), job.device, device, report, checks)
         message = checks.failure()
         if not message and (parity := result.checks["parity"]).passed is None:
             message = f"nothing was compared, since {parity.reason}"

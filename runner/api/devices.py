@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import runner
+from runner.checks.pair.sides import main_place
 from runner.devices.base import Device
 from runner.errors import DeviceUnavailable, InvalidInput, raising, suggest
 from runner.host.imports import instantiate
@@ -56,6 +59,13 @@ def find_device(device: str | type[Device], keys: Mapping[str, Any], *, profile:
     if config_dir and (folder := str(Path(config_dir).expanduser().absolute())) not in sys.path:
         sys.path.insert(0, folder)  # it stays, since the plug-in may import its neighbours later
     return plugin, instantiate(plugin, Device, settings, missing_package=DeviceUnavailable)
+
+
+def eager_device(sample: Any, keys: Mapping[str, Any]) -> tuple[Plugin, Device]:
+    """Eager PyTorch where the sample lies."""
+    tensors = tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample)
+    place = main_place({str(number): x for number, x in enumerate(tensors) if isinstance(x, Tensor)})
+    return find_device("torch", {"type": place.type, "index": place.index, **keys})
 
 
 def device_config(name: str, config_dir: str | Path | None = None) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from runner.checks.judging import Finding, worst_first
 from runner.errors import listing
 from runner.step import Step
 
-OUTSIDE = "(loss)"  # in place of a module's name: the code around a classifier
+OUTSIDE = "(loss)"  # in place of a module's name: the code that computes the loss
+UNNAMED = {"": "the model", OUTSIDE: "the loss"}
 
 
 def name_wrong_layers(step: Step, finding: Finding) -> Finding:
@@ -19,7 +20,7 @@ def name_wrong_layers(step: Step, finding: Finding) -> Finding:
     reasons: dict[str, str] = {}
     for each in worst_first([each for each in finding.comparisons if not each.passed]):
         name = each.subject.module
-        layer = "the loss" if name == OUTSIDE else f"{name or 'the model'} ({type(modules[name]).__name__})"
+        layer = UNNAMED.get(name, name) + ("" if name == OUTSIDE else f" ({type(modules[name]).__name__})")
         reasons.setdefault(f"{layer} {each.subject.phase}", each.complaint())
     first, *others = (f"{layer}: {complaint}" for layer, complaint in reasons.items())
     reason = first + (f"; also wrong: {listing(list(reasons)[1:], shown=3)}" if others else "")

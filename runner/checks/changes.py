@@ -14,6 +14,7 @@ from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
 # For the steps of a check. The job's own rate may be too small to move a float32 weight, or zero.
 RATES = {"sgd": 1e-2, "adamw": 1e-3}
+MISSING = torch.empty(0, 0, 0, 0, 0, 0)  # its shape matches none, so that it fails
 
 
 class StepView:
@@ -90,8 +91,7 @@ def parameter_of(subject: Subject) -> str:
 
 
 def with_missing(outputs: Tensors, required: Iterable[str]) -> Tensors:
-    """Each missing output becomes a tensor of a shape that matches none, so that it fails."""
-    return {**{key: torch.empty(0, 0, 0, 0, 0, 0) for key in required}, **outputs}
+    return {**dict.fromkeys(required, MISSING), **outputs}
 
 
 def _number(x: Tensor) -> Tensor:

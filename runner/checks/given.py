@@ -41,3 +41,5 @@ class Given:
     agrees: bool = False  # parity has passed, and no other comparison has failed
     in_doubt: bool = True  # parity has not passed by a wide margin
     output_types: Callable[[torch.dtype], Collection[torch.dtype]] = lambda dtype: {dtype}  # Device.output_types
+    replacement: Reference | None = None  # `step` in eager PyTorch, if the reference runs another module
+    surrogates: Collection[str] = ()  # mode.surrogates

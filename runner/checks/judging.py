@@ -18,7 +18,7 @@ from runner.protocol.result import Check
 from runner.step import Step
 
 Kind = Literal[
-    "output", "contrast", "buffer", "change", "slot", "curve", "layer", "block", "branch", "update", "argument"
+    "output", "contrast", "buffer", "change", "slot", "curve", "layer", "block", "branch", "update", "argument", "pair"
 ]
 Found = TypeVar("Found", bound="Finding")
 
@@ -41,6 +41,7 @@ FLOORS: dict[Kind, Errors] = {
     "slot": Errors(5e-4, 3e-4, 5e-3),
     "curve": Errors(1e-2, 1e-2, 0.1),
     "layer": Errors(1e-4, 1e-4, 1e-3),
+    "pair": Errors(1e-4, 1e-4, 1e-3),  # any tensor of a function that is compared with its original
     "block": Errors(1e-4, 1e-4, 1e-3),  # a gradient that has passed through several layers in 16 bits
     "branch": Errors(0.5, 1e-4, math.inf),  # it has the noise of a much larger tensor, so only its scale counts
     "update": Errors(3e-4, 3e-4, 1e-3),  # float32 holds 1 - 0.999 to four digits
@@ -270,7 +271,7 @@ class Judge:
         negligible = self._negligible.get(subject.kind, 0.0) if is_noisy else 0.0
         least = negligible if size < negligible else 0.0
         unresolved = resolution.norm + underflow * math.sqrt(math.prod(measured.shape))
-        if rules.tolerance is not None and subject.kind in _PHRASES:  # it replaces only parity's limits
+        if rules.tolerance is not None and subject.kind in (*_PHRASES, "pair"):  # it replaces only parity's limits
             allowed = max(rules.tolerance * size + unresolved, least)
             return Comparison(subject, measured, allowed, judged=size > 0, when=self._when)
         allowed = max(floors.l2 * size, NOISE_MULTIPLES.l2 * noise.l2) + unresolved

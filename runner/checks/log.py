@@ -10,7 +10,7 @@ from typing import Any, Mapping
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import Comparison, Finding
 from runner.protocol.events import Reporter, Update
-from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, Check, Evidence, missing_comparisons
+from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, Check, Culprit, Evidence, missing_comparisons
 from runner.step import Step
 from runner.storage.files import csv_writer, spreadsheet_cell
 
@@ -27,7 +27,8 @@ class CheckLog:
         self._expected = ["parity", "end_of_run", *(name for name, modes in ISOLATED_CHECKS.items() if mode in modes)]
         self._findings: dict[str, Finding] = {}
         self.evidence: Evidence | None = None
-        self.cause: str | None = None  # whose fault the failure is, where the job has looked into that
+        self.culprit: Culprit | None = None  # whose fault the failure is, where the job has looked into that
+        self.cause: str | None = None  # the same, as a sentence
 
     @property
     def findings(self) -> Mapping[str, Finding]:

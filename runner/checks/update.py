@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from runner.checks.changes import RATES, comparable_slot
 from runner.checks.given import Given
-from runner.checks.gradients import read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
+from runner.checks.readings import read_steps, with_plain_sgd
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.measuring import dot

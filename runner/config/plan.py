@@ -88,6 +88,8 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     wants_device = device.python or device.activate or config.executable or config.mode.name in protocol.DEVICE_MODES
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
     has_model = not config.executable or "model" in typed_keys(run)
+    if model.transform and not has_model:
+        raise InvalidInput("model.transform needs the model's code; name it with model=")
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
         settings=protocol.DeviceSettings(
@@ -106,6 +108,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
         weights=protocol.WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
         fp8=protocol.Fp8(model.scale_metric, model.scale) if model.fp8 else None,
+        transform=Plugin("transform", model.transform, model.transform_args) if model.transform else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
         data_workers=config.data.workers,
         mode=config.mode,

@@ -76,6 +76,8 @@ class SharedModelKeys(_PluginConfig):
     fp8: bool
     scale_metric: ScaleMetric
     scale: Annotated[int, Field(ge=-31, le=31)]
+    transform: str | None
+    transform_args: dict[str, Any]
 
 
 class ModelConfig(SharedModelKeys):
@@ -150,6 +152,8 @@ def validate(values: Any) -> Config:
     groups: dict[str, Any] = {group: (with_declared_keys(group, values.get(group)), ...) for group in PLUGIN_GROUPS}
     config = _parsed(pydantic.create_model("Config", __base__=Config, **groups), values)
     _refuse_contradictions(config.mode)
+    if config.model.transform_args and not config.model.transform:
+        raise InvalidInput("model.transform_args are for a function; name that with model.transform")
     if config.mode.trains:
         _require_whole_batches(config.mode, config.batch_size, config.optimizer)
     limits = LIMITS | {key: kind.limit for key, kind in config.declared_types().items() if kind.limit}

@@ -154,6 +154,7 @@ class Device(ABC):
     arithmetic: Arithmetic = "fp32"
     features: frozenset[Feature] = frozenset({"adamw", "resume"})
     eager_on: str | None = None  # the type of torch device, if it is plain float32 PyTorch, as the reference is
+    eager_place = torch.device("cpu")  # where a replacement's kernels can run in eager PyTorch
     updates_on: str | None = None  # the type of torch device, if the update is torch's own eager optimizer there
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back

@@ -118,7 +118,7 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts, job: Job, derivati
     parts = {
         "operators": derivation or _operators(Reference(step)),
         "modules": [(name, *_described(module)) for name, module in step.module.named_modules()],
-        "model": job.model,
+        "model": [job.model, job.transform],
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],
         "optimizer": optimizer if rate_is_input else step.optimizer,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from runner.devices.base import Device, Executable
+from runner.devices.patching import keeping_patches
 from runner.errors import InvalidInput
 from runner.executables.cache import Cache, cache_key
 from runner.executables.model_exec import ExecutableFile, device_facts
@@ -75,6 +76,13 @@ class Programs:
         self, step: Step, folder: Path, compile_step: Callable[[Step, Path], Executable], derivation: str | None = None
     ) -> tuple[Executable, bool]:
         """Also says whether it came from the cache."""
+        with step.patches.applied():
+            executable, is_cached = self._load_or_compile(step, folder, compile_step, derivation)
+        return keeping_patches(executable, step.patches), is_cached
+
+    def _load_or_compile(
+        self, step: Step, folder: Path, compile_step: Callable[[Step, Path], Executable], derivation: str | None
+    ) -> tuple[Executable, bool]:
         if self._file and step is self.main_step:
             self._report.stage("compile", f"Loading {self._file.path.name}")
             return self._file.load(self._device, step.shared(), folder), False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from contextlib import suppress
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any, Callable
 
 from torch import Tensor, nn
@@ -26,6 +26,9 @@ def copy_module(module: nn.Module, copy_parameter: Callable[[nn.Parameter], Tens
             # Its own way of copying drops its hooks.
             hooks = {name: value for name, value in vars(traced).items() if name.startswith("_forward_")}
             vars(copies[id(traced)]).update(copy.deepcopy(hooks, copies))
+    for each in module.modules():
+        if compiled := vars(each).get("_compiled_call_impl"):  # of `Module.compile`, which deepcopy drops
+            vars(copies[id(each)])["_compiled_call_impl"] = compiled
     for each in copied.modules():
         _rebind_functions_in(vars(each), copies)
     return copied
@@ -51,6 +54,10 @@ def _rebind_functions_in(container: dict[Any, Any] | list[Any], copies: dict[int
 
 def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
     """What stands for `value` in the copy. A function gets a new closure only if it holds a part of the module."""
+    if isinstance(value, MethodType) and (owner := _copy_of(value.__self__, copies)) is not value.__self__:
+        return MethodType(value.__func__, owner)  # such as the `forward` that a patch has wrapped
+    if isinstance(value, nn.Module) and any(id(p) in copies for p in value.parameters()):
+        return copy.deepcopy(value, copies)  # it may be one that a patch has taken out of the model
     if id(value) in copies or not isinstance(value, FunctionType):
         return copies.get(id(value), value)
     copies[id(value)] = value  # it may hold itself

@@ -22,6 +22,13 @@ def is_installed(file: str) -> bool:
     return file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
+def is_standard(module: str) -> bool:
+    """Whether a loaded module is one of Python's own."""
+    file = source_file(module) or ""
+    is_library = "/site-packages/" in file or "/dist-packages/" in file
+    return module in sys.builtin_module_names or (file.startswith(_STANDARD_LIBRARY) and not is_library)
+
+
 def source_file(module: str) -> str | None:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return file if isinstance(file, str) else None

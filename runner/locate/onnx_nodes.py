@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import torch
 
-from runner.checks.gradients import with_plain_sgd
 from runner.checks.judging import Comparison, Observed, Rules, Subject, compare, worst_first
+from runner.checks.readings import with_plain_sgd
 from runner.devices.base import Span
 from runner.devices.graph import executable, plain
 from runner.errors import ExportError, Phase

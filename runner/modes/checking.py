@@ -7,7 +7,7 @@ import logging
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from runner.checks import arguments, end_of_run, repeatable
+from runner.checks import arguments, end_of_run, repeatable, replacement
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding, Rules
 from runner.checks.points import second_point
@@ -31,6 +31,14 @@ DRIFTS = "the model keeps state in Python: a second call with the same tensors g
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
 NO_MATCH_SO_FAR = "the program did not match before the run"
 FROM_A_FILE = "it needs a program of its own, which would say nothing about the one in the executable"
+
+
+def check_replacement(*trials: Trial) -> None:
+    """Of a job with one trial for each of its programs."""
+    work = trials[0].work
+    if work.original:
+        sides = [(each.work.reference, each.work.replacement) for each in trials if each.work.replacement]
+        trials[0].checks.record("replacement", replacement.check(sides, work.original.left_out))
 
 
 class Checker:
@@ -66,6 +74,8 @@ class Checker:
             can_reset="resume" in device.features and not is_hidden,
             executable=executable,
             output_types=device.output_types,
+            replacement=work.replacement,
+            surrogates=trial.job.mode.surrogates or (),
         )
         if step.has_code and not trial.is_own_reference:
             arguments.require_overlap_kept(work.reference, executable)
@@ -140,6 +150,10 @@ class Checker:
 
     def _left_out(self, name: str) -> Finding | None:
         job = self._trial.job
+        if name == "gradients":  # which is about the model's own code, on any device
+            if not job.mode.gradients:
+                return Finding.not_due("mode.gradients=false")
+            return None if self._step.has_code else Finding.not_due(NO_REFERENCE)
         if self._trial.is_own_reference:
             return Finding.not_needed(IS_REFERENCE)
         if name == "arguments":  # which is about the job's own program

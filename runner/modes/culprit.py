@@ -1,7 +1,7 @@
-"""After a comparison has failed: is the device at fault, or the exporter that made its graph?
+"""After a comparison has failed: is the device at fault, the exporter that made its graph, or a replacement?
 
-The job runs again on each of the device's plain twins, as far as the check that failed. So a twin gets the same check
-on the same data, in every mode. Nothing that happens here changes the job's verdict.
+The job runs again on each of the device's plain twins, and a replacement in eager PyTorch, as far as the check that
+failed. So a twin gets the same check on the same data, in every mode. Nothing here changes the job's verdict.
 """
 
 from __future__ import annotations
@@ -10,16 +10,17 @@ import dataclasses
 import logging
 import time
 from contextlib import contextmanager, suppress
-from typing import Callable, Iterator
+from typing import Callable, Iterator, NamedTuple
 
 from runner.checks.judging import Comparison, Finding, Rules
 from runner.checks.log import CheckLog
 from runner.devices.base import Device
+from runner.devices.pytorch import Torch
 from runner.errors import JobError, describe, normalized_message
 from runner.executables.provider import Programs
 from runner.modes.trial import Trial
 from runner.protocol.events import Event, Locating, Reporter, Update
-from runner.protocol.job import Job
+from runner.protocol.job import DeviceSettings, Job
 from runner.protocol.result import COMPARISONS, LOCATABLE, Culprit, Provenance
 from runner.reference.rounding import format_of
 from runner.storage.files import scratch_folder
@@ -28,8 +29,15 @@ log = logging.getLogger(__name__)
 
 LONGEST_RERUN_S = 300
 ALIKE_WITHIN = 2  # the factor between two errors of one fault. They differ by the device's rounding
+ABOUT_THE_DEVICE = {*COMPARISONS, *LOCATABLE} - {"replacement", "gradients"}  # those two run no program
 
 RunMode = Callable[[Trial], None]
+
+
+class _Answer(NamedTuple):
+    culprit: Culprit
+    accusation: str
+    reason: str
 
 
 class _Stop(BaseException):
@@ -39,15 +47,43 @@ class _Stop(BaseException):
 def name_culprit(trial: Trial, run_mode: RunMode) -> None:
     checks = trial.checks
     failed = [name for name, check in checks.checks.items() if check.passed is False]
-    name = next((name for name in failed if name in (*COMPARISONS, *LOCATABLE)), None)
-    if name is None or not (twins := trial.device.plain_twins()):
+    name = next((name for name in failed if name in ABOUT_THE_DEVICE), None)
+    if name is None or not ((twins := trial.device.plain_twins()) or trial.work.original):
         return
     if any(each.measured.expects_nan for each in _failures(checks.findings[name])):
         return  # the model is at fault, as the check says
     trial.report.send(Locating("failed", checks.failure()))
-    culprit, reason = _ask(trial, run_mode, name, twins)
-    checks.cause = _accusation(trial.job, culprit)
-    trial.report.provenance(Provenance(at_fault=culprit, at_fault_reason=f"{checks.cause}: {reason}"))
+    answer = _ask_eager(trial, run_mode, name) if trial.work.original else None
+    if answer is None or (answer.culprit == "device" and twins):
+        culprit, reason = _ask(trial, run_mode, name, twins)
+        answer = _Answer(culprit, _accusation(trial.job, culprit), reason)
+    checks.culprit, checks.cause = answer.culprit, answer.accusation
+    trial.report.provenance(Provenance(at_fault=answer.culprit, at_fault_reason=f"{checks.cause}: {answer.reason}"))
+
+
+def _ask_eager(trial: Trial, run_mode: RunMode, name: str) -> _Answer:
+    """Is the replacement wrong without a compiler too?"""
+    device, accusation = trial.device, "The replacement is at fault"
+    if isinstance(device, Torch) and device.is_eager:
+        return _Answer("replacement", accusation, "this device is eager PyTorch")
+    trial.report.progress("Running the replacement in eager PyTorch")
+    twin = Torch(DeviceSettings(index=device.eager_place.index), type=device.eager_place.type)
+    twin.arithmetic, twin.features = device.arithmetic, twin.features | {"replicas"}
+    found = _try_twin(trial, run_mode, name, twin).check
+    if found.passed is None:
+        unknown = "It is not known whether the device or the replacement is at fault"
+        return _Answer("unknown", unknown, f"eager PyTorch gives no answer ({found.reason})")
+    if found.passed:
+        return _Answer("device", "The device is at fault, not the replacement", f"that passes {name} in eager PyTorch")
+    return _Answer("replacement", accusation, f"it fails {name} in eager PyTorch too")
+
+
+def _try_twin(trial: Trial, run_mode: RunMode, name: str, twin: Device) -> Finding:
+    try:
+        return _rerun(trial, run_mode, name, twin)
+    except Exception as error:
+        log.info("A twin stopped", exc_info=True)
+        return Finding.not_run(describe(error))
 
 
 def _ask(trial: Trial, run_mode: RunMode, name: str, twins: dict[str, Device]) -> tuple[Culprit, str]:
@@ -55,11 +91,7 @@ def _ask(trial: Trial, run_mode: RunMode, name: str, twins: dict[str, Device]) -
     own, answers, all_alike = trial.checks.findings[name], [], True
     for title, twin in twins.items():
         trial.report.progress(f"Running the same graph on {title}")
-        try:
-            found = _rerun(trial, run_mode, name, twin)
-        except Exception as error:
-            log.info("%s stopped", title, exc_info=True)
-            found = Finding.not_run(describe(error))
+        found = _try_twin(trial, run_mode, name, twin)
         if found.check.passed:
             return "device", f"the same graph passes {name} on {title}"
         difference = _difference(trial, own, found)
@@ -124,19 +156,21 @@ def _rerun(trial: Trial, run_mode: RunMode, name: str, twin: Device) -> Finding:
             raise JobError(f"it takes more than {LONGEST_RERUN_S} s")
 
     with scratch_folder(trial.folder) as folder, _no_warnings():
-        job, report = _for_twin(trial.job, name, str(folder)), Reporter(listen)
-        programs = Programs(job, job.device, twin, report, trial.work.file)
+        file = trial.work.file if "executables" in twin.features else None
+        job, report = _for_twin(trial.job, name, str(folder), str(file.path) if file else None), Reporter(listen)
+        programs = Programs(job, job.device, twin, report, file)
         checks = CheckLog(report, folder, job.mode.name)
         with suppress(_Stop):
             run_mode(dataclasses.replace(trial, job=job, device=twin, report=report, programs=programs, checks=checks))
     return checks.findings[name]
 
 
-def _for_twin(job: Job, name: str, folder: str) -> Job:
+def _for_twin(job: Job, name: str, folder: str, executable: str | None) -> Job:
     """It does no more than the check needs, and writes neither into the job's folder nor into the cache."""
     mode = dataclasses.replace(
         job.mode,
         layers=name == "layers",
+        gradients=False,
         compare_steps=job.mode.compare_steps if name == "loss_curve" else None,
         save_executable=False,
         reload=False,
@@ -144,7 +178,7 @@ def _for_twin(job: Job, name: str, folder: str) -> Job:
         resume=None,  # by now the job may have replaced that checkpoint
     )
     settings = dataclasses.replace(job.settings, profile=False)
-    return dataclasses.replace(job, mode=mode, settings=settings, folder=folder, cache_dir=None)
+    return dataclasses.replace(job, mode=mode, settings=settings, folder=folder, cache_dir=None, executable=executable)
 
 
 @contextmanager

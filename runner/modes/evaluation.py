@@ -7,7 +7,7 @@ import logging
 import math
 import shutil
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
 
 from torch import Tensor
 
@@ -20,7 +20,6 @@ from runner.modes.checking import Checker
 from runner.modes.predictions import batch_indices, check_accuracy, recording
 from runner.modes.trial import Trial
 from runner.protocol.events import Evaluated, Update
-from runner.reference import Reference
 from runner.step import State
 from runner.storage.checkpoint import Checkpoint
 from runner.storage.files import atomically
@@ -49,7 +48,7 @@ class Evaluator:
         self.history.append({"step": step, **metrics})
         self._trial.report.send(Evaluated(step, metrics))
         if self._best() is self.history[-1]:
-            network = work.step.shared(weights).model
+            network = work.network_with(weights)
             save_weights(self._trial.folder / BEST, network, classes=work.classes.ids if work.classes else None)
         self._trial.report.stage("run", "Training")
 
@@ -94,11 +93,11 @@ class Evaluator:
         if self._given:
             self._given.program.write_state(State(weights))
             return self._given
-        work = self._trial.work
-        step = dataclasses.replace(work.step.one_pass(feed.first_batch()), optimizer=None)
-        program = self._trial.programs.compile_auxiliary(step.shared(weights), "evaluation")
-        reference = Reference(step, work.place)
-        self._given = dataclasses.replace(self._checker.given, step=step, reference=reference, program=program)
+        batch = feed.first_batch()
+        work = self._trial.work.changed(lambda side: dataclasses.replace(side.step.one_pass(batch), optimizer=None))
+        program = self._trial.programs.compile_auxiliary(work.step.shared(weights), "evaluation")
+        sides: dict[str, Any] = {"step": work.step, "reference": work.reference, "replacement": work.replacement}
+        self._given = dataclasses.replace(self._checker.given, program=program, **sides)
         return self._given
 
     def _uncompared(self) -> Finding | None:

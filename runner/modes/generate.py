@@ -6,15 +6,16 @@ import dataclasses
 import itertools
 import statistics
 from collections import deque
-from typing import Dict, Iterator, Optional, Sequence, Tuple
+from typing import Callable, Dict, Iterator, Optional, Sequence, Tuple
 
 from runner.checks import end_of_run
 from runner.checks.greedy import Run, greedy, run_once
 from runner.checks.padding import choose_padding, decode_step
 from runner.checks.parity import generation
 from runner.devices.base import Executable
+from runner.devices.pytorch import places
 from runner.errors import InvalidInput, printable
-from runner.modes.checking import Checker
+from runner.modes.checking import Checker, check_replacement
 from runner.modes.predictions import KEPT_IN_RESULT, batch_indices
 from runner.modes.saving import after_run
 from runner.modes.timing import record_step_times, time_reference
@@ -40,12 +41,14 @@ def generate(trial: Trial) -> None:
     if not trial.device.keeps_inference_state:
         raise InvalidInput(f"device={trial.job.device.name} cannot keep a KV cache as state, which mode=generate needs")
     trial.report.progress("Comparing padded prompts with the prompts alone")
-    step = trial.work.step
     if (padding := choose_padding(task, trial.work.reference, trial.work.feed.dataset)) is not on_the_left:
-        trial = _with_step(trial, step := dataclasses.replace(step, sample=padding(step.sample)[0].batch))
-    decoding = _with_step(trial, decode_step(task, Reference(step), step.sample)[0])  # on the host, as every job's step
+        prompts = padding(trial.work.step.sample)[0].batch
+        trial = _changed(trial, lambda side: dataclasses.replace(side.step, sample=prompts))
+    step = trial.work.step
+    decoding = _changed(trial, lambda side: _decode_step(task, side))
     prefill, decode = trial.compile_step("prefill"), decoding.compile_step("decode")
     checkers = Checker(trial, prefill), Checker(decoding, decode, "decode_probe")
+    check_replacement(trial, decoding)
     compared = _generate_and_compare(trial, task, padding, *checkers)
     for (name, of_prefill), (_, of_decode) in zip(*(each.isolated_findings() for each in checkers)):
         trial.checks.record(name, generation.of_both_programs(of_prefill, of_decode, checkers[0].given.rules))
@@ -55,8 +58,15 @@ def generate(trial: Trial) -> None:
     after_run(decoding, decode)
 
 
-def _with_step(trial: Trial, step: Step) -> Trial:
-    return dataclasses.replace(trial, work=dataclasses.replace(trial.work, step=step))
+def _changed(trial: Trial, change: Callable[[Reference], Step]) -> Trial:
+    return dataclasses.replace(trial, work=trial.work.changed(change))
+
+
+def _decode_step(task: Generation, prefill: Reference) -> Step:
+    """On the host, as every job's step."""
+    step = decode_step(task, prefill, prefill.step.sample)[0]
+    places.move(step.module, places.HOST)
+    return step
 
 
 def _generate_and_compare(trial: Trial, task: Generation, padding: Padding, prefill: Checker, decode: Checker) -> Run:

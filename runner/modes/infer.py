@@ -12,7 +12,7 @@ from runner.checks.parity.inference import Predicted
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
-from runner.modes.checking import Checker
+from runner.modes.checking import Checker, check_replacement
 from runner.modes.predictions import Predictions, batch_indices, check_accuracy, recording
 from runner.modes.saving import after_run
 from runner.modes.timing import WARMUP_STEPS, record_step_times, time_both
@@ -29,6 +29,7 @@ def infer(trial: Trial) -> None:
     work, executable = trial.work, trial.compile_step()
     checker = Checker(trial, executable)
     checker.prepare()
+    check_replacement(trial)
     program, uncompared = checker.given.program, checker.uncompared()
     trial.report.stage("run", "Predicting")
     with recording(trial, work.classes) if work.classes else nullcontext() as predictions:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Sequence
 
+from runner.checks.blame import OUTSIDE
+from runner.checks.judging import worst_first
 from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
@@ -18,7 +20,7 @@ from runner.modes.checking import NO_REFERENCE
 from runner.modes.trial import Trial
 from runner.protocol.events import Locating, Reporter, Update
 from runner.protocol.job import Job, Symptom
-from runner.protocol.result import LOCATABLE
+from runner.protocol.result import LOCATABLE, Located
 from runner.step import Step
 
 log = logging.getLogger(__name__)
@@ -34,10 +36,29 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
         trial.report.send(Locating(raised.verdict if isinstance(raised, JobError) else "error", describe(raised)))
     else:
         trial.report.send(Locating("failed", checks.failure()))
+    if checks.culprit == "replacement":
+        trial.report.send(Update(located=_in_the_replacement(trial)))
+        return
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
     step = (trial.programs.main_step if error else checks.failed_step) or trial.work.step
     examiner = Examiner(trial.job, trial.device, symptom)
     locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules())
+
+
+def _in_the_replacement(trial: Trial) -> Located:
+    """`layers` has compared each module with the original's, which the search for a device's fault does not."""
+    layers = trial.checks.findings.get("layers")
+    failures = worst_first([each for each in layers.comparisons if not each.passed]) if layers else []
+    model = trial.work.step.model
+    if not (layers and failures):
+        message = "the replacement as a whole differs from the original, and the check layers names no module"
+        return Located("", type(model).__name__, None, None, False, message)
+    worst = failures[0]
+    name = "" if worst.subject.module == OUTSIDE else worst.subject.module
+    message = f"the replacement differs from the original in {layers.check.reason}"
+    others = [each for each in trial.checks.wrong_modules() if each != name]
+    kind = type(model.get_submodule(name)).__name__
+    return Located(name, kind, worst.subject.phase, worst.errors.l2, True, message, others=others)
 
 
 def locate_fault(
@@ -49,7 +70,8 @@ def locate_fault(
         return
     folder = Path(job.folder, "repro")
     facts = dataclasses.replace(facts, versions={**library_versions(job.libraries), **facts.versions})
-    with _only_warning("Nothing is located"):
+    # Both sides run the replacement here, since the search is for a fault of the device.
+    with step.patches.applied(), _only_warning("Nothing is located"):
         search = ModuleSearch(parts.whole(step), examiner, report.progress)
         located, smallest = search.run(named)
         report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))

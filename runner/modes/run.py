@@ -25,6 +25,7 @@ from runner.protocol.job import Job, Plugin
 from runner.protocol.result import Provenance
 from runner.step import signature
 from runner.workload.base import Workload
+from runner.workload.transform import tried_on
 
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
 
@@ -36,10 +37,11 @@ def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Re
         report.provenance(Provenance(reference_device=job.reference_device))
     report.provenance(Provenance(inputs=signature(work.step.sample)))
     _ = work.randomness  # which runs the model now, so that a fault of its own shows before the device is opened
-    trial = Trial(job, work, device, report, Programs(job, plugin, device, report, work.file), checks)
+    programs = Programs(job, plugin, device, report, work.file)
     run_mode = compile_only if device.only_lowers else MODES[job.mode.name]
     try:
         with opened(device, report):
+            trial = Trial(job, tried_on(work, device), device, report, programs, checks)
             try:
                 run_mode(trial)
                 name_culprit(trial, run_mode)

@@ -16,7 +16,7 @@ from runner.checks.judging import Finding
 from runner.checks.learning import IS_EAGER, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.parity import training
 from runner.data import BatchSource
-from runner.modes.checking import Checker
+from runner.modes.checking import Checker, check_replacement
 from runner.modes.evaluation import Evaluator
 from runner.modes.predictions import recording
 from runner.modes.saving import after_run
@@ -40,6 +40,7 @@ def train(trial: Trial) -> None:
     executable = trial.compile_step()
     checker = Checker(trial, executable)
     checker.prepare()
+    check_replacement(trial)
     _check_accumulation(trial, checker)
     trial.report.stage("check", "Comparing two steps with eager PyTorch")
     if uncompared := checker.uncompared():
@@ -78,8 +79,9 @@ def _late_step(trial: Trial, losses: list[float], given: Given) -> Finding:
     if not math.isfinite(losses[-1]):
         return Finding.not_run("the loss is not finite")
     may_be_saved = trial.job.mode.checkpoint_every != 0 and (trial.folder / FOLDER / FILE).exists()
-    if given.step.is_large and may_be_saved and read_checkpoint(trial.folder).losses == losses:
-        return end_of_run.late_step(given, lambda: read_checkpoint(trial.folder).state)
+    read = functools.partial(read_checkpoint, trial.folder, verify=False)  # the job has just written it
+    if given.step.is_large and may_be_saved and read().losses == losses:
+        return end_of_run.late_step(given, lambda: read().state)
     return end_of_run.late_step(given)
 
 
@@ -158,7 +160,7 @@ def _check_loss(
 
 
 def _save(trial: Trial, trained: Mapping[str, Tensor]) -> None:
-    work, network = trial.work, trial.work.step.shared(trained).model
+    work, network = trial.work, trial.work.network_with(trained)
     save_weights(trial.folder / "weights.safetensors", network, classes=work.classes.ids if work.classes else None)
     if work.model:
         work.model.export(network, trial.folder)

@@ -185,6 +185,7 @@ def _run_settings(trial: Trial) -> dict[str, Any]:
         **{f"optimizer.{key}": value for key, value in dataclasses.asdict(trial.job.optimizer).items()},
         "the schedule's length": work.steps if trial.job.optimizer.warmup is not None else None,
         "seed": trial.job.seed,
+        "model.transform": trial.job.transform and trial.job.transform.target,
         "batch_size": work.feed.batch_size,
         "mode.repeat_batch": work.repeat_batch,
         "data.augment": bool(trial.job.data.options.get("augment")),

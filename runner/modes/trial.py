@@ -35,7 +35,7 @@ class Trial:
     @property
     def is_own_reference(self) -> bool:
         """Another GPU of the machine runs the same kernels, so only the type of the place counts."""
-        return self.device.eager_on == self.work.place.type
+        return self.device.eager_on == self.work.place.type and not self.work.original
 
     def compile_step(self, name: str | None = None) -> Executable:
         """Refuses the job first, if it needs a feature that the device lacks."""

@@ -23,7 +23,7 @@ INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast",
 INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "rerun", "objective"}
 # The defaults of the keys that an older result may lack. A job's folder is named after such a key only if it has
 # another value, so that a release can add keys and older sweeps still resume.
-ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu", "mode.layers": True}
+ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu", "mode.layers": True, "mode.gradients": True}
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Mode:
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0, "lt": 1})  # a tensor of zeros is off by 1
     layers: bool = True
+    gradients: bool = True
+    surrogates: list[str] | None = None  # the functions whose backward pass is not meant to be their slope
     require: Literal["matched", "ran"] | None = None  # None: `matched`, wherever there is something to compare with
     checkpoint_every: int | None = field(default=None, metadata={"ge": 0})  # None: by the clock; 0: never
     resume: str | None = None
@@ -124,6 +126,7 @@ class Job:
     model: Plugin | None = None  # None where an executable comes without it
     weights: WeightsSource = field(default_factory=WeightsSource)
     fp8: Fp8 | None = None  # of the model's linear layers
+    transform: Plugin | None = None  # a function and its keywords, for the device's copy of the model
     data: Plugin = field(default_factory=lambda: Plugin("synthetic", "runner.datasets.synthetic.Synthetic"))
     data_workers: int = 0
     optimizer: Optimizer = field(default_factory=lambda: Optimizer("sgd", lr=0.0))
@@ -163,7 +166,7 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
-        parts: dict[str, type] = dict.fromkeys(("device", "stand_in", "model", "data"), Plugin)
+        parts: dict[str, type] = dict.fromkeys(("device", "stand_in", "model", "transform", "data"), Plugin)
         parts.update(settings=DeviceSettings, mode=Mode, optimizer=Optimizer)
         parts.update(weights=WeightsSource, fp8=Fp8, symptom=Symptom)
         for name, part in parts.items():

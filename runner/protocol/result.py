@@ -19,14 +19,16 @@ ISOLATED_CHECKS = {
     "layers": ("infer", "train", "generate"),
     "update": ("train",),
     "randomness": ("train",),
+    "gradients": ("train",),
     "arguments": ("infer", "train", "generate"),
 }
-COMPARISONS = ("parity", *ISOLATED_CHECKS, "end_of_run", "evaluation")  # `matched` needs each of these that is due
+# `matched` needs each of these that is due.
+COMPARISONS = ("replacement", "parity", *ISOLATED_CHECKS, "hard_inputs", "end_of_run", "evaluation")
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
-Culprit = Literal["device", "exporter", "unknown"]
+Culprit = Literal["device", "exporter", "replacement", "unknown"]
 
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "invalid": 2, "unavailable": 3}
 EXIT_CODES.update({"error": 4, "crashed": 4, "timeout": 4, "mismatch": 5, "interrupted": 130, "skipped": 0})
@@ -142,7 +144,7 @@ class Provenance:
     fp8_layers: int | None = None
     executable: dict[str, str] | None = None  # the path of the file that ran, and the versions that compiled it
     fallbacks: list[str] | None = None
-    at_fault: Culprit | None = None  # for a failed comparison on a device that takes our graph
+    at_fault: Culprit | None = None  # for a failed comparison, given our graph or a replacement
     at_fault_reason: str | None = None  # the evidence for that, and what to do
     resumed: dict[str, str | int] | None = None  # from which checkpoint, and at which step
     resumable: bool | None = None  # the job's folder has a checkpoint to continue from

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from runner.devices.deterministic import generator_states, remove_randomness, without_randomness
 from runner.devices.effects import follow_effects
 from runner.devices.pytorch import places
+from runner.devices.pytorch.executable import backward_nodes, runs_python
 from runner.errors import DeviceUnavailable, InvalidInput, JobError, describe, raising
 from runner.host.layouts import WITHOUT_ADDRESSES, copy_together
 from runner.measuring import measure
@@ -65,12 +66,14 @@ class Traits(NamedTuple):
     drifts: bool  # a second call with the same tensors gives other outputs, so it keeps state in Python
     touched: list[str]  # the arguments that it writes to, or that share memory with an output
     sample: Tensors  # a copy of the step's, which no device has been given
+    has_own_backward: bool  # a part of its backward pass may be written by hand
 
 
 @dataclass(frozen=True)
 class Reference:
     step: Step
     place: torch.device = places.HOST
+    autocast: torch.dtype | None = None  # for `call` alone, where the step is a replacement that needs it
 
     def run(
         self,
@@ -85,7 +88,7 @@ class Reference:
             on_host = State(state.weights, state.slots, state.step).copy()
             return self.for_modes.run(ReferenceState({}).following(on_host), batch, rate, rounding, wanted)
         own = dataclasses.replace(self._placed, module=state.module or self._placed.module)
-        weights = OnDemand(state.weights, lambda name: state.weights[name].to(self.place))
+        weights = OnDemand(own.own_part(state.weights), lambda name: state.weights[name].to(self.place))
         own = own.shared(weights, take=state.is_spare)
         if self.is_random and not state.module:
             remove_randomness(own.module)
@@ -109,7 +112,8 @@ class Reference:
     def call(self, own: Step, batch: Tensors | None = None, mode: ContextManager[Any] | None = None) -> Tensors:
         """The forward pass of a `copy` on `batch` or on its sample, within `mode`."""
         inputs = copy_together(own.sample if batch is None else batch, self.place)
-        with computing(own, self.place), torch.set_grad_enabled(own.training), mode or nullcontext():
+        autocast = places.autocast(self.place, self.autocast)
+        with computing(own, self.place), autocast, torch.set_grad_enabled(own.training), mode or nullcontext():
             return own.module(**inputs)
 
     def validate(self, own: Step) -> Tensors:
@@ -119,6 +123,8 @@ class Reference:
     @functools.cached_property
     def traits(self) -> Traits:
         calls = follow_effects((used := self.copy()).module)
+        found: list[bool] = []
+        used.module.register_forward_hook(lambda _, __, outputs: found.append(_has_own_backward(outputs)))
         outputs, is_random = self._outputs_and_draws(used)
         touched = sorted({key for effects in calls for key in effects.touched()})
         stays_random = False
@@ -128,7 +134,7 @@ class Reference:
         changes_buffers = any(not x.equal(buffers.get(name, x)) for name, x in self._placed.buffers().items())
         drifts = not stays_random and self._drifts(used, outputs)
         sample = copy_together(self.step.sample, places.HOST)
-        return Traits(outputs, is_random, stays_random, changes_buffers, drifts, touched, sample)
+        return Traits(outputs, is_random, stays_random, changes_buffers, drifts, touched, sample, any(found))
 
     @functools.cached_property
     def has_kinks(self) -> bool:
@@ -180,7 +186,7 @@ class Reference:
             raise
         except Exception as error:
             shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in batch.items())
-            where = "" if self.place == places.HOST else f" on {self.place}, the reference's device,"
+            where = "" if self.place == places.HOST else f" on {self.place}"
             message = f"the model fails in eager PyTorch{where} on a batch of {shapes}: {describe(error)}"
             raise InvalidInput(message) from error
         _require_outputs(outputs, training=own.training)
@@ -199,6 +205,13 @@ def find_place(name: str) -> torch.device:
     with raising(InvalidInput, f"reference.device={name} cannot hold the float64 that the checks need"):
         torch.ones(1, dtype=torch.float64).to(place).cpu()
     return place
+
+
+def _has_own_backward(outputs: Any) -> bool:
+    loss = outputs.get("loss") if isinstance(outputs, dict) else None
+    if not isinstance(loss, Tensor):
+        return False
+    return runs_python(loss) or any("CppNode" in node.name() for node in backward_nodes(loss))
 
 
 def _require_outputs(outputs: Any, *, training: bool) -> None:

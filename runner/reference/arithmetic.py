@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import ExitStack, contextmanager
 from typing import Any, Collection, ContextManager, Iterator
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from runner.devices.pytorch import float32, places
 from runner.devices.pytorch.executable import EagerExecutable, runs_python
 from runner.reference.rounding import Rounding
-from runner.step import Step, Tensors
+from runner.step import State, Step, Tensors
 
 _THREADS = torch.get_num_threads()  # before an SDK changes it
 _ATTENTION_KERNELS = {"flash": False, "mem_efficient": False, "cudnn": False, "math": True}  # on the CPU too
@@ -25,6 +26,7 @@ def computing(step: Step, place: torch.device, arithmetic: ContextManager[Any] |
         torch.set_num_threads(_THREADS)
         stack.enter_context(float32.declared(place.type))
         stack.enter_context(places.autocast(place, None))
+        stack.enter_context(step.patches.applied())
         if arithmetic:
             stack.enter_context(_without_fused_kernels(step.module))
             stack.enter_context(arithmetic)
@@ -63,6 +65,9 @@ class RoundedExecutable(EagerExecutable):
             return {**self._gradients(batch), **self.step.clip_gradients()}
         with computing(self.step, self._place, self._rounding):
             return self._forward_pass(batch)
+
+    def write_state(self, state: State) -> None:
+        super().write_state(dataclasses.replace(state, weights=self.step.own_part(state.weights)))
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         with computing(self.step, self._place):

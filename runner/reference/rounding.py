@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from runner.devices.base import Arithmetic
 from runner.formats import FORMATS, HALF_TYPES, Format
@@ -19,6 +20,7 @@ FLOAT32_MANTISSA = 23
 SLICE = 1 << 21  # elements of a matrix that are in float64 at one time
 MOST_PARTS = 32  # into which a device may cut a sum, and round after each
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
+WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a cast to 8 bits is part of what the code computes
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
 _CONVOLUTIONS = ("convolution", "convolution_backward")
@@ -49,6 +51,8 @@ class Rounding(TorchDispatchMode):
         self._has_blocks_of_pixels = rerun % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _has_nested(args):
+            return NotImplemented
         if func is torch.ops.aten.topk.default and _is_float(args[0]) and args[0].ndim:
             return self._top_k(func, *args, **(kwargs or {}))
         # A wide format stores a tensor as it was computed, so choosing among its elements adds no noise.
@@ -151,6 +155,33 @@ class Float64(TorchDispatchMode):
             return x.to({torch.float64: narrow[0].dtype, torch.complex128: torch.complex64}.get(x.dtype, x.dtype))
 
         return type(result)(map(stored, result)) if isinstance(result, (tuple, list)) else stored(result)
+
+
+class Widened(TorchDispatchMode):
+    """Keeps every tensor in `dtype` at least. Unlike `Float64`, it skips the code's own casts to narrower types."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._narrower = WIDENED - {dtype}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _has_nested(args):
+            return NotImplemented
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map(self._widened, (args, kwargs or {}))
+        return tree_map(self._widened, func(*args, **kwargs))
+
+    def _widened(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.to(self._dtype) if x.dtype in self._narrower else x
+        return self._dtype if isinstance(x, torch.dtype) and x in self._narrower else x
+
+
+def _has_nested(args: Any) -> bool:
+    """A nested tensor first turns the operator into some on its values."""
+    return any(isinstance(x, Tensor) and x.is_nested for x in args)
 
 
 def _product_in_slices(func: Any, added: Any, left: Tensor, right: Tensor, kwargs: dict[str, Any]) -> Tensor:

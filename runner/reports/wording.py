@@ -99,6 +99,8 @@ def _in_brief(fallbacks: Sequence[str]) -> str:
 def _what_was_shown(result: Result) -> str:
     """With what the job has left out, if it asked for less than the default."""
     shown = EVIDENCE[result.evidence or "ran"]
+    if result.evidence == "matched" and (transform := result.config.get("model", {}).get("transform")):
+        shown = f"with {transform} matched the original in eager PyTorch"
     layers = result.checks.get("layers")
     if result.evidence == "matched" and layers and layers.status == "not run":
         return f"{shown}, without the check layers ({layers.reason})"
@@ -141,7 +143,7 @@ def diagnosis(result: Result) -> list[str]:
     """What a failure means, beyond the checks' own reasons."""
     provenance = Provenance.of(result)
     lines = [f"{provenance.at_fault_reason}."] if provenance.at_fault_reason else []
-    if provenance.at_fault != "exporter" and (explanation := _parity_alone(result)):
+    if provenance.at_fault not in ("exporter", "replacement") and (explanation := _parity_alone(result)):
         lines.append(explanation)
     return lines
 
@@ -164,7 +166,7 @@ def _parity_alone(result: Result) -> str | None:
 
 def next_step(result: Result) -> str | None:
     """For a failure that is not located yet."""
-    if could_be_located(result):
+    if could_be_located(result) and Provenance.of(result).at_fault != "replacement":
         return LOCATE_HINT
     if result.verdict in ("error", "crashed", "timeout"):
         return "Read worker.log in the job's folder, which has all that the worker printed."

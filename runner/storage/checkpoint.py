@@ -43,8 +43,10 @@ class Checkpoint:
             raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
 
 
-def read_checkpoint(path: Path, key: str = "mode.resume", *, with_tensors: bool = True) -> Checkpoint:
-    """`path` is the file, its folder, or the job's output folder."""
+def read_checkpoint(
+    path: Path, key: str = "mode.resume", *, with_tensors: bool = True, verify: bool = True
+) -> Checkpoint:
+    """`path` is the file, its folder, or the job's output folder. `verify` reads all of it, for its checksum."""
     file = next((each for each in (path / FOLDER / FILE, path / FILE, path) if each.is_file()), None)
     if file is None:
         raise InvalidInput(f"{key}: there is no checkpoint in {path}")
@@ -57,7 +59,8 @@ def read_checkpoint(path: Path, key: str = "mode.resume", *, with_tensors: bool 
         if not with_tensors:
             return Checkpoint(State({}, step=ours["step"]), [], ours["course"])
         tensors = safetensors.torch.load_file(str(file))
-        require_checksum(file, tensors, ours.get("sha256"))
+        if verify:
+            require_checksum(file, tensors, ours.get("sha256"))
         state = state_from(tensors, ours["step"])
         return Checkpoint(state, tensors["losses"].tolist(), ours["course"], ours.get("evaluations", []))
 

@@ -12,7 +12,7 @@ from torch import nn
 from runner.data import Feed
 from runner.errors import InvalidInput, printable
 from runner.model import InputSpec
-from runner.step import Tensors
+from runner.step import Step, Tensors
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ class Task:
     def wrap(self, network: nn.Module) -> nn.Module:
         """The network as a Step's module."""
         return network
+
+    def with_own_loss(self, step: Step) -> Step:
+        """A step in which the network computes the loss, if it can. A transform may then replace that too."""
+        return step
 
     def for_generation(self, new_tokens: int) -> InputSpec:
         """The inputs of the same model in `mode=generate`."""

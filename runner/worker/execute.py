@@ -106,7 +106,8 @@ def _execute_as_replica(job: Job, replica_class: str, report: Reporter, checks: 
         run_job(job, work, job.device, group.device, report, checks)
     else:
         report.stage("run", "Training for the first node, which runs the checks")
-        group.device.follow(work.step.shared())
+        with work.step.patches.applied():
+            group.device.follow(work.step.shared())
         checks.reach("ran")
     group.leave()
 

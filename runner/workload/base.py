@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Callable, Mapping, Sequence
 
 import torch
+from torch import Tensor, nn
 
 from runner.data import Feed
 from runner.executables.manifest import ModelFacts, Randomness
 from runner.executables.model_exec import ExecutableFile
 from runner.model import Model
 from runner.reference import Reference
+from runner.reference.weight_map import WeightMap
 from runner.step import State, Step
 from runner.tasks.base import Classes, Task
 
@@ -19,8 +23,18 @@ NEW_RUN = State({})
 
 
 @dataclass(frozen=True)
+class Original:
+    """What the reference runs, where the device is given a replacement."""
+
+    built: Step  # with its own weights
+    followed: Step  # with those of the replacement
+    weights: WeightMap
+    left_out: Sequence[str] = ()  # the outputs that a fused loss does not return
+
+
+@dataclass(frozen=True)
 class Workload:
-    step: Step
+    step: Step  # the device's side
     place: torch.device  # of the reference
     feed: Feed
     steps: int
@@ -33,13 +47,31 @@ class Workload:
     start: State = NEW_RUN  # the optimizer's state and the step number that training continues from
     file: ExecutableFile | None = None  # that holds the step's program, which is then loaded and not compiled
     has_made_up_loss: bool = False  # it serves to compare gradients, and the model need not be able to lower it
+    original: Original | None = None
+    replacement: Reference | None = None  # given `original`: `step` in eager PyTorch, once the device is open
 
     @functools.cached_property
     def reference(self) -> Reference:
         """It can run only if the step has code."""
-        return Reference(self.step, self.place)
+        return Reference(self.original.followed if self.original else self.step, self.place)
 
     @property
     def randomness(self) -> Randomness:
         known = self.file.manifest if self.file and not self.step.has_code else self.reference
-        return Randomness(known.is_random, known.stays_random)
+        in_a_kernel = known.is_random and bool(self.replacement and self.replacement.stays_random)
+        return Randomness(known.is_random, known.stays_random or in_a_kernel)
+
+    def changed(self, change: Callable[[Reference], Step]) -> Workload:
+        """With other steps, which `change` derives from each side."""
+        if not (self.original and self.replacement):
+            return dataclasses.replace(self, step=change(Reference(self.step)))
+        original = dataclasses.replace(self.original, followed=change(Reference(self.original.followed)))
+        replacement = dataclasses.replace(self.replacement, step=change(self.replacement))
+        return dataclasses.replace(self, step=replacement.step, original=original, replacement=replacement)
+
+    def network_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
+        """The model as it was built, with weights from the device. So they load without the transform."""
+        if not self.original:
+            return self.step.shared(weights).model
+        all_weights = {**self.step.weights(), **weights}
+        return self.original.built.shared(self.original.weights.original_weights(all_weights)).model

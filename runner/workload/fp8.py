@@ -77,6 +77,8 @@ class LinearFP8(nn.Module):
 class _Rounded(torch.autograd.Function):
     """Rounds a tensor. Its gradient passes through, rounded in a way of its own or not at all."""
 
+    is_surrogate = True
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, of_value: Rounder, of_gradient: Rounder | None) -> Tensor:
         ctx.of_gradient = of_gradient

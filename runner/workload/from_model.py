@@ -25,7 +25,7 @@ from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Fp8, Job
 from runner.protocol.result import DataProvenance, Provenance, WeightsProvenance
 from runner.reference import find_place
-from runner.step import Step, Tensors
+from runner.step import Step, Tensors, assign
 from runner.storage.weights import WeightsFile, fingerprint
 from runner.tasks import task_of
 from runner.tasks.base import Classes, Task
@@ -35,6 +35,7 @@ from runner.workload.first_call import first_call
 from runner.workload.fitting import require_pass_fits
 from runner.workload.fp8 import LinearFP8, with_fp8
 from runner.workload.initial_weights import build_network, read_named_weights
+from runner.workload.transform import transformed
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +74,13 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
 
     report.stage("setup", "Loading the weights")
     head = _head(model, feed, checkpoint, file)
-    network, source = build_network(job, model, head.size, checkpoint, new_head=head.is_new)
+    # An executable has its weights under the replacement's names.
+    of_replacement = checkpoint if file and job.transform and not job.weights.checkpoint else None
+    network, source = build_network(job, model, head.size, None if of_replacement else checkpoint, new_head=head.is_new)
+    source = str(of_replacement.path) if of_replacement else source
     randomized = not training and source == "random"
-    weights = WeightsProvenance(source=source, sha256=fingerprint(network.state_dict()), woken=randomized)
+    tensors = of_replacement.tensors if of_replacement else network.state_dict()
+    weights = WeightsProvenance(source=source, sha256=fingerprint(tensors), woken=randomized)
     network = widened(network, lacking)
     if job.fp8 and job.model:
         network = _in_fp8(network, job.fp8, report)
@@ -97,7 +102,6 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
         schedule, iterations = job.optimizer.schedule(start.step + steps), job.mode.device_iterations
         step = dataclasses.replace(step, optimizer=job.optimizer, schedule=schedule, device_iterations=iterations)
     if file:
-        file.require_fit(step)
         report.provenance(Provenance(executable={"path": str(file.path), **file.manifest.device.versions}))
     facts = file.manifest.model if file else _facts(job, model.inputs, feed, head, classes, source)
 
@@ -111,7 +115,22 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
     if job.skip_damaged:
         report.send(Update(metrics={"skipped_files": len(data["skipped"])}))
     shown = None if head.size == 0 else task.shown_classes(feed, classes)  # without a head it returns features
-    return Workload(step, place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, file)
+    work = Workload(step, place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, file)
+    if job.transform:
+        report.stage("setup", "Transforming the model")
+        work = transformed(work, job.transform.target, job.transform.options)
+    if file:
+        file.require_fit(work.step)
+    if of_replacement:
+        _load_into_both(work, of_replacement)
+    return work
+
+
+def _load_into_both(work: Workload, weights: WeightsFile) -> None:
+    assert work.original
+    weights.load_into(work.step.model)
+    followed = work.original.followed
+    assign(followed.weights(), followed.own_part(work.step.weights()))
 
 
 def _model(job: Job, file: ExecutableFile | None, lacking: Collection[torch.dtype]) -> Model:
@@ -163,6 +182,8 @@ def _facts(job: Job, inputs: InputSpec, feed: Feed, head: Head, shown: Classes |
     plugin = job.model
     assert plugin
     keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
+    if job.transform:
+        keys.update(transform=job.transform.target, transform_args=job.transform.options)
     takes_images = bool(inputs.preprocessing) or job.data.name == "images"
     data_without_a_path = "samples" if takes_images else "synthetic"
     return ModelFacts(

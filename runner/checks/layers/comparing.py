@@ -6,8 +6,8 @@ import dataclasses
 from typing import Iterable
 
 from runner.checks.given import Given, ProgramFails
-from runner.checks.gradients import read_steps, with_plain_sgd
 from runner.checks.judging import Kind
+from runner.checks.layers.counterparts import counterparts
 from runner.checks.layers.naming import subjects
 from runner.checks.layers.parts import Part, Size, first_part, in_order
 from runner.checks.layers.program import Tapped, TappedProgram
@@ -15,6 +15,7 @@ from runner.checks.layers.replay import Replay
 from runner.checks.layers.taps import Key, Nodes, find_taps
 from runner.checks.layers.verdicts import Compared, PartJudge
 from runner.checks.points import LEAST_GAIN, Point
+from runner.checks.readings import read_steps, with_plain_sgd
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import without_randomness
 from runner.formats import HALF_TYPES
@@ -38,7 +39,11 @@ class Comparer:
         self._reference = Reference(
             self._at_the_point(_prepared(given.reference.step, given)), given.reference.for_modes.place
         )
-        self.nodes = find_taps(self._reference)
+        shared = None
+        if given.replacement:
+            replacement = dataclasses.replace(given.replacement, step=self._at_the_point(self.step))
+            shared = counterparts(self._reference, replacement, agrees=given.agrees)
+        self.nodes = find_taps(self._reference, shared)
         self.most_parts = 1
         self._limit = Size(total_bytes() // BYTES_PER_ELEMENT)
 

@@ -26,14 +26,16 @@ class TapId(NamedTuple):
 class BoundaryHooks:
     """A compiler traces these methods along with the model, so they keep to plain Python."""
 
-    def __init__(self, root: nn.Module, taps: Collection[TapId] | None = None) -> None:
-        """Given `taps`, it looks only where those are, since tracing a hook takes longer than tracing most modules."""
+    def __init__(self, root: nn.Module, taps: Collection[TapId] | None = None, *, alone: bool = False) -> None:
+        """Given `taps`, it looks only where those are, since tracing a hook takes longer than tracing most modules.
+
+        `alone`: any other module counts as its caller's code, even if it makes a choice.
+        """
         self._sites = None if taps is None else {(tap.path, tap.side) for tap in taps}
-        paths = None
-        if taps is None or any(tap.side == CHOICE for tap in taps):  # a choice belongs to the innermost module
+        paths = None if taps is None else {"", *(tap.path for tap in taps)}
+        if taps is None or any(tap.side == CHOICE for tap in taps):
             intercept_choices(root, self._choose)
-        else:
-            paths = {"", *(tap.path for tap in taps)}
+            paths = paths if alone else None  # a choice belongs to the innermost module
         self._choices: dict[tuple[str, int], int] = {}
         self.running: list[tuple[str, int]] = []  # the calls in progress. Empty while a checkpoint recomputes
         self._calls: dict[str, int] = {}

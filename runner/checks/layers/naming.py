@@ -7,7 +7,7 @@ from typing import Iterable, Iterator, NamedTuple
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import Kind, Subject
 from runner.checks.layers.hooks import CHOICE, TapId
-from runner.checks.layers.taps import Key, Nodes
+from runner.checks.layers.taps import Key, Node, Nodes
 from runner.step import Step
 
 
@@ -28,14 +28,23 @@ def subjects(step: Step, nodes: Nodes, keys: Iterable[Key], of_gradients: Kind) 
         node = nodes[key]
         if isinstance(key, TapId) or key in buffers:
             name = f"the change of buffer {key}" if key in buffers else _described(step, key)
-            yield Source(Subject("layer", name, _name(step, node.writer), "forward"), key, key)
+            writer = OUTSIDE if _is_loss(step, node) else _name(step, node.writer)
+            yield Source(Subject("layer", name, writer, "forward"), key, key)
         if not node.has_gradient:
             continue
         # A weight that several modules read, such as a tied one, stays its owner's.
         reader = node.writer if isinstance(key, str) and len({path for path, _ in node.readers}) > 1 else node.reader
         for each, path in [(key, reader), *((branch, branch.path) for branch in node.branches)]:
-            subject = Subject(of_gradients, f"the gradient of {_described(step, each)}", _name(step, path), "backward")
+            is_loss = path == step.root and node.children and all(_is_loss(step, nodes[x]) for x in node.children)
+            module = OUTSIDE if is_loss and isinstance(key, TapId) else _name(step, path)
+            subject = Subject(of_gradients, f"the gradient of {_described(step, each)}", module, "backward")
             yield Source(subject, each, key)
+
+
+def _is_loss(step: Step, node: Node) -> bool:
+    """Whether it is the one number that the model's own code computes from what its modules return."""
+    follows_a_module = any(isinstance(parent, TapId) for parent in node.parents)
+    return node.has_gradient and not node.shape and node.writer == step.root and follows_a_module
 
 
 def _described(step: Step, key: Key) -> str:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from runner.checks.choices import Choice
 from runner.checks.given import ProgramFails
-from runner.checks.gradients import Reading
 from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
 from runner.checks.layers.parts import Part
+from runner.checks.readings import Reading
 from runner.step import Step, Tensors
 
 

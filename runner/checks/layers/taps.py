@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from dataclasses import dataclass, field
-from typing import Any, Callable, Dict, Iterable, Union
+from typing import Any, Callable, Collection, Dict, Iterable, Union
 
 import torch
 from torch import Tensor
@@ -57,9 +57,9 @@ def module_around(paths: Iterable[str]) -> str:
     return posixpath.commonpath([path.replace(".", "/") for path in paths]).replace("/", ".")
 
 
-def find_taps(reference: Reference) -> Nodes:
+def find_taps(reference: Reference, only: Collection[TapId] | None = None) -> Nodes:
     """Returns the weights, and then the taps in the order of the forward pass."""
-    hooks = _TapFinder(step := reference.copy())
+    hooks = _TapFinder(step := reference.copy(), only)
     outputs = reference.call(step, mode=_Watch(hooks.note_operator))
     if step.training:  # a device may refuse a parameter that gets no gradient
         behind_loss = backward_nodes(outputs["loss"])
@@ -74,8 +74,9 @@ def find_taps(reference: Reference) -> Nodes:
 class _TapFinder(BoundaryHooks):
     """Follows storages and not tensors, so that it sees writes through views."""
 
-    def __init__(self, step: Step) -> None:
-        super().__init__(step.module)
+    def __init__(self, step: Step, only: Collection[TapId] | None) -> None:
+        super().__init__(step.module, only, alone=True)
+        self._only = only
         self.nodes: Nodes = {}
         self.functions: dict[TapId, Any] = {}  # each tap's node in autograd's graph
         self._unchanged: Any = WeakIdKeyDictionary()  # by tensor: its key, and its version then
@@ -91,6 +92,8 @@ class _TapFinder(BoundaryHooks):
             self._unchanged[x] = (None, x._version)
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
+        if self._only is not None and tap not in self._only:
+            return x
         key, version = self._unchanged.get(x, (None, None))
         if version == x._version and isinstance(key, TapId):
             self.nodes[key].crossings.append(tap)
@@ -102,6 +105,8 @@ class _TapFinder(BoundaryHooks):
 
     def choose(self, tap: TapId, choice: Choice) -> Tensor:
         indices = choice.indices
+        if self._only is not None and tap not in self._only:
+            return indices
         node = Node(self.running[-1][0], indices.shape, indices.dtype, False, self.sources_of([choice.scores]))
         return self._tap(tap, node, indices)
 

@@ -20,7 +20,7 @@ def check(given: Given) -> Finding:
     notes = []
     if given.loss_only:
         notes.append("keep rates and scales were not measured: the device returns no output but the loss")
-    elif draws := find_draws(given.reference):
+    elif draws := find_draws(given.replacement or given.reference):
         comparisons += compare_draws(step, draws, given.compile, rules)
     else:
         notes.append("keep rates and scales were not measured: the model's random operators are not known")

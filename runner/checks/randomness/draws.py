@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from runner.checks.given import Compile
-from runner.checks.gradients import Reading, read_steps, with_plain_sgd
 from runner.checks.judging import Comparison, Rules, Subject, compare
+from runner.checks.readings import Reading, read_steps, with_plain_sgd
 from runner.devices.deterministic import DROPOUT_ARGUMENT
 from runner.errors import Phase
 from runner.measuring import measure

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import torch
 
-from runner.checks.gradients import gradients_behind
 from runner.checks.judging import Comparison, Subject
+from runner.checks.readings import gradients_behind
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.formats import Format

@@ -14,6 +14,7 @@ from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable
 from runner.host.imports import import_module
+from runner.host.layouts import WITHOUT_ADDRESSES
 from runner.protocol.job import DeviceSettings
 from runner.step import Step
 
@@ -34,13 +35,16 @@ class Torch(Device):
         self.compiler, self.imports = compiler, list(imports or ())
         self._imported = [import_module(name, missing_package=DeviceUnavailable) for name in self.imports]
         self.place = places.find(type, settings.index)
+        self.eager_place = HOST if self.place.type in WITHOUT_ADDRESSES else self.place
         self._backend = backends.find_backend(compiler) if compiler else None
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
         self._is_watched = compiler is not None and watching.needs_watching(compiler, self._backend, self.place)
-        if self.__class__.compile is Torch.compile:  # a subclass may compile anything in its own way
+        is_plain = self.__class__.compile is Torch.compile  # a subclass may compile anything in its own way
+        self.is_eager = is_plain and compiler is None
+        if is_plain:
             self.updates_on = self.place.type
-            if compiler is None and self.arithmetic == "fp32":
-                self.eager_on = self.place.type
+        if self.is_eager and self.arithmetic == "fp32":
+            self.eager_on = self.place.type
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
             self.features |= {"profile"}
 

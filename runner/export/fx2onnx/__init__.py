@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from runner.definitions import custom_name
 from runner.export.constants import ADVICE, frozen_tensor
 from runner.export.fx2onnx.rules import Site, find_rule
 from runner.export.fx2onnx.rules.complex_numbers import Complex, lower_complex
@@ -91,7 +92,9 @@ def _must_stay(node: fx.Node) -> bool:
 def _lower_call(node: fx.Node, program: Program, values: dict[fx.Node, Any]) -> Any:
     rule = find_rule(node.target)
     if rule is None:
-        raise Unsupported(f"there is no rule for {node.target}")
+        is_custom = custom_name(node.target) or (node.args and custom_name(node.args[0]))  # as one that writes is
+        advice = "; define it in other operators with runner.register_export" if is_custom else ""
+        raise Unsupported(f"there is no rule for {node.target}{advice}")
     # Rules take every argument of the schema by position, defaults filled in.
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     omitted = schema[len(node.args) :]

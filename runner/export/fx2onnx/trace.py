@@ -26,6 +26,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from runner.definitions import definition_of
 from runner.errors import ExportError, describe
 from runner.export.fx2onnx.definitions import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, aten
 from runner.export.fx2onnx.lstm import WholeLstmLayers
@@ -186,7 +187,8 @@ class _Labeller(TorchDispatchMode):
         self._unfinished = (str(func), self.origins.origin_in_dispatch())
         draw = self._next_draw() if torch.Tag.nondeterministic_seeded in func.tags else None
         with torch.fx.traceback.annotate({"label": self._unfinished, "draw": draw}):
-            result = func(*args, **(kwargs or {}))
+            # Here autograd has already recorded a custom operator, so its own backward pass is the one exported.
+            result = (definition_of(func) or func)(*args, **(kwargs or {}))
         self._unfinished = None
         return result
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from runner.definitions import definition_of
 from runner.errors import ExportError, describe
 from runner.export.constants import ADVICE, frozen_tensor, with_other_values
 from runner.export.graph import OPSET
@@ -142,10 +143,16 @@ class _Marker(TorchFunctionMode):
         if func.__name__ in TO_PYTHON and _depends_on_inputs(args[0]):
             raise cannot_export("legacy", func.__name__, self.origins.origin(), DATA_DEPENDENT)
         if _in_autograd_function():
-            if self._training and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves((args, kwargs))):
+            if self._is_differentiated(args, kwargs):
                 cause = "the exporter keeps only its forward method, so the gradient could be another"
                 raise cannot_export("legacy", "an autograd.Function", self.origins.origin(), cause)
             return func(*args, **kwargs)  # a scope in here crashes the exporter
+        if definition := definition_of(func):
+            if self._is_differentiated(args, kwargs):
+                cause = "the exporter would replace its own backward pass by that of its definition"
+                raise cannot_export("legacy", func.__name__, self.origins.origin(), cause)
+            with self:
+                return definition(*args, **kwargs)
         if self._changes_a_buffer_twice(func, args):
             cause = "eager PyTorch changes this buffer again as a checkpoint recomputes, and the graph would not"
             raise cannot_export("legacy", func.__name__, self.origins.origin(), cause)
@@ -154,6 +161,9 @@ class _Marker(TorchFunctionMode):
         with self._scope(func.__name__, tracked=torch.is_grad_enabled()):
             rewritten = self._rewritten(func, args, kwargs)
             return func(*args, **kwargs) if rewritten is None else rewritten
+
+    def _is_differentiated(self, *arguments: Any) -> bool:
+        return self._training and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(arguments))
 
     def _changes_a_buffer_twice(self, func: Any, args: Any) -> bool:
         in_checkpoint = self._training and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -1,0 +1,140 @@
+"""Inputs on which kernels go wrong, made from the sample.
+
+Only activations change their values. Tables, masks, labels and lengths may have a structure that a kernel relies on.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from runner.checks.other_inputs import other_values
+from runner.checks.pair.sides import Arguments, Case
+from runner.formats import Format
+from runner.measuring import norm
+from runner.step import Tensors
+
+MOST_ACTIVATIONS = 3  # that are changed, each by itself
+LARGE, SMALL = 2.0**6, 2.0**-10  # the squares of the first leave float16's range, and those of the other meet an eps
+MEAN_BITS = 0.45  # of the mantissa, that a large mean takes. Its square then leaves hardly any for the variance
+CONFIDENCE = 7.0  # the logarithm of the odds of the right label
+GAP = 3  # elements between two rows
+
+
+def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
+    """`weights` are the trainable ones that both sides can be given."""
+    tensors, changeable = arguments.tensors, _changeable(arguments)
+    generator = torch.Generator().manual_seed(seed)
+
+    def moved(x: Tensor) -> Tensor:
+        """A tensor of one value, such as a new norm's weight, gets many."""
+        factors = (0.5 + torch.rand(x.shape, generator=generator)).to(x)
+        return x * factors if x.any() else (factors - 1) / 4
+
+    def other(x: Tensor) -> Tensor:
+        is_one_value = bool((x == x.flatten()[0]).all())
+        return moved(x) if is_one_value else next(iter(other_values(x)), x)
+
+    others = {name: _changed(tensors[name], other) for name in changeable}
+    if others or weights:
+        yield Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
+
+    offset = 2 ** round(MEAN_BITS * number_format.bits)
+    changes: dict[str, Callable[[Tensor], Tensor]] = {
+        "large magnitudes": lambda x: x * LARGE,
+        "small magnitudes": lambda x: x * SMALL,
+        "a large mean": lambda x: x + math.copysign(offset, float(x[x.isfinite()].sum())) * _typical(x),
+    }
+    most_axes = max((tensors[name].ndim for name in changeable), default=0)
+    for name in [name for name in changeable if tensors[name].ndim >= min(most_axes, 2)][:MOST_ACTIVATIONS]:
+        for title, change in changes.items():
+            yield Case(f"{title} of {name}", {**tensors, name: _changed(tensors[name], change)})
+    yield from _confident(tensors, changeable, weights)
+    if any(x.numel() > 1 for x in tensors.values()):
+        yield Case("non-contiguous tensors (gaps between rows)", tensors, layout=_with_gaps)
+        yield Case("non-contiguous tensors (transposed)", tensors, layout=_transposed)
+
+
+def _changeable(arguments: Arguments) -> list[str]:
+    """Those that require a gradient. If none does, the largest tensors of real numbers."""
+    real = {name: x for name, x in arguments.tensors.items() if _is_real(x)}
+    if arguments.differentiated:
+        return [name for name in real if name in arguments.differentiated]
+    varied = {name: x for name, x in real.items() if ((x != x.min()) & (x != x.max())).any()}  # so no mask
+    first, largest = next(iter(varied), None), max((x.numel() for x in varied.values()), default=0)
+    return [name for name, x in varied.items() if name == first or x.numel() == largest]
+
+
+def _is_real(x: Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() > 1 and x.layout == torch.strided and x.numel() > 1
+
+
+def _typical(x: Tensor) -> float:
+    return float(x[x.isfinite()].abs().median()) * 1.5 or norm(x) / math.sqrt(x.numel()) or 1.0
+
+
+def _changed(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """With the same strides. Probabilities, and their logarithms, still add up to one."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if x.shape[-1] > 1 and (wide >= 0).all() and _is_one(wide.sum(-1)):
+        values = change(wide.log()).softmax(-1)
+    elif x.shape[-1] > 1 and _is_one(wide.exp().sum(-1)):
+        values = change(wide).log_softmax(-1)
+    else:
+        values = change(wide)
+    return torch.empty_like(x).copy_(values)
+
+
+def _is_one(sums: Tensor) -> bool:
+    return bool(((sums - 1).abs() < 0.05).all())
+
+
+def _confident(tensors: Tensors, changeable: list[str], weights: Mapping[str, Tensor]) -> Iterator[Case]:
+    """Where there are labels: logits that are nearly sure of them, or hidden states from which a matrix gives such."""
+    for name in changeable:
+        x = tensors[name]
+        labels = _labels_for(x, tensors)
+        if labels is None:
+            continue
+        matrices = [w for w in (*tensors.values(), *weights.values()) if w is not x and _is_real(w) and w.ndim == 2]
+        head = next((w for w in matrices if w.shape[1] == x.shape[-1] and len(w) != len(x)), None)
+        if int(labels.max()) < (x.shape[-1] if head is None else len(head)):
+            yield Case("confident logits", {**tensors, name: _changed(x, _raising(labels, head))})
+            return
+
+
+def _labels_for(x: Tensor, tensors: Tensors) -> Tensor | None:
+    """Those that are ignored become zero."""
+    whole = (each for each in tensors.values() if each.dtype in (torch.int32, torch.int64) and each.numel())
+    fitting = (each for each in whole if x.ndim > 1 and each.numel() == math.prod(x.shape[:-1]))
+    return next((each.reshape(x.shape[:-1]).long().clamp(min=0).to(x.device) for each in fitting), None)
+
+
+def _raising(labels: Tensor, head: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def change(x: Tensor) -> Tensor:
+        matrix = None if head is None else head.detach().to(x)
+        logits = x if matrix is None else x @ matrix.T
+        lacking = logits.logsumexp(-1, keepdim=True) + CONFIDENCE - logits.gather(-1, labels[..., None])
+        if matrix is None:
+            return x.scatter_add(-1, labels[..., None], lacking)
+        return x + lacking * matrix[labels] / matrix[labels].square().sum(-1, keepdim=True)
+
+    return change
+
+
+def _with_gaps(x: Tensor) -> Tensor:
+    """As a slice of a wider tensor has them. They hold its own elements, so that a wrong index is still a valid one."""
+    if x.layout != torch.strided or x.numel() < 2:
+        return x.clone()
+    if x.ndim == 1:
+        return torch.stack([x, x.flip(0)], 1)[:, 0]
+    return torch.cat([x, x.flip(-1)[..., :GAP]], -1).contiguous()[..., : x.shape[-1]]
+
+
+def _transposed(x: Tensor) -> Tensor:
+    if x.layout != torch.strided or x.ndim < 2:
+        return x.clone()
+    return x.transpose(-1, -2).clone(memory_format=torch.contiguous_format).transpose(-1, -2)

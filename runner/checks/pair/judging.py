@@ -1,0 +1,148 @@
+"""Judging a candidate on one input, and on all the hard ones."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+from typing import Callable, Collection, Iterable
+
+from torch import Tensor
+
+from runner.checks.changes import MISSING
+from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
+from runner.checks.pair.original import Original
+from runner.checks.pair.sides import Case, Results
+from runner.errors import InvalidInput, describe, listing, raising
+from runner.measuring import norm
+from runner.protocol.result import Check
+
+log = logging.getLogger(__name__)
+
+ILL_CONDITIONED = 0.25  # a limit
+CANCELLED = 2.0**-19  # of a tensor on the sample. A kernel may find a small result as the difference of such terms
+
+
+class _Skipped(Exception):
+    """Why an input shows nothing."""
+
+
+@dataclass
+class PairJudge:
+    original: Original
+    candidate: Callable[[Case, Collection[str], int], Results]
+    keys: Collection[str]  # of the outputs to compare
+    buffers: Collection[Subject]  # that only one side has, or that neither changes
+    rules: Rules
+    seed: int
+
+    def on_sample(self, sample: Case) -> Finding:
+        with raising(InvalidInput, "the reference fails on the sample"):
+            self._ordinary = self._exact(sample)
+        try:
+            actual = self.candidate(sample, self.keys, self.seed)
+        except Exception as error:
+            log.info("The candidate fails", exc_info=True)
+            return Finding(Check(False, reason=f"the candidate raises {describe(error)}"))
+        return self._concluded(self._compare(sample, actual, self._ordinary))
+
+    def on_hard_inputs(self, cases: Iterable[Case]) -> Finding:
+        """After `on_sample`."""
+        comparisons: list[Comparison] = []
+        notes, failed, raised = [], [], None
+        for case in cases:
+            try:
+                found = self._on_hard_input(case)
+            except _Skipped as reason:
+                notes.append(f"skipped {case.title}: {reason}")
+                continue
+            except Exception as error:
+                log.info("The candidate fails", exc_info=True)
+                raised = raised or f"the candidate raises{case.when}: {describe(error)}"
+                failed.append(case.title)
+                continue
+            if noisy := [each.subject for each in found if _is_ill_conditioned(each)]:
+                what = case.title if len(noisy) == len(found) else f"{listing(noisy, shown=3)}{case.when}"
+                notes.append(f"skipped {what}: the reference is ill-conditioned there")
+            comparisons += (found := [each for each in found if each.subject not in noisy])
+            failed += [] if all(each.passed for each in found) else [case.title]
+        finding = self._concluded(comparisons)
+        if raised and finding.check.passed is not False:
+            finding = Finding(Check(False, reason=raised), comparisons)
+        if len(failed) > 1:
+            notes.insert(0, f"it fails on {'; '.join(failed)}")
+        if finding.check.passed is None:
+            finding = Finding.not_due("no hard input could be judged")
+        return finding.noting(notes)
+
+    def _on_hard_input(self, case: Case) -> list[Comparison]:
+        try:
+            expected = self._exact(case)
+        except Exception as error:
+            raise _Skipped(f"the reference raises {describe(error)}") from error
+        self._require_finite(expected)
+        try:
+            actual = self.candidate(case, self.keys, self.seed)
+        except Exception as error:
+            if case.layout:  # to refuse it is no wrong result
+                raise _Skipped(f"the candidate refuses them with {describe(error)}") from error
+            raise
+        found = self._compare(case, actual, expected)
+        if not all(each.passed for each in found):
+            self._require_finite(self.original.as_given.results(case, self.keys, self.seed))
+        return found
+
+    def _exact(self, case: Case) -> Results:
+        found = self.original.exact.results(case, self.keys, self.seed)
+        return {subject: x for subject, x in found.items() if subject not in self.buffers}
+
+    def _require_finite(self, results: Results) -> None:
+        if not all(_is_as_finite(results.get(subject, x), x) for subject, x in self._ordinary.items()):
+            raise _Skipped("the reference is not finite there")
+
+    def _compare(self, case: Case, actual: Results, expected: Results) -> list[Comparison]:
+        def slack(subject: Subject) -> Slack:
+            ordinary = self._ordinary[subject]
+            if not (case.title and ordinary.is_floating_point() and ordinary.numel()):
+                return Slack()
+            size = CANCELLED * norm(ordinary)
+            return Slack(Resolution(size, 4 * size / math.sqrt(ordinary.numel())))
+
+        sides = _observed({**dict.fromkeys(expected, MISSING), **actual}), _observed(expected)
+        reruns = (
+            _observed(each.results(case, self.keys, self.seed)) for each in self.original.reruns(self.rules.format)
+        )
+        always_rerun = self.rules.format.is_narrow and not case.title
+        return Judge(*sides, self.rules, slack=slack, when=case.when).settle(reruns, always_rerun=always_rerun)
+
+    def _concluded(self, comparisons: list[Comparison]) -> Finding:
+        """A wrong output explains wrong gradients, so it is named first."""
+        finding = conclude(comparisons, self.rules)
+        failures = [each for each in comparisons if not each.passed]
+        if first := [each for each in failures if each.when == failures[0].when]:
+            named = [each for each in first if each.subject.phase == "forward"] or first
+            check = conclude(named[:1], self.rules).check
+            others = [each.subject for each in first if each is not named[0]]
+            reason = f"{check.reason}; also wrong: {listing(others, shown=3)}" if others else check.reason
+            check = dataclasses.replace(finding.check, value=check.value, limit=check.limit, reason=reason)
+            return Finding(check, comparisons)
+        return finding
+
+
+def _observed(results: Results) -> Observed:
+    return {subject: x.detach for subject, x in results.items()}
+
+
+def _is_as_finite(x: Tensor, ordinary: Tensor) -> bool:
+    """An infinity that the sample gives too is a mask."""
+    if not x.is_floating_point() or x.double().isfinite().all():
+        return True
+    return not x.isnan().any() and x.isinf().equal(ordinary.isinf().to(x.device))
+
+
+def _is_ill_conditioned(comparison: Comparison) -> bool:
+    """A NaN is wrong all the same, and a tensor of zeros on both sides is right."""
+    if math.isnan(comparison.measured.distance) or not comparison.measured.distance:
+        return False
+    return not comparison.judged or comparison.limits.l2 > ILL_CONDITIONED
