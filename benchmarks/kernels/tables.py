@@ -1,0 +1,53 @@
+"""The benchmark's results, as Markdown."""
+
+from collections.abc import Sequence
+
+from benchmarks.kernels.peers import RULES
+from benchmarks.kernels.trials import OURS, SAMPLE_ALONE, Outcome
+
+
+def report(outcomes: Sequence[Outcome]) -> None:
+    columns: dict[str, list[Outcome]] = {}
+    for name in dict.fromkeys(each.case.arithmetic for each in outcomes):
+        own = [each for each in outcomes if each.case.arithmetic == name]
+        columns[f"{name}: caught"] = [each for each in own if each.case.fault]
+        columns[f"{name}: false alarms"] = [each for each in own if not each.case.fault]
+    _header("Rule", *columns)
+    for rule in (OURS, SAMPLE_ALONE, *RULES):
+        _row(rule, *(_share(rule, column) for column in columns.values()))
+    _header(OURS, *columns)
+    for kernel in dict.fromkeys(each.case.kernel for each in outcomes):
+        parts = ([each for each in column if each.case.kernel == kernel] for column in columns.values())
+        _row(kernel.name, *(_share(OURS, part) for part in parts))
+    _lists(outcomes)
+
+
+def _lists(outcomes: Sequence[Outcome]) -> None:
+    failed = [each for each in outcomes if OURS in each.accusers]
+    caught = [each for each in failed if each.case.fault]
+    hard = [each for each in caught if SAMPLE_ALONE not in each.accusers]
+    print(f"\n{len(hard)} of our {len(caught)} catches needed a hard input.")
+    correct = [each for each in outcomes if not each.case.fault]
+    print(f"{sum(each.skipped > 0 for each in correct)} of {len(correct)} correct runs skipped something on them.")
+    _header("Missed", "Caught by")
+    for each in outcomes:
+        if each.case.fault and OURS not in each.accusers:
+            _row(str(each.case), ", ".join(sorted(each.accusers)) or "none")
+    _header("False alarm", "Message")
+    for each in failed:
+        if not each.case.fault:
+            _row(str(each.case), str(each.message))
+
+
+def _share(rule: str, outcomes: Sequence[Outcome]) -> str:
+    return f"{sum(rule in each.accusers for each in outcomes)} of {len(outcomes)}"
+
+
+def _header(*cells: str) -> None:
+    print()
+    _row(*cells)
+    _row(*["---"] * len(cells))
+
+
+def _row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |")
