@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-large bench-faults test test-slow test-long test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
+.PHONY: run bench bench-large bench-faults bench-kernels test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -15,6 +15,9 @@ test-slow: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,compilers.py manual.py launchers.py server.py wheel.py)
+
+test-kernels: $(INSTALLED) .venvs/liger-0.8.0 .venvs/liger-0.8.7
+	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_kernels.py
 
 # These three build environments of about 5 GB each.
 test-cerebras: $(INSTALLED) .venvs/cerebras
@@ -54,6 +57,9 @@ bench-large: $(INSTALLED)
 bench-faults: $(INSTALLED)
 	$(BIN)/python -m benchmarks.faults $(OPTIONS)
 
+bench-kernels: $(INSTALLED)
+	$(BIN)/python -m benchmarks.kernels $(OPTIONS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -69,6 +75,9 @@ format: $(INSTALLED)
 .venvs/%: tests/long/%.txt
 	$(WORKER_PYTHON) -m venv $@ && $@/bin/python -m pip install --requirement $< || { rm -rf $@; exit 1; }
 	touch $@
+
+.venvs/liger-%: | $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --target $@ liger-kernel==$* || { rm -rf $@; exit 1; }
 
 .venvs/lowest: pyproject.toml
 	$(PYTHON) -m venv --clear $@

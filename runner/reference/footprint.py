@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from runner.devices.pytorch.executable import backward_nodes
-from runner.origins import calling_line
+from runner.origins import is_user_code
 from runner.reference import Reference
 
+_TORCHS_MODULES = str(Path(torch.nn.modules.__file__).parent)
 _COMPILED_CALL = "_dynamo/eval_frame.py"
 
 
@@ -31,7 +33,7 @@ class Footprint(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func.is_view or func is torch.ops.aten._local_scalar_dense.default):
             operands = [_described(x) for x in tree_flatten((args, kwargs))[0]]
-            self._digest.update(repr([str(func), operands, calling_line(), _compiled_calls()]).encode())
+            self._digest.update(repr([str(func), operands, _caller()]).encode())
         return func(*args, **(kwargs or {}))
 
     def of(self, outputs: Any) -> str:
@@ -52,9 +54,15 @@ def _described(x: Any) -> Any:
     return x if isinstance(x, (bool, int, float, str, torch.dtype)) else None
 
 
-def _compiled_calls() -> int:
-    """Under a dispatch mode, a function that torch.compile has wrapped runs eagerly."""
-    frame, count = inspect.currentframe(), 0
+def _caller() -> tuple[str, int]:
+    """The innermost line of a module or of the user's code, and how many calls of torch.compile are around it.
+
+    Under a dispatch mode, a function that torch.compile has wrapped runs eagerly.
+    """
+    frame, line, compiled = inspect.currentframe(), "", 0
     while frame:
-        count, frame = count + frame.f_code.co_filename.endswith(_COMPILED_CALL), frame.f_back
-    return count
+        file = frame.f_code.co_filename
+        if not line and (is_user_code(file) or file.startswith(_TORCHS_MODULES)):
+            line = f"{file}:{frame.f_lineno}"
+        frame, compiled = frame.f_back, compiled + file.endswith(_COMPILED_CALL)
+    return line, compiled

@@ -168,7 +168,9 @@ class Widened(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _has_nested(args):
             return NotImplemented
-        if func.is_view or func._schema.is_mutable:
+        # Autograd casts the gradient of a tensor that the code has captured, and insists on that type.
+        casts_back = func is torch.ops.aten._to_copy.default and torch._C._current_autograd_node()
+        if func.is_view or func._schema.is_mutable or casts_back:
             return func(*args, **(kwargs or {}))
         args, kwargs = tree_map(self._widened, (args, kwargs or {}))
         return tree_map(self._widened, func(*args, **kwargs))

@@ -66,8 +66,8 @@ class Task:
         """The network as a Step's module."""
         return network
 
-    def with_own_loss(self, step: Step) -> Step:
-        """A step in which the network computes the loss, if it can. A transform may then replace that too."""
+    def for_transform(self, step: Step) -> Step:
+        """The step for both sides of a transform. It computes the same, and leaves a kernel all due freedom."""
         return step
 
     def for_generation(self, new_tokens: int) -> InputSpec:

@@ -35,7 +35,7 @@ class OwnLoss(TokenPredictor):
     """Calls the network as the Trainer of transformers does, with labels that it shifts by itself."""
 
     def __init__(self, network: nn.Module, accumulates: bool) -> None:
-        super().__init__(network)
+        super().__init__(network, clears_padding=True)
         self.accumulates = accumulates
 
     def forward(self, labels: Tensor, label_weights: Tensor, **inputs: Tensor) -> Tensors:
@@ -50,8 +50,9 @@ class CausalLM(TokenPrediction):
     sample_texts = PROMPTS
     splits_texts = True
 
-    def with_own_loss(self, step: Step) -> Step:
-        if not step.training:
+    def for_transform(self, step: Step) -> Step:
+        """The network computes the loss, if its own is the same. So a transform can replace that too."""
+        if not (step := super().for_transform(step)).training:
             return step
         own = dataclasses.replace(step, module=OwnLoss(step.model, step.micro_batches > 1))
         try:

@@ -45,6 +45,7 @@ class _WithCache(nn.Module):
 
 class Prefill(_WithCache):
     filled_layout: list[dict[str, Any]]  # of the cache after a call
+    clears_padding = False
 
     def forward(self, last_token: Tensor | None = None, **inputs: Tensor) -> Tensors:
         """`last_token` is given where the padding is on the right."""
@@ -54,6 +55,9 @@ class Prefill(_WithCache):
         cache = self.cache.assemble(lambda slot: ids.new_zeros(slot.shape, dtype=slot.dtype), ids.device)
         logits = self.next_logits(cache, inputs, last_token)
         self.filled_layout, tensors = self.cache.take_apart()
+        if self.clears_padding:
+            mask = functional.pad(inputs["attention_mask"], (0, self.cache.length - inputs["attention_mask"].shape[1]))
+            tensors = {name: _without_padding(x, mask) for name, x in tensors.items()}
         return {"logits": logits, **{f"{CACHE}.{name}": x for name, x in tensors.items()}}
 
     def alone(self, tokens: Tensor, count: int) -> Tensors:
@@ -106,6 +110,12 @@ class Generation(TextTask):
         with raising(InvalidInput, "transformers has no static cache for this model"):
             return Prefill(network, KvCache(network.config, self.spec.sequence_length + self.spec.new_tokens)).eval()
 
+    def for_transform(self, step: Step) -> Step:
+        """Kernels for attention differ in what they leave at padded positions, and so in the cache there."""
+        prefill: Any = (step := step.shared()).module
+        prefill.clears_padding = True
+        return step
+
     def encode(self, text: str) -> list[Encoded]:
         if len(tokens := self.tokenizer.encode(text)) > (limit := self.spec.sequence_length):
             raise InvalidInput(f"the prompt {text[:40]!r} has {len(tokens)} tokens, but model.sequence_length={limit}")
@@ -146,6 +156,11 @@ class Generation(TextTask):
 
     def prompt(self, prompts: Tensors, row: int) -> str:
         return self.tokenizer.decode(prompt_tokens(prompts, row).tolist())
+
+
+def _without_padding(cached: Tensor, mask: Tensor) -> Tensor:
+    has_tokens = cached.ndim == 4 and (cached.shape[0], cached.shape[2]) == mask.shape
+    return cached * mask[:, None, :, None].to(cached.dtype) if has_tokens else cached
 
 
 def prompt_tokens(prompts: Tensors, row: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, Sequence
 
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from runner.data import Feed
 from runner.model import InputSpec
-from runner.step import Tensors
+from runner.step import Step, Tensors
 from runner.tasks.base import Classes, ScoredRow, Scorer, Task
 from runner.tasks.tokenizers import ByteTokenizer, OwnTokenizer, Vocabulary
 
@@ -90,14 +91,14 @@ class TextTask(Task):
 class TokenPredictor(nn.Module):
     """In training it returns the loss, and otherwise `logits` with a row for each position of each example."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, clears_padding: bool = False) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.clears_padding = network, clears_padding
 
     def forward(self, labels: Tensor, label_weights: Tensor, **inputs: Tensor) -> Tensors:
         logits = self.network(**inputs).logits.flatten(0, 1)
         if not self.training:
-            return {"logits": logits}
+            return {"logits": logits * inputs["attention_mask"].reshape(-1, 1) if self.clears_padding else logits}
         losses = functional.cross_entropy(logits.float(), labels.flatten(), reduction="none")
         return {"loss": (losses * label_weights.flatten()).mean()}
 
@@ -107,6 +108,11 @@ class TokenPrediction(TextTask):
 
     def wrap(self, network: nn.Module) -> nn.Module:
         return TokenPredictor(network)
+
+    def for_transform(self, step: Step) -> Step:
+        """Kernels for attention differ in what they leave at padded positions."""
+        has_decoder_inputs = "decoder_input_ids" in step.sample  # whose logits the mask is not about
+        return dataclasses.replace(step, module=TokenPredictor(step.model, clears_padding=not has_decoder_inputs))
 
     def shown_positions(self, example: Tensors) -> list[int]:
         """Those that get a top-5."""

@@ -27,7 +27,7 @@ from runner.workload.base import Original, Workload
 
 def transformed(work: Workload, function: str | Callable[..., Any], arguments: Mapping[str, Any]) -> Workload:
     """`function`, or the one of that dotted path, changes a copy of the model or returns another."""
-    original = work.task.with_own_loss(work.step)
+    original = work.task.for_transform(work.step)
     step, before = original.shared(), _footprint(original, work.place)
     importlib.import_module("torch._dynamo")  # which patches torch, for both sides
     with Recorder(map(type, step.module.modules())) as recorder, seeded(step.seed):

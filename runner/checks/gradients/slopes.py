@@ -74,14 +74,14 @@ class _Argument:
 
     def compare(self, subject: Subject, floor: float, *, along_gradient: bool) -> Comparison:
         state, found = self._generator.get_state(), {}
-        for step in STEPS:
+        for step in (each for each in STEPS if each >= torch.finfo(self._x.dtype).eps):
             self._generator.set_state(state)
             found[step] = slopes = self._slopes(step, along_gradient)
             if 0 < norm(slopes.measured) < math.inf and float(slopes.off.norm()) <= floor * norm(slopes.measured):
                 return _comparison(subject, slopes, 0.0, floor)
         finite = [found[step] for step in sorted(found) if found[step].measured.isfinite().all()]
         if len(finite) < 2:
-            return Comparison(subject, measure(torch.zeros(1), torch.zeros(1)), 0.0, judged=False)
+            return Comparison(subject, measure(torch.ones(1), torch.zeros(1)), math.inf, judged=False)
         noises = [_noise(finite, number) for number in range(len(finite))]
         # A short step can miss a part that moves in stairs. So it counts only if no other agrees far better.
         least = min(float(each.off.norm()) for each in finite)

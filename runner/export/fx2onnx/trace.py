@@ -190,7 +190,7 @@ class _Labeller(TorchDispatchMode):
             # Here autograd has already recorded a custom operator, so its own backward pass is the one exported.
             result = (definition_of(func) or func)(*args, **(kwargs or {}))
         self._unfinished = None
-        return result
+        return result if func._schema.returns else None
 
     def _next_draw(self) -> Draw:
         """Fake tensors leave the generator alone, so its seed stands for its state and is moved on here.
