@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ KEYS = {
     "device=onnxruntime": "device.provider_libraries device.provider_options",
     "device=ipu": "device.ipu_version reference.device",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
-    "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require",
+    "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require mode.gradients mode.surrogates model.transform",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab data.column",
     "model=hf model.name=llama model.args.a=1 mode=generate": "model.task model.shrink model.trust_remote_code "
@@ -45,7 +46,7 @@ FIELDS = (
 TYPES = {
     "runner.devices.base": "Device Executable HostDriven Outcome Span",
     "runner.devices.graph": "GraphDevice Session",
-    "runner": "check compile load Compiled Optimizer",
+    "runner": "check compile load register_export Compiled Optimizer",
     "runner.origins": "Origin",
     "runner.model": "Model InputSpec",
     "runner.data": "Dataset DataRequest",
@@ -94,6 +95,18 @@ def test_the_manuals_own_models_and_device_work(monkeypatch):
 def test_the_manuals_python_runs():
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/executables.md").read_text(), re.DOTALL)[1], {})
     assert Path("model.exec").exists()
+
+
+@pytest.mark.slow
+def test_the_manuals_replacements_work(monkeypatch):
+    page, names = (ROOT / "docs/replacements.md").read_text(), {}
+    for code in re.findall(r"```python\n(.*?)```", page + (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(code, names)
+    names["test_swiglu"](), names["test_my_kernel"]()
+    Path("mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    matches(*re.search(r"python -m runner (.*?)\n\n", page.replace("\\\n", ""), re.DOTALL)[1].split(), "mode.steps=2")
 
 
 def test_the_manuals_links_lead_somewhere():

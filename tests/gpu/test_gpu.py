@@ -14,6 +14,7 @@ from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
+from tests.plugins import replacements
 from tests.plugins.tiny import classifier
 
 BACKEND = os.environ.get("TEST_BACKEND", "cuda")
@@ -104,3 +105,31 @@ def test_the_api_takes_a_module_on_the_gpu_and_leaves_it_there(device):
     with runner.compile(model, sample, device=device) as step:
         torch.testing.assert_close(step(sample), expected)
     assert (model.linear.weight.device.type, torch.backends.cudnn.allow_tf32) == (BACKEND, allows_tf32)
+
+
+def only_on_the_backend(x, weight, wrong):
+    assert x.device.type == BACKEND
+    return replacements.RmsNorm.apply(x, weight, 1e-6, wrong)
+
+
+@pytest.mark.parametrize("reference_device", [None, "cpu"])
+@pytest.mark.parametrize(("dtype", "wrong"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)])
+def test_a_kernel_runs_where_its_sample_lies(dtype, wrong, reference_device):
+    x, weight = (torch.randn(shape, dtype=dtype, device=BACKEND, requires_grad=True) for shape in ((64, 96), 96))
+    keys = {
+        "reference": lambda x, weight, _: replacements.plain_rms_norm(x, weight),
+        "reference_device": reference_device,
+    }
+    result = runner.check(only_on_the_backend, (x, weight, wrong), **keys)
+    assert "the gradient of x" in result.message if wrong else result, result
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_transform_runs_only_on_the_device(wrong):
+    def patch(model):
+        for block in model.blocks:
+            block.norm.forward = lambda x, norm=block.norm: only_on_the_backend(x, norm.weight, wrong)
+
+    sample, optimizer = torch.randn(6, 8, device=BACKEND), Optimizer("sgd", lr=0.01)
+    result = runner.check(replacements.net(), sample, transform=patch, optimizer=optimizer)
+    assert "blocks.0.norm backward" in repr(result) if wrong else result, result

@@ -191,6 +191,8 @@ def cause(result: Result) -> str:
     module = wording.faulty_module_type(result.located) if result.located else None
     if failed and Provenance.of(result).at_fault == "exporter":
         return wording.with_remark("wrong graph from runner's exporter", module)
+    if failed and Provenance.of(result).at_fault == "replacement":
+        return wording.with_remark("wrong replacement", module)
     if failed:
         return f"wrong: {module}" if module else f"failed {' and '.join(failed)}"
     module = None if result.located and result.located.operator and result.verdict == "error" else module
