@@ -65,6 +65,7 @@ def test_the_main_job_is_recorded_and_served():
         kill_with_children(process)
 
 
+@pytest.mark.slow
 def test_a_failed_check_exits_1_and_a_nan_stays_out_of_json_and_metrics(mlflow):
     assert command(*custom("not_a_number"), "device=cpu", "mode=train", OUT).returncode == 1
     result = read_result()
@@ -89,6 +90,7 @@ def test_an_abort_keeps_its_signal_stack_and_last_words(mlflow):
     ("code", "options", "verdict", "signal_name"),
     [("ctypes.string_at(0)", [], "crashed", "SIGSEGV"), ("time.sleep(600)", ["timeout=3"], "timeout", "SIGABRT")],
 )
+@pytest.mark.slow
 def test_a_crash_or_hang_before_the_first_event(mlflow, tmp_path, code, options, verdict, signal_name):
     Path("sitecustomize.py").write_text(f"import ctypes, sys, time\nprint('starting', file=sys.stderr)\n{code}")
     done = command(f"device.env.PYTHONPATH={tmp_path}", *options, OUT)
@@ -154,6 +156,7 @@ def test_an_sdk_comes_from_its_activation_script_and_the_environment():
         ("device.activate=failing.sh", "no licence"),
     ],
 )
+@pytest.mark.slow
 def test_an_environment_that_does_not_work_exits_3(override, message):
     venv.create("bare", symlinks=True)
     Path("failing.sh").write_text("echo no licence >&2\nreturn 1\n")

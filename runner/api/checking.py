@@ -18,9 +18,8 @@ from runner.api.devices import eager_device, find_device
 from runner.api.pairs import as_arguments, check_pair
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
-from runner.checks.pair import Pair
+from runner.checks.pair.probing import Pair
 from runner.devices.base import Device
-from runner.devices.pytorch import Torch
 from runner.errors import DeviceUnavailable, InvalidInput, describe
 from runner.host.seeding import seeded
 from runner.modes.run import run_job
@@ -87,36 +86,26 @@ def check(
     with ExitStack() as stack:
         stack.enter_context(TorchSettings().applied())
         stack.enter_context(seeded(seed))
-        path = (
-            _empty(Path(folder)) if folder else Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
-        )
+        folder = _empty(Path(folder)) if folder else stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-"))
         plugin, found = find_device(device, device_keys) if device else eager_device(sample, device_keys)
-        if reference is not None and not spec:
-            found.open()
-            stack.callback(found.close)
-            is_eager = isinstance(found, Torch) and found.is_eager
-            place = found.place if device and isinstance(found, Torch) and is_eager else None
-            reference_place = find_place(str(reference_device)) if reference_device else None
-            sides = module, reference, as_arguments(sample, reference), found, is_eager, place, reference_place
-            checked = check_pair(Pair(*sides, tolerance, seed, path, hard_inputs), path, allow_fallback=allow_fallback)
-        else:
-            mode = dataclasses.replace(mode, exporter=found.settings.exporter)
-            job = Job(
-                plugin, found.settings, mode, str(path), reference_device=str(reference_device or "cpu"), seed=seed
-            )
-            job = dataclasses.replace(
-                job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback
-            )
+        mode = dataclasses.replace(mode, exporter=found.settings.exporter)
+        job = Job(plugin, found.settings, mode, str(folder), reference_device=str(reference_device or "cpu"), seed=seed)
+        job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback)
 
-            def workload() -> Workload:
-                work = _workload(
-                    job, as_step(module if reference is None else reference, sample, spec, found, seed=seed)
-                )
-                if reference is not None:
-                    return with_replacement(work, as_network(module, found))
-                return transformed(work, transform, transform_args or {}) if transform else work
+        def workload() -> Workload:
+            if reference is not None:
+                original = _workload(job, as_step(reference, sample, spec, found, seed=seed))
+                return with_replacement(original, as_network(module, found))
+            work = _workload(job, as_step(module, sample, spec, found, seed=seed))
+            return transformed(work, transform, transform_args or {}) if transform else work
 
+        if reference is None or spec:
             checked = _run(job, found, workload)
+        else:
+            place = found.eager_place if device else None
+            reference_place = find_place(job.reference_device) if reference_device else None
+            pair = Pair(module, reference, as_arguments(sample, reference), found, place, reference_place)
+            checked = check_pair(pair, job, hard_inputs=hard_inputs)
     if not checked:
         log.error("%s", checked)
     return checked

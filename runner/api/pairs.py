@@ -16,10 +16,13 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 from runner.api.checked import Checked
 from runner.checks import pair
 from runner.checks.log import CheckLog
+from runner.checks.pair.probing import Pair
 from runner.checks.pair.sides import Arguments
 from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
+from runner.modes.run import opened
 from runner.protocol.events import Reporter
-from runner.protocol.result import Check, Provenance, missing_comparisons
+from runner.protocol.job import Job
+from runner.protocol.result import Check, Evidence, Provenance, missing_comparisons
 from runner.step import Tensors
 
 log = logging.getLogger(__name__)
@@ -31,9 +34,7 @@ def as_arguments(sample: Any, reference: Callable[..., Any]) -> Arguments:
     positional = () if keywords else tuple(sample) if isinstance(sample, list | tuple) else (sample,)
     titles = _parameter_names(reference, len(positional))
     paths, structure = tree_flatten_with_path((positional, keywords))
-    names, leaves = [], [x for _, x in paths]
-    for (_, which, *rest), _ in paths:
-        names.append((str(which.key) if keywords else titles[which.idx]) + keystr(tuple(rest)))  # type: ignore[attr-defined]
+    names, leaves = [_name(path, titles) for path, _ in paths], [x for _, x in paths]
     given = {name: x for name, x in zip(names, leaves, strict=True) if isinstance(x, Tensor)}
     if any(x.is_nested and x.layout != torch.jagged for x in given.values()):
         raise InvalidInput("a nested tensor must have the layout torch.jagged")
@@ -47,27 +48,32 @@ def as_arguments(sample: Any, reference: Callable[..., Any]) -> Arguments:
     return Arguments(tensors, [name for name, x in given.items() if x.requires_grad], rebuilt)
 
 
-def check_pair(given: pair.Pair, folder: Path, *, allow_fallback: bool) -> Checked:
+def check_pair(given: Pair, job: Job, *, hard_inputs: bool) -> Checked:
     """A fault of the caller's input, or a missing device, is raised. Any other error is the candidate's failure."""
-    checks, fallbacks = CheckLog(Reporter(lambda event: None), folder, ""), list[str]()
+    report, folder = Reporter(lambda event: None), Path(job.folder)
+    checks, fallbacks = CheckLog(report, folder, job.mode.name), []
     try:
-        for name, finding in pair.check(given, fallbacks.extend):
-            checks.record(name, finding)
-        if fallbacks and not allow_fallback:
+        with opened(given.device, report):
+            tolerance = job.mode.tolerance
+            fallbacks = pair.check(given, checks, folder, seed=job.seed, tolerance=tolerance, hard_inputs=hard_inputs)
+        if fallbacks and not job.allow_fallback:
             checks.record("no_fallback", Check(False, reason=f"this does not run on the device: {listing(fallbacks)}"))
-        missing = [
-            f"{name} was not run, since {each.reason}" for name, each in missing_comparisons(checks.checks).items()
-        ]
+        missing = [f"{name} was not run, since {x.reason}" for name, x in missing_comparisons(checks.checks).items()]
         message = checks.failure() or next(iter(missing), None)
     except (InvalidInput, DeviceUnavailable):
         raise
     except Exception as error:
         log.info("The check stopped", exc_info=True)
         message = describe(error)
+    evidence: Evidence = "ran" if message else "matched"
     provenance = Provenance(fallbacks=fallbacks or None)
-    return Checked(
-        not message, "ran" if message else "matched", message, checks.checks, checks.rows(), None, provenance
-    )
+    return Checked(not message, evidence, message, checks.checks, checks.rows(), None, provenance)
+
+
+def _name(path: Any, titles: list[str]) -> str:
+    """`path` leads into the pair of the positional arguments and the keywords."""
+    _, argument, *within = path
+    return (titles[argument.idx] if titles else str(argument.key)) + keystr(tuple(within))
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -36,6 +36,7 @@ def test_a_small_fault_is_found_in_its_layer_alone(kind, module, operator, phase
 @pytest.mark.parametrize("arithmetic", FORMATS)
 @pytest.mark.parametrize("model", [awkward("model"), awkward("recomputing"), TINY_RESNET], ids=lambda each: each[1])
 @pytest.mark.parametrize("mode", [TRAIN, ()], ids=["train", "infer"])
+@pytest.mark.slow
 def test_a_correct_device_passes(arithmetic, model, mode):
     layers = matches(*mode, *model, *simulated(arithmetic)).checks["layers"]
     assert layers.passed

@@ -266,7 +266,7 @@ class TestWeights:
         (lambda x: x.log_softmax(-1).exp().detach(), "the gradient of x is off by 1"),
         (lambda x: x.log_softmax(-1).exp()[1:], "has the wrong shape"),
         (lambda x: None, "the output is missing"),
-        (lambda x: x.absent, "the candidate raises"),
+        (lambda x: x.absent, "the candidate fails on the sample"),
         (lambda x: functional.dropout(x.log_softmax(-1).exp(), 0.1), "only the candidate draws random numbers"),
     ],
 )

@@ -32,6 +32,7 @@ def test_a_wrong_fusion_shows_beside_a_mask():
     assert failure("parity", *reported("wrong_fusion_beside_a_mask"), "mode.exporter=legacy").value > 0.1
 
 
+@pytest.mark.slow
 def test_torchs_layer_norm_fails_in_bfloat16():
     result = run_job(*reported("layer_norm_of_many_rows"), "device=cpu", "device.precision=bf16", *TRAIN)
     assert (result.exit_code, blamed(result)) == (1, {("body.suspect", "backward")})

@@ -55,6 +55,7 @@ def test_stale_labels_fail(each):
 
 
 @pytest.mark.parametrize("tensor", ["input_ids", "input_mask", "segment_ids", "masked_lm_ids"])
+@pytest.mark.slow
 def test_each_stale_tensor_of_a_language_model_fails(tensor):
     failure("parity", *BERT, *TRAIN, *lapsing("stale_input", tensor))
 

@@ -30,6 +30,7 @@ HIDDEN_BY_A_ZERO_SCALE = "layer1.0.conv1.weight"
         ("rate", "null", "the change of"),
     ],
 )
+@pytest.mark.slow
 def test_training_parity_catches(optimizer, fault, tensor, blamed):
     faulty = ("device=faulty", f"device.fault={fault}", f"device.tensor={tensor}", f"optimizer={optimizer}")
     assert blamed in failure("parity", *TRAIN, *faulty, "mode.layers=false").reason
@@ -118,6 +119,7 @@ def test_eager_is_not_compared_with_itself():
 
 
 @pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.slow
 def test_sums_in_a_varying_order_are_repeatable_but_a_race_is_not(mode):
     model = ("model=timm", "model.name=mobilenetv3_small_050", "model.pretrained=false", "batch_size=2")
     device = (*simulated("bf16"), "device._target_=tests.plugins.simulated.Unordered")

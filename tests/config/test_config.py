@@ -166,6 +166,7 @@ def test_bad_values_are_named(overrides, message):
         ("ui", 2, "there are no runs"),
     ],
 )
+@pytest.mark.slow
 def test_help_and_mistakes_import_neither_torch_nor_mlflow(arguments, exit_code, message):
     done = command(*arguments.split(), python_flags=["-X", "importtime"])
     imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))

@@ -126,6 +126,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, device, package):
     assert f"pip install {package}" in result.message
 
 
+@pytest.mark.slow
 def test_each_device_gets_its_own_rewrites():
     def outputs_of_pooling(device):
         job = (*TINY_RESNET, f"device={device}", "mode=compile", "mode.target=train")

@@ -64,6 +64,7 @@ def test_each_generation_and_exporter_infers_and_trains_like_eager(install, vers
         ("0.9", "legacy", ["optimizer.warmup=0.5"]),
     ],
 )
+@pytest.mark.slow
 def test_adamw_schedules_and_clipping_reach_the_device(install, version, exporter, options):
     install(version, exporter)
     train = (*CONVNET, "mode=train", "mode.steps=6", *options)
@@ -96,6 +97,7 @@ def test_what_the_legacy_exporter_lacks_is_refused_before_compiling(install, ver
         ("mncore2_emu", "early", "fx2onnx"),
     ],
 )
+@pytest.mark.slow
 def test_conformance(install, device, version, exporter):
     install(version, exporter)
     checks = matches(f"device={device}", "mode=conformance").checks
@@ -112,6 +114,7 @@ def test_conformance(install, device, version, exporter):
         ("returning", "does not return to an earlier context"),
     ],
 )
+@pytest.mark.slow
 def test_what_no_example_of_pfns_does_may_fail_without_the_board_being_blamed(install, monkeypatch, lacks, warned):
     install()
     monkeypatch.setenv("MLSDK_DOUBLE_LACKS", lacks)

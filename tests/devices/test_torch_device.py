@@ -36,6 +36,7 @@ def standalone(folder, edit=str):
 
 
 @pytest.mark.parametrize("key", ["device.type=lazy", "device.compiler=aot_eager"])
+@pytest.mark.slow
 def test_torchs_own_device_and_compiler_conform(key):
     checks = matches("device=torch", key, "mode=conformance").checks
     lacking = {name for name, check in checks.items() if not check.passed}

@@ -43,6 +43,7 @@ def check_case(name, exporter):
 
 
 @pytest.mark.parametrize(("exporter", "name"), [(exporter, name) for exporter in NAMES for name in NAMES[exporter]])
+@pytest.mark.slow
 def test_values_and_gradients_match_torch(exporter, name):
     check_case(name, exporter)
 
@@ -53,6 +54,7 @@ def test_plain_convolutions_match_torch(name):
 
 
 @pytest.mark.parametrize("exporter", TABLES)
+@pytest.mark.slow
 def test_every_rule_has_a_case(exporter):
     used = set().union(*(check_case(name, exporter) for name in NAMES[exporter]))
     untested = [op for op, rule in TABLES[exporter].items() if rule not in used and rule.__module__ != random.__name__]

@@ -13,7 +13,8 @@ from tests.support import ROOT, colour_folders, write_digits
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need hardware, a server, Optuna, Google's records or a placeholder filled in. Other tests run own models.
 NOT_HERE = re.compile(
-    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|custom|MINE|mine\.|optuna"
+    r"device=(pfvm|ipu|cerebras)|option_json|runner (ui|diff)|\.\.\.|bert_records|--config-dir|optuna"
+    r"|custom|MINE|mine\."
 )
 # A command that would take minutes runs with these values in place of its own.
 SHORTENED = {

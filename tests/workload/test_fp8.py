@@ -68,6 +68,7 @@ def test_the_recipe_learns_inside_the_graph(metric):
 
 
 @pytest.mark.parametrize("device", ["cpu", "onnxruntime"])
+@pytest.mark.slow
 def test_a_bad_manual_scale_ruins_it_and_float32_does_not_mind(device):
     write_digits("digits")
     job = (*DIGITS, f"device={device}", "model.scale_metric=manual_scale", "model.scale=-14")

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Collection
 
 import torch
 from torch import Tensor, nn
 
-from runner.checks.pair.sides import Arguments, Case, Results, Side, as_results, incoming_gradient
+from runner.checks.judging import Rules
+from runner.checks.pair.sides import Arguments, Caller, Case, Results, Side, as_results, incoming_gradient
 from runner.checks.readings import Reading, read_steps, with_plain_sgd
 from runner.devices.base import Device, Executable
 from runner.devices.pytorch import places
-from runner.formats import Format
+from runner.errors import InvalidInput, listing
 from runner.protocol.optimizer import Optimizer
 from runner.step import Step, Tensors
 
@@ -47,30 +47,36 @@ class _AsStep(nn.Module):
 
 
 class CompiledCandidate:
-    def __init__(self, side: Side, arguments: Arguments, device: Device, stack: ExitStack, folder: Path) -> None:
-        self._side, self._arguments, self._device, self._stack, self._folder = side, arguments, device, stack, folder
+    def __init__(self, eager: Caller, arguments: Arguments, seed: int) -> None:
+        if eager.captured:
+            raise InvalidInput(f"a device cannot find the gradient of {listing(eager.captured)}; make it an argument")
+        self._side, self._arguments, self._seed = eager.side, arguments, seed
         self._programs: list[tuple[Step, Executable]] = []  # the first gives the outputs, and the last the gradients
 
     @property
     def fallbacks(self) -> list[str]:
         return list(dict.fromkeys(each for _, program in self._programs for each in program.fallbacks))
 
-    def compile(self, outputs: Tensors, keys: Collection[str], number_format: Format, seed: int) -> None:
-        """`outputs` are the original's on the sample."""
-        self._keys = [key for key in outputs if key in keys]
+    def compile(self, device: Device, outputs: Tensors, rules: Rules, folder: Path) -> None:
+        """`outputs` are those to compare, as the original gives them for the sample."""
+        self._keys = list(outputs)
         self._incoming = {
-            f"{INCOMING}{number}": incoming_gradient(key, outputs[key], seed).float().cpu()
-            for number, key in enumerate(self._keys)
-            if outputs[key].requires_grad
+            f"{INCOMING}{number}": incoming_gradient(key, y, self._seed).float().cpu()
+            for number, (key, y) in enumerate(outputs.items())
+            if y.requires_grad
         }
         module = places.move(_AsStep(self._side.copy({}), self._arguments, self._keys), places.HOST)
-        steps = [Step(module, self._batch(Case("", self._arguments.tensors)), seed=seed)]
+        steps = [Step(module, self._batch(Case("", self._arguments.tensors)), seed=self._seed)]
         if self._incoming:
-            training = with_plain_sgd(dataclasses.replace(steps[0], optimizer=Optimizer("sgd", 1.0)), number_format)
-            steps = [*steps, training] if self._device.trains_with_loss_alone else [training]
-        for number, step in enumerate(steps):
-            (folder := self._folder / "compile" / str(number)).mkdir(parents=True)
-            self._programs.append((step, self._stack.enter_context(closing(self._device.compile(step.copy(), folder)))))
+            training = with_plain_sgd(dataclasses.replace(steps[0], optimizer=Optimizer("sgd", 1.0)), rules.format)
+            steps = [*steps, training] if device.trains_with_loss_alone else [training]
+        for step in steps:
+            (own := folder / "compile" / ("train" if step.training else "infer")).mkdir(parents=True)
+            self._programs.append((step, device.compile(step.copy(), own)))
+
+    def close(self) -> None:
+        for _, program in self._programs:
+            program.close()
 
     def results(self, case: Case, keys: Collection[str], seed: int) -> Results:
         readings = [self._read(step, program, case) for step, program in self._programs]

@@ -33,13 +33,12 @@ class PairJudge:
     original: Original
     candidate: Callable[[Case, Collection[str], int], Results]
     keys: Collection[str]  # of the outputs to compare
-    buffers: Collection[Subject]  # that only one side has, or that neither changes
     rules: Rules
     seed: int
 
     def on_sample(self, sample: Case) -> Finding:
         with raising(InvalidInput, "the reference fails on the sample"):
-            self._ordinary = self._exact(sample)
+            self._ordinary = self.original.exact.results(sample, self.keys, self.seed)
         try:
             actual = self.candidate(sample, self.keys, self.seed)
         except Exception as error:
@@ -78,7 +77,7 @@ class PairJudge:
 
     def _on_hard_input(self, case: Case) -> list[Comparison]:
         try:
-            expected = self._exact(case)
+            expected = self.original.exact.results(case, self.keys, self.seed)
         except Exception as error:
             raise _Skipped(f"the reference raises {describe(error)}") from error
         self._require_finite(expected)
@@ -92,10 +91,6 @@ class PairJudge:
         if not all(each.passed for each in found):
             self._require_finite(self.original.as_given.results(case, self.keys, self.seed))
         return found
-
-    def _exact(self, case: Case) -> Results:
-        found = self.original.exact.results(case, self.keys, self.seed)
-        return {subject: x for subject, x in found.items() if subject not in self.buffers}
 
     def _require_finite(self, results: Results) -> None:
         if not all(_is_as_finite(results.get(subject, x), x) for subject, x in self._ordinary.items()):

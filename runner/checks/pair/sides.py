@@ -59,6 +59,7 @@ class Side(nn.Module):
         self._function = None if isinstance(callee, nn.Module) else lambda *xs, **named: callee(*xs, **named)
         self._rebuilt = lambda tensors: arguments.rebuilt(tensors)
         self.written: Sequence[str] = ()  # the arguments that count as outputs too
+        self.changing_buffers: Sequence[str] = ()
         self.is_random = False
 
     def forward(self, tensors: Tensors) -> Tensors:
@@ -83,11 +84,11 @@ class Caller:
 
     side: Side
     differentiated: Collection[str]
-    captured: Tensors  # the tensors that it reads without being given them, and that require a gradient
     place: torch.device | None = None  # None leaves each tensor where it lies
     dtype: torch.dtype | None = None  # to which its tensors are widened
     autocast: torch.dtype | None = None
     arithmetic: Callable[[], ContextManager[Any]] = nullcontext  # of its two passes
+    captured: Tensors = field(default_factory=dict)  # what it reads without being given it, and has a gradient for
 
     def forward(self, case: Case, mode: ContextManager[Any] | None = None) -> Forward:
         side = self.side.copy(case.weights)
@@ -113,7 +114,7 @@ class Caller:
         incoming = {key: case.layout(x) if case.layout else x for key, x in incoming.items()}
         with self.arithmetic():
             gradients = _gradients([outputs[key] for key in incoming], list(incoming.values()), forward.leaves)
-        return as_results(values, forward.buffers, gradients)
+        return as_results(values, {name: forward.buffers[name] for name in self.side.changing_buffers}, gradients)
 
     def _copies(self, case: Case) -> Tensors:
         tensors = {name: self._widened(x) for name, x in case.tensors.items()}

@@ -117,6 +117,7 @@ def test_a_fault_in_the_caches_position_is_caught(arithmetic):
         "FrozenMask",
     ],
 )
+@pytest.mark.slow
 def test_a_stale_cache_or_a_wrong_position_is_caught_under_autocast_after_a_long_prompt(fault):
     """Rounded to bfloat16, the angles of such positions are mostly noise."""
     device = ("device=torch", "device._target_=tests.plugins.decoding.WrongDecoding", f"+device.fault={fault}")
@@ -141,6 +142,7 @@ def test_a_small_fault_in_decoding_alone_is_caught_in_16_bits():
 
 
 @pytest.mark.parametrize("arithmetic", ["bf16", "mncore_half"])
+@pytest.mark.slow
 def test_a_correct_16_bit_device_generates(arithmetic):
     assert matches(*tiny("mixtral", *GENERATE), *simulated(arithmetic)).checks["layers"].passed
 
@@ -193,6 +195,7 @@ def test_a_tie_between_experts_is_no_fault(change, mode):
 
 
 @pytest.mark.parametrize("arithmetic", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_one_wrong_expert_is_blamed_on_the_router(arithmetic):
     result = run_job(*tiny("mixtral"), *altered("one_wrong_expert", arithmetic))
     assert (result.exit_code, blamed(result)) == (1, {(f"model.layers.{n}.mlp.gate", "forward") for n in (0, 1)})
