@@ -1,6 +1,8 @@
 """The benchmark's results, as Markdown."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benchmarks.kernels.peers import RULES
 from benchmarks.kernels.trials import OURS, SAMPLE_ALONE, Outcome
@@ -19,7 +21,18 @@ def report(outcomes: Sequence[Outcome]) -> None:
     for kernel in dict.fromkeys(each.case.kernel for each in outcomes):
         parts = ([each for each in column if each.case.kernel == kernel] for column in columns.values())
         _row(kernel.name, *(_share(OURS, part) for part in parts))
+    _empty_catches(outcomes)
     _lists(outcomes)
+
+
+def _empty_catches(outcomes: Sequence[Outcome]) -> None:
+    """A catch shows nothing if the rule also fails the correct kernel on the same sample."""
+    accusers = {each.case: each.accusers for each in outcomes}
+    _header("Rule", "Catches where it fails the correct kernel too")
+    for rule in (OURS, *RULES):
+        caught = [each.case for each in outcomes if each.case.fault and rule in each.accusers]
+        empty = Counter(case.arithmetic for case in caught if rule in accusers.get(replace(case, fault=""), ()))
+        _row(rule, ", ".join(f"{count} in {name}" for name, count in empty.items()) or "none")
 
 
 def _lists(outcomes: Sequence[Outcome]) -> None:

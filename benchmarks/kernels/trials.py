@@ -24,7 +24,7 @@ def run_trial(case: Case) -> Outcome:
     accusers = {name for name, passes in RULES.items() if not passes(case)}
     if not checked:
         accusers.add(OURS)
-        if not _check(case, hard_inputs=False):
+        if not _check(case, hard_inputs=False):  # what passes in full has passed on the sample
             accusers.add(SAMPLE_ALONE)
     return Outcome(case, accusers, checked.message, len(checked.skipped))
 
