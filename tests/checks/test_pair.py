@@ -143,6 +143,58 @@ def test_weights_of_ones_hide_nothing():
     )
 
 
+def rotated(x, positions, sign=1, angles_in=torch.float32):
+    angles = (positions[:, None] * 100.0 ** -torch.linspace(0, 1, 16)).to(angles_in)
+    first, second = x.float().chunk(2, -1)
+    cos, sin = angles.float().cos(), sign * angles.float().sin()
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_right"),
+    [
+        (lambda x, positions: rotated(x + 0, positions), True),
+        (lambda x, positions: rotated(x, positions, sign=-1), False),
+        (lambda x, positions: rotated(x, positions, angles_in=torch.bfloat16), False),
+        (lambda x, positions: rotated(x, torch.arange(500, 564)), False),
+    ],
+)
+def test_angles_are_not_taken_to_be_rounded_and_positions_change(kernel, is_right):
+    sample = drawn(64, 32, dtype=torch.bfloat16), torch.arange(500, 564)
+    assert bool(runner.check(kernel, sample, reference=rotated)) == is_right
+
+
+class TestBelowTheRoundingOf16Bits:
+    def checked(self, kernel):
+        return runner.check(kernel, drawn(64, 200, dtype=torch.bfloat16), reference=layer_norm)
+
+    def normed(self, x, correction=0):
+        variance, mean = torch.var_mean(x.float(), -1, correction=correction, keepdim=True)
+        return ((x - mean) * (variance + 1e-5).rsqrt()).to(x.dtype)
+
+    def test_a_wrong_formula_shows_in_float32(self):
+        assert "in float32, and as much in 16 bits" in self.checked(lambda x: self.normed(x, correction=1)).message
+
+    def test_rounding_within_the_kernel_is_no_such_fault(self):
+        assert self.checked(lambda x: self.normed(x.bfloat16()).to(x.dtype))
+
+    def test_nor_is_a_fault_of_float32_alone(self):
+        assert self.checked(lambda x: self.normed(x, correction=x.dtype == torch.float32))
+
+
+def test_equal_rows_show_a_running_sum_in_16_bits():
+    def kernel(x):
+        return functools.reduce(torch.add, x.abs())
+
+    sample = drawn(128, 64, dtype=torch.bfloat16, grad=False)
+    assert "on equal rows" in str(runner.check(kernel, sample, reference=lambda x: x.abs().sum(0), tolerance=0.04))
+
+
+def test_a_probability_of_zero_is_tried():
+    result = runner.check(lambda p: p * p.log(), drawn(4, 9, grad=False).softmax(-1), reference=lambda p: p.xlogy(p))
+    assert "probabilities of zero" in str(result)
+
+
 def test_an_input_that_shows_nothing_is_skipped_and_listed():
     result = runner.check(lambda x: (2 * x).exp(), drawn(8, 8), reference=lambda x: x.exp().square())
     assert result
@@ -215,15 +267,12 @@ class TestArguments:
         result = runner.check(lambda cache, x: cache.narrow(0, 2, 2).copy_(x), sample, reference=plain)
         assert "cache after the call" in result.message
 
-    def test_the_candidate_is_given_only_the_samples_types_and_places(self):
-        seen = set()
-
+    def test_the_candidate_need_take_only_the_samples_type(self):
         def kernel(x):
-            seen.add((x.dtype, x.device.type))
+            assert x.dtype == torch.bfloat16
             return x + x
 
         assert runner.check(kernel, drawn(4, 5, dtype=torch.bfloat16), reference=lambda x: 2 * x)
-        assert seen == {(torch.bfloat16, "cpu")}
 
 
 class TestWeights:

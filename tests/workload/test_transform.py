@@ -108,6 +108,12 @@ def test_sdpa_matches_eager_attention(mode):
     )
 
 
+@slow
+def test_experts_that_are_chosen_for_padding_do_not_count():
+    keys = ("device=cpu", "mode=generate", "mode.steps=2", "model.args.attn_implementation=eager")
+    matches(*tiny("mixtral", *keys), *transform("attention"))
+
+
 class TestWeights:
     @slow
     def test_merged_ones_train_and_are_saved_as_the_original_has_them(self):

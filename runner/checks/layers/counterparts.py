@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runner.checks.choices import Choice
-from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
+from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.measuring import measure, ratio
 from runner.reference import Reference
 from runner.reference.arithmetic import computing
@@ -34,7 +34,7 @@ def counterparts(original: Reference, replacement: Reference, *, agrees: bool) -
     for tap, shape in theirs.shapes.items():
         if ours.shapes.get(tap) == shape and ours.count(tap.path) == theirs.count(tap.path):
             errors = [_error({"": x}, {"": y}) for x, y in zip(theirs.at(tap), ours.at(tap))]
-            if tap.side == CHOICE or max(errors) <= limit:
+            if max(errors) <= limit:
                 found.add(tap)
     return found
 
@@ -70,7 +70,7 @@ class _Sketches(BoundaryHooks):
         return x
 
     def choose(self, tap: TapId, choice: Choice) -> Tensor:
-        self.shapes[tap] = choice.indices.shape
+        self.shapes[tap], self._values[tap] = choice.indices.shape, _sketch(choice.scores)
         return choice.indices
 
 

@@ -2,6 +2,7 @@
 
 `sides` calls each, and `probing` finds what to compare. `original` makes a reference of the one, and `compiled`
 puts the other on a device. `hard_inputs` makes further inputs, and `judging` compares the two on each.
+`systematic` looks for errors below the rounding of 16 bits.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from pathlib import Path
 
 import torch
 
-from runner.checks.judging import Finding, Rules
+from runner.checks.judging import Finding, Rules, conclude
 from runner.checks.log import CheckLog
 from runner.checks.pair.compiled import CompiledCandidate
 from runner.checks.pair.hard_inputs import hard_cases
 from runner.checks.pair.judging import PairJudge
 from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, Probed, probe
+from runner.checks.pair.systematic import systematic_errors
 from runner.formats import FORMATS, HALF_TYPES, Format
 
 
@@ -43,6 +45,12 @@ def check(
             finding = Finding.not_due("the sample itself fails")
         else:
             finding = judge.on_hard_inputs(hard_cases(pair.arguments, _movable_weights(probed), rules.format, seed))
+            can_widen = (
+                pair.is_eager and pair.device.arithmetic in ("fp32", "tf32") and rules.format in HALF_TYPES.values()
+            )
+            if finding.check.passed and can_widen and tolerance is None:
+                errors = systematic_errors(probed.candidate, original, pair.sample, probed.keys, seed)
+                finding = conclude(errors, rules).noting(finding.check.notes) if errors else finding
         checks.record("hard_inputs", finding)
     return fallbacks
 

@@ -94,5 +94,6 @@ class CompiledCandidate:
         return next(read_steps(program, step))
 
     def _batch(self, case: Case) -> Tensors:
+        incoming = {key: case.as_incoming(x) for key, x in self._incoming.items()}
         tensors = (case.layout(x.cpu()) if case.layout else x.cpu() for x in case.tensors.values())
-        return {**{f"{ARGUMENT}{number}": x for number, x in enumerate(tensors)}, **self._incoming}
+        return {**{f"{ARGUMENT}{number}": x for number, x in enumerate(tensors)}, **incoming}

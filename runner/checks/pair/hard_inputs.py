@@ -1,6 +1,6 @@
 """Inputs on which kernels go wrong, made from the sample.
 
-Only activations change their values. Tables, masks, labels and lengths may have a structure that a kernel relies on.
+Tables, masks and lengths keep their values, since they may have a structure that a kernel relies on.
 """
 
 from __future__ import annotations
@@ -39,6 +39,10 @@ def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_forma
         return moved(x) if is_one_value else next(iter(other_values(x)), x)
 
     others = {name: _changed(tensors[name], other) for name in changeable}
+    if changeable:
+        others.update(
+            {name: _other_indices(x) for name, x in tensors.items() if _is_by_token(x, tensors[changeable[0]])}
+        )
     if others or weights:
         yield Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
 
@@ -49,10 +53,18 @@ def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_forma
         "a large mean": lambda x: x + math.copysign(offset, float(x[x.isfinite()].sum())) * _typical(x),
     }
     most_axes = max((tensors[name].ndim for name in changeable), default=0)
-    for name in [name for name in changeable if tensors[name].ndim >= min(most_axes, 2)][:MOST_ACTIVATIONS]:
+    activations = [name for name in changeable if tensors[name].ndim >= min(most_axes, 2)][:MOST_ACTIVATIONS]
+    for name in activations:
         for title, change in changes.items():
             yield Case(f"{title} of {name}", {**tensors, name: _changed(tensors[name], change)})
     yield from _confident(tensors, changeable, weights)
+    if sparse := {name: _with_zeros(x) for name, x in tensors.items() if _is_real(x) and _are_probabilities(x)}:
+        yield Case("probabilities of zero", {**tensors, **sparse})
+    if number_format.is_narrow and activations and tensors[activations[0]].ndim > 1:
+        first = tensors[activations[0]]
+        alike = [name for name in activations if tensors[name].shape[:-1] == first.shape[:-1]]
+        rows = {name: _equal_rows(tensors[name]) for name in alike}
+        yield Case("equal rows", {**tensors, **rows}, of_incoming=_equal_rows)
     if any(x.numel() > 1 for x in tensors.values()):
         yield Case("non-contiguous tensors (gaps between rows)", tensors, layout=_with_gaps)
         yield Case("non-contiguous tensors (transposed)", tensors, layout=_transposed)
@@ -79,13 +91,48 @@ def _typical(x: Tensor) -> float:
 def _changed(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """With the same strides. Probabilities, and their logarithms, still add up to one."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    if x.shape[-1] > 1 and (wide >= 0).all() and _is_one(wide.sum(-1)):
+    if _are_probabilities(wide):
         values = change(wide.log()).softmax(-1)
     elif x.shape[-1] > 1 and _is_one(wide.exp().sum(-1)):
         values = change(wide).log_softmax(-1)
     else:
         values = change(wide)
     return torch.empty_like(x).copy_(values)
+
+
+def _are_probabilities(x: Tensor) -> bool:
+    return x.shape[-1] > 1 and bool((x >= 0).all()) and _is_one(x.float().sum(-1))
+
+
+def _with_zeros(probabilities: Tensor) -> Tensor:
+    kept = probabilities.float() * (probabilities >= probabilities.median(-1, keepdim=True).values)
+    return torch.empty_like(probabilities).copy_(kept / kept.sum(-1, keepdim=True))
+
+
+def _equal_rows(x: Tensor) -> Tensor:
+    """A running sum in 16 bits then errs in the same direction at every row."""
+    return torch.empty_like(x).copy_(x[(0,) * (x.ndim - 1)]) if x.ndim > 1 and x.numel() else x
+
+
+def _is_by_token(x: Tensor, activation: Tensor) -> bool:
+    """Whether it holds a label or a position for each token. Offsets of sequences start at zero, and have one more."""
+    lengths = {math.prod(activation.shape[:-1]), *activation.shape[1:-1]} if activation.ndim > 1 else set()
+    return (
+        x.dtype in (torch.int32, torch.int64)
+        and x.ndim > 0
+        and x.numel() > 1
+        and bool({x.numel(), x.shape[-1]} & lengths)
+    )
+
+
+def _other_indices(x: Tensor) -> Tensor:
+    """The same ones in other places, so they stay in range. Where some labels are ignored, more are."""
+    if set(x.unique().tolist()) <= {0, 1}:  # a mask
+        return x
+    moved = torch.empty_like(x).copy_(x.roll(1, -1))
+    if x.min() < 0:
+        moved[..., ::3] = x.min()
+    return moved
 
 
 def _is_one(sums: Tensor) -> bool:

@@ -11,11 +11,22 @@ from typing import Callable, Collection, Iterable
 from torch import Tensor
 
 from runner.checks.changes import MISSING
-from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
+from runner.checks.judging import (
+    NOISE_MULTIPLES,
+    Comparison,
+    Finding,
+    Judge,
+    Observed,
+    Resolution,
+    Rules,
+    Slack,
+    Subject,
+    conclude,
+)
 from runner.checks.pair.original import Original
 from runner.checks.pair.sides import Case, Results
 from runner.errors import InvalidInput, describe, listing, raising
-from runner.measuring import norm
+from runner.measuring import Measurement, measure, norm
 from runner.protocol.result import Check
 
 log = logging.getLogger(__name__)
@@ -44,7 +55,11 @@ class PairJudge:
         except Exception as error:
             log.info("The candidate fails", exc_info=True)
             return Finding(Check(False, reason=f"the candidate raises {describe(error)}"))
-        return self._concluded(self._compare(sample, actual, self._ordinary))
+        found = self._compare(sample, actual, self._ordinary)
+        if any(map(_is_ill_conditioned, found)):
+            as_given = self.original.as_given.results(sample, self.keys, self.seed)
+            found = [_capped(each, measure(as_given[each.subject], self._ordinary[each.subject])) for each in found]
+        return self._concluded(found)
 
     def on_hard_inputs(self, cases: Iterable[Case]) -> Finding:
         """After `on_sample`."""
@@ -127,6 +142,13 @@ class PairJudge:
 
 def _observed(results: Results) -> Observed:
     return {subject: x.detach for subject, x in results.items()}
+
+
+def _capped(comparison: Comparison, of_original: Measurement) -> Comparison:
+    """If the original is accurate as it is, the reruns have rounded something that no kernel may round."""
+    if not (_is_ill_conditioned(comparison) and NOISE_MULTIPLES.l2 * of_original.error < ILL_CONDITIONED):
+        return comparison
+    return Comparison(comparison.subject, comparison.measured, ILL_CONDITIONED * comparison.measured.size)
 
 
 def _is_as_finite(x: Tensor, ordinary: Tensor) -> bool:

@@ -105,7 +105,7 @@ def _callers(pair: Pair) -> tuple[Caller, Caller]:
         differentiated,
         pair.place,
         autocast=places.AUTOCAST.get(arithmetic) if isinstance(pair.device, Torch) else None,
-        arithmetic=lambda: float32.declared(pair.device.eager_place.type, tf32=arithmetic == "tf32"),
+        arithmetic=lambda tensors: float32.declared(pair.device.eager_place.type, tf32=arithmetic == "tf32"),
     )
     return ours, Caller(Side(original, pair.arguments), differentiated, pair.reference_place)
 

@@ -43,10 +43,15 @@ class Case:
     tensors: Tensors
     weights: Tensors = field(default_factory=dict)  # those that are not the module's own
     layout: Layout | None = None  # of every argument and incoming gradient, in place of the sample's
+    of_incoming: Layout | None = None  # changes the values of each incoming gradient
 
     @property
     def when(self) -> str:
         return f" on {self.title}" if self.title else ""
+
+    def as_incoming(self, drawn: Tensor) -> Tensor:
+        values = self.of_incoming(drawn) if self.of_incoming else drawn
+        return self.layout(values) if self.layout else values
 
 
 class Side(nn.Module):
@@ -87,7 +92,8 @@ class Caller:
     place: torch.device | None = None  # None leaves each tensor where it lies
     dtype: torch.dtype | None = None  # to which its tensors are widened
     autocast: torch.dtype | None = None
-    arithmetic: Callable[[], ContextManager[Any]] = nullcontext  # of its two passes
+    # Of each pass. It is given the tensors that enter that pass in the sample's coarsest type.
+    arithmetic: Callable[[list[Tensor]], ContextManager[Any]] = nullcontext
     captured: Tensors = field(default_factory=dict)  # what it reads without being given it, and has a gradient for
 
     def forward(self, case: Case, mode: ContextManager[Any] | None = None) -> Forward:
@@ -102,7 +108,10 @@ class Caller:
             leaves[name] = arguments[name].new_zeros(()).expand(arguments[name].shape).requires_grad_()
             arguments[name] = _Given.apply(leaves[name], [arguments[name]])
         place = self.place or main_place(case.tensors)
-        with self.arithmetic(), torch.enable_grad(), places.autocast(place, self.autocast), mode or nullcontext():
+        given = {**dict(self.side.module.named_parameters()), **case.tensors}
+        copies = {**dict(side.module.named_parameters()), **arguments}
+        arithmetic = self.arithmetic([copies[name] for name in _coarsest(given)])
+        with arithmetic, torch.enable_grad(), places.autocast(place, self.autocast), mode or nullcontext():
             return Forward(side(arguments), arguments, {**leaves, **self.captured}, dict(side.module.named_buffers()))
 
     def results(self, case: Case, keys: Collection[str], seed: int) -> Results:
@@ -111,8 +120,8 @@ class Caller:
         outputs = {key: x for key, x in forward.outputs.items() if key in keys}
         values = {key: x.detach().clone() for key, x in outputs.items()}  # the backward pass may overwrite them
         incoming = {key: incoming_gradient(key, y, seed) for key, y in outputs.items() if y.requires_grad}
-        incoming = {key: case.layout(x) if case.layout else x for key, x in incoming.items()}
-        with self.arithmetic():
+        incoming = {key: case.as_incoming(x) for key, x in incoming.items()}
+        with self.arithmetic(list(incoming.values())):
             gradients = _gradients([outputs[key] for key in incoming], list(incoming.values()), forward.leaves)
         return as_results(values, {name: forward.buffers[name] for name in self.side.changing_buffers}, gradients)
 
@@ -182,6 +191,11 @@ def output_subject(key: str) -> Subject:
 def main_place(tensors: Tensors) -> torch.device:
     """Small tensors, such as lengths, may stay on the host beside a GPU's."""
     return next((x.device for x in tensors.values() if not x.is_cpu), places.HOST)
+
+
+def _coarsest(tensors: Mapping[str, Tensor]) -> list[str]:
+    sizes = {name: x.element_size() for name, x in tensors.items() if x.dtype in WIDENED}
+    return [name for name, size in sizes.items() if size == min(sizes.values())]
 
 
 def _gradients(outputs: list[Tensor], incoming: list[Tensor], leaves: Tensors) -> Tensors:
