@@ -43,14 +43,22 @@ def hook_modules(
     """Calls `enter(path, module, arguments, keywords)` and `leave(path, module, arguments, result)` around each call.
 
     As torch's hooks, they may return replacements. What a module's other hooks do counts as that module's work. A
-    scripted module takes no hooks, and counts as its caller's code.
+    scripted module takes no hooks, and counts as its caller's code. So does one that torch.compile has wrapped, whose
+    graph would ignore them.
     """
-    hooked = []
+    hooked, compiled = [], tuple(f"{path}." for path, module in root.named_modules() if path and _is_compiled(module))
     for path, module in root.named_modules():
+        if f"{path}.".startswith(compiled):
+            continue
         if (only is None or path in only) and not isinstance(module, torch.jit.ScriptModule):
             entering = module.register_forward_pre_hook(functools.partial(enter, path), with_kwargs=True, prepend=True)
             hooked.append(Hooked(module, entering, module.register_forward_hook(functools.partial(leave, path))))
     return hooked
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    own = vars(module)
+    return bool(own.get("_compiled_call_impl")) or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
 
 
 @contextlib.contextmanager

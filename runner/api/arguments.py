@@ -14,6 +14,7 @@ from runner.devices.base import Device
 from runner.devices.casting import widened, widened_batch
 from runner.devices.pytorch.places import HOST
 from runner.errors import InvalidInput
+from runner.host.copying import undo_compile
 from runner.host.layouts import copy_together
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.reference import Reference
@@ -82,7 +83,7 @@ def as_step(module: object, sample: Sample, optimizer: Optimizer | None, device:
     batch = widened_batch(copy_together(as_batch(sample), HOST), device.lacks_dtypes)
     schedule = Schedule(optimizer.lr if optimizer else 0.0)
     step = Step(plain, batch, optimizer, schedule, root="network", **fields)
-    step.module.train(step.training)
+    undo_compile(step.module.train(step.training))
     require_pass_fits(step)
     return step
 

@@ -15,7 +15,7 @@ import torch
 from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outside_callers_modes, returned_by
 from runner.api.checked import Checked
 from runner.api.devices import eager_device, find_device
-from runner.api.pairs import as_arguments, check_pair
+from runner.api.pairs import as_arguments, as_callee, check_pair
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
@@ -104,7 +104,9 @@ def check(
         else:
             place = found.eager_place if device else None
             reference_place = find_place(job.reference_device) if reference_device else None
-            pair = Pair(module, reference, as_arguments(sample, reference), found, place, reference_place)
+            pair = Pair(
+                as_callee(module), as_callee(reference), as_arguments(sample, reference), found, place, reference_place
+            )
             checked = check_pair(pair, job, hard_inputs=hard_inputs)
     if not checked:
         log.error("%s", checked)

@@ -48,6 +48,12 @@ def as_arguments(sample: Any, reference: Callable[..., Any]) -> Arguments:
     return Arguments(tensors, [name for name, x in given.items() if x.requires_grad], rebuilt)
 
 
+def as_callee(given: Callable[..., Any]) -> Callable[..., Any]:
+    """A module's `forward` stands for that module, which is then copied like any other."""
+    owner = getattr(given, "__self__", None)
+    return owner if isinstance(owner, nn.Module) and given == owner.forward else given
+
+
 def check_pair(given: Pair, job: Job, *, hard_inputs: bool) -> Checked:
     """A fault of the caller's input, or a missing device, is raised. Any other error is the candidate's failure."""
     report, folder = Reporter(lambda event: None), Path(job.folder)

@@ -22,6 +22,12 @@ _SETTINGS: list[Setting] = [
     (_current_gpu, lambda index: torch.cuda.set_device(index or 0)),
     (float32.PRODUCTS.read, float32.PRODUCTS.write),
     (float32.CUDNN.read, float32.CUDNN.write),
+    # A transform may set these.
+    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
+    (torch.backends.cuda.mem_efficient_sdp_enabled, torch.backends.cuda.enable_mem_efficient_sdp),
+    (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
+    (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
 ]
 
 

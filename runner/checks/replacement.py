@@ -1,4 +1,4 @@
-"""`replacement`: it really runs, and it draws the random numbers that its original draws.
+"""`replacement`: it really runs, and it draws as many random numbers as its original.
 
 The other checks compare the two with their randomness off, and would pass an original against itself.
 """
@@ -9,7 +9,7 @@ import dataclasses
 from typing import Sequence
 
 from runner.checks.judging import Finding
-from runner.checks.randomness.draws import Draw, find_draws
+from runner.checks.randomness.tally import Tally
 from runner.errors import listing
 from runner.host.seeding import seeded
 from runner.protocol.result import Check
@@ -23,7 +23,7 @@ RUNS = "other code runs than in the original"
 def check(sides: Sequence[tuple[Reference, Reference]], left_out: Sequence[str] = ()) -> Finding:
     """`sides` has the original and the replacement of each program. `left_out` are outputs of the original alone."""
     for original, replacement in sides:
-        if complaint := _other_randomness(original.for_modes, replacement):
+        if complaint := _other_randomness(original, replacement):
             return Finding(Check(False, reason=complaint))
     if not any(_differs(*each) for each in sides):
         return Finding.not_run(UNCHANGED)
@@ -45,22 +45,22 @@ def _differs(original: Reference, replacement: Reference) -> bool:
     return len(footprints) > 1
 
 
+def draws_otherwise(original: Reference, replacement: Reference) -> bool:
+    """Whether the two cannot be compared, since their randomness cannot be switched off alike."""
+    if not (original.is_random and replacement.is_random):
+        return False
+    return replacement.stays_random or not _tally(replacement).is_comparable(_tally(original))
+
+
 def _other_randomness(original: Reference, replacement: Reference) -> str | None:
     if original.is_random != replacement.is_random:
         return f"only the {'original' if original.is_random else 'replacement'} draws random numbers"
-    if not original.is_random or replacement.stays_random:  # a kernel's own draws cannot be seen
+    if not original.is_random or draws_otherwise(original, replacement):
         return None
-    draws = {"original": find_draws(original), "replacement": find_draws(replacement)}
-    for side, other in (("original", "replacement"), ("replacement", "original")):
-        for draw in draws[side]:
-            if not any(_is_alike(draw, each) for each in draws[other]):
-                found = f"{draw.kind} with a keep rate of {draw.rate:.3g} in {draw.module or 'the model'}"
-                return f"the {side} has {found}, and the {other} has none like it"
-    return None
+    return _tally(replacement).difference(_tally(original))
 
 
-def _is_alike(one: Draw, other: Draw) -> bool:
-    """A fused module may do what one of its parts did, and with another operator."""
-    shorter, longer = sorted((f"{each.module}.".lstrip(".") for each in (one, other)), key=len)
-    are_siblings = one.module.rpartition(".")[0] == other.module.rpartition(".")[0]
-    return abs(one.rate - other.rate) < 1e-6 and (longer.startswith(shorter) or are_siblings)
+def _tally(side: Reference) -> Tally:
+    with seeded(side.step.seed):
+        side.call(own := side.copy(), own.split(own.sample)[0], tally := Tally())
+    return tally

@@ -34,6 +34,17 @@ def zero_init_replacements(step: Step, size: float = REPLACEMENT_SIZE) -> Tensor
     return replacements
 
 
+def varied_constants(step: Step) -> Tensors:
+    """Seeded values for each parameter that is one larger number throughout, as a new norm's weight is."""
+    generator, replacements = torch.Generator().manual_seed(step.seed), {}
+    for name, parameter in step.model.named_parameters():
+        if parameter.is_floating_point() and parameter.numel() > 1 and parameter.element_size() > 1:
+            first = parameter.detach().flatten()[0]
+            if abs(first) >= NEAR_ZERO and (parameter == first).all():
+                replacements[name] = (0.5 + torch.rand(parameter.shape, generator=generator)).to(first) * first
+    return replacements
+
+
 def randomize_zero_init(step: Step) -> None:
     """Give random values to parameters that start at zero, and the sample's statistics to BatchNorm layers."""
     assign(step.weights(), zero_init_replacements(step))

@@ -34,6 +34,23 @@ def copy_module(module: nn.Module, copy_parameter: Callable[[nn.Parameter], Tens
     return copied
 
 
+def with_compiling_in_place(module: nn.Module) -> nn.Module:
+    """Turns each `torch.compile(module)` within it into `module.compile()`, which leaves the weights their names."""
+    for name, child in module._modules.items():
+        module._modules[name] = None if child is None else with_compiling_in_place(child)
+    inner = module._modules.get("_orig_mod")
+    if inner is None or not hasattr(module, "dynamo_ctx"):
+        return module
+    vars(inner)["_compiled_call_impl"] = module.dynamo_ctx(inner._call_impl)  # type: ignore[operator]
+    return inner
+
+
+def undo_compile(module: nn.Module) -> None:
+    """That of `Module.compile`. A reference is eager, and a device compiles in its own way."""
+    for each in module.modules():
+        vars(each).pop("_compiled_call_impl", None)
+
+
 class _Detaching(TorchFunctionMode):
     """deepcopy refuses a computed tensor, as weight_norm keeps one, or a layer that keeps its last auxiliary loss."""
 

@@ -1,11 +1,13 @@
 """The names that some code replaces in other modules, classes and registries. They can be put in and taken out again.
 
-A name counts if it was there before and now gives another object. New names stay, since imports add them all the time.
+A name counts if it was there before and now gives another object. A new name stays, since imports add them all the
+time, unless it stands beside a patch. There it may be the mark of a function that patches only once.
 """
 
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import sys
 from collections.abc import MutableMapping
@@ -17,7 +19,7 @@ from unittest import mock
 
 from runner.host.imports import is_standard
 
-_INHERITED = object()  # in place of the value of a name that a class does not have itself
+_ABSENT = object()  # in place of the value of a name that its owner lacks, or only inherits
 _CODE = (ModuleType, property, classmethod, staticmethod)  # beside all that can be called
 _FLAGS = (bool, int, float, str)
 
@@ -29,10 +31,13 @@ class _Patch:
     spare: Any  # the value that is not in force
 
     def swap(self) -> None:
-        value, self.spare = self.spare, _entries(self.owner).get(self.name, _INHERITED)
+        value, self.spare = self.spare, _entries(self.owner).get(self.name, _ABSENT)
         if not isinstance(self.owner, type):
-            self.owner[self.name] = value
-        elif value is _INHERITED:
+            if value is _ABSENT:
+                del self.owner[self.name]
+            else:
+                self.owner[self.name] = value
+        elif value is _ABSENT:
             type.__delattr__(self.owner, self.name)
         else:
             type.__setattr__(self.owner, self.name, value)
@@ -44,6 +49,18 @@ class Patches:
 
     def __len__(self) -> int:
         return len(self._patches)
+
+    def __add__(self, later: Patches) -> Patches:
+        """Neither may be applied."""
+        replaced = {(id(each.owner), each.name) for each in later._patches}
+        return Patches(
+            [*(each for each in self._patches if (id(each.owner), each.name) not in replaced), *later._patches]
+        )
+
+    def repeat(self) -> None:
+        """Puts them in for good, as if the code that made them had run again."""
+        for patch in self._patches:
+            dataclasses.replace(patch).swap()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -139,16 +156,23 @@ def _entries(owner: Any) -> dict[Any, Any]:
     return {}
 
 
-def _changes(owner: Any, before: dict[Any, Any], has_flags: bool) -> Iterator[_Patch]:
+def _changes(owner: Any, before: dict[Any, Any], has_flags: bool) -> list[_Patch]:
+    patches, added = [], []
+    bases = owner.__mro__[1:] if isinstance(owner, type) else ()
     for name, new in _entries(owner).items():
-        if (old := before.get(name, _INHERITED)) is new:
+        if (old := before.get(name, _ABSENT)) is new:
             continue
-        bases = owner.__mro__[1:] if isinstance(owner, type) else ()
-        replaced = next((vars(base)[name] for base in bases if name in vars(base)), old) if old is _INHERITED else old
-        if replaced is _INHERITED:
-            continue
-        if _is_code(replaced) or (has_flags and (_is_code(new) or type(new) in _FLAGS)):
-            yield _Patch(owner, name, old)
+        replaced = next((vars(base)[name] for base in bases if name in vars(base)), old) if old is _ABSENT else old
+        if replaced is _ABSENT:
+            added.append((name, new))
+        elif _is_code(replaced) or (has_flags and (_is_code(new) or type(new) in _FLAGS)):
+            patches.append(_Patch(owner, name, old))
+    marks = [name for name, new in added if new is True or any(_unbound(each.spare) is new for each in patches)]
+    return [*patches, *(_Patch(owner, name, _ABSENT) for name in marks)] if patches else []
+
+
+def _unbound(value: Any) -> Any:
+    return value.__func__ if isinstance(value, staticmethod) else value
 
 
 def _is_code(value: Any) -> bool:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
-from runner.devices.pytorch.executable import backward_nodes
+from runner.devices.pytorch.executable import backward_nodes, runs_python
 from runner.origins import is_user_code
 from runner.reference import Reference
+from runner.reference.arithmetic import computing
 
 _TORCHS_MODULES = str(Path(torch.nn.modules.__file__).parent)
 _COMPILED_CALL = "_dynamo/eval_frame.py"
@@ -45,7 +46,12 @@ class Footprint(TorchDispatchMode):
 
 def footprint(side: Reference) -> str:
     own, mode = side.copy(), Footprint()
-    return mode.of(dict(side.call(own, own.split(own.sample)[0], mode)))
+    outputs = dict(side.call(own, own.split(own.sample)[0], mode))
+    kinds = mode.of(outputs)
+    if own.training and runs_python(outputs["loss"]):  # otherwise the backward pass follows from the forward pass
+        with computing(own, side.place), mode:
+            outputs["loss"].backward()
+    return kinds + mode.of(())
 
 
 def _described(x: Any) -> Any:

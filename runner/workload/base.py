@@ -10,6 +10,7 @@ from typing import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from runner.checks.replacement import draws_otherwise
 from runner.data import Feed
 from runner.executables.manifest import ModelFacts, Randomness
 from runner.executables.model_exec import ExecutableFile
@@ -55,11 +56,11 @@ class Workload:
         """It can run only if the step has code."""
         return Reference(self.original.followed if self.original else self.step, self.place)
 
-    @property
+    @functools.cached_property
     def randomness(self) -> Randomness:
         known = self.file.manifest if self.file and not self.step.has_code else self.reference
-        in_a_kernel = known.is_random and bool(self.replacement and self.replacement.stays_random)
-        return Randomness(known.is_random, known.stays_random or in_a_kernel)
+        differs = bool(self.replacement and draws_otherwise(self.reference, self.replacement))
+        return Randomness(known.is_random, known.stays_random or differs)
 
     def changed(self, change: Callable[[Reference], Step]) -> Workload:
         """With other steps, which `change` derives from each side."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import sys
+from contextlib import suppress
 from typing import Any, Callable, Collection, Mapping
 
 import torch
@@ -15,8 +17,9 @@ from runner.devices.base import Device
 from runner.devices.deterministic import without_randomness
 from runner.devices.pytorch.places import AUTOCAST, HOST, move
 from runner.errors import DeviceUnavailable, InvalidInput, WrongReplacement, raising
+from runner.host.copying import with_compiling_in_place
 from runner.host.imports import resolve
-from runner.host.patches import Recorder
+from runner.host.patches import Patches, Recorder
 from runner.host.seeding import seeded
 from runner.reference import Reference
 from runner.reference.footprint import footprint
@@ -24,15 +27,17 @@ from runner.reference.weight_map import WeightMap, weights_of
 from runner.step import Step, Tensors, assign
 from runner.workload.base import Original, Workload
 
+_AT_IMPORT: dict[str, Patches] = {}  # by module
+
 
 def transformed(work: Workload, function: str | Callable[..., Any], arguments: Mapping[str, Any]) -> Workload:
     """`function`, or the one of that dotted path, changes a copy of the model or returns another."""
     original = work.task.for_transform(work.step)
     step, before = original.shared(), _footprint(original, work.place)
     importlib.import_module("torch._dynamo")  # which patches torch, for both sides
+    transform, at_import = _imported(function) if isinstance(function, str) else (function, Patches())
     with Recorder(map(type, step.module.modules())) as recorder, seeded(step.seed):
-        transform = resolve(function, DeviceUnavailable) if isinstance(function, str) else function
-        recorder.watch_new_modules()
+        at_import.repeat()
         with raising(InvalidInput, "the transform fails"):
             returned = transform(step.model, **arguments)
     if not (returned is None or isinstance(returned, nn.Module)):
@@ -49,10 +54,20 @@ def transformed(work: Workload, function: str | Callable[..., Any], arguments: M
     return _with_sides(work, step, original, weights)
 
 
+def _imported(path: str) -> tuple[Callable[..., Any], Patches]:
+    """With the patches that its module makes as it is imported, which happens only once in a process."""
+    module = path.replace(":", ".").rpartition(".")[0]
+    if module not in sys.modules:
+        with Recorder() as recorder:
+            resolve(path, DeviceUnavailable)
+        _AT_IMPORT[module] = recorder.patches
+    return resolve(path, DeviceUnavailable), _AT_IMPORT.get(module, Patches())
+
+
 def with_replacement(work: Workload, network: nn.Module) -> Workload:
     """The workload's own model becomes the original, and gets the weights of `network`."""
     original, step = work.step, _around(work.step.shared(), network)
-    weights = WeightMap(original.model, network, training=step.training)
+    weights = WeightMap(original.model, step.model, training=step.training)
     assign(original.weights(), weights.original_weights(step.weights()))
     return _with_sides(work, step, original, weights)
 
@@ -61,14 +76,11 @@ def tried_on(work: Workload, device: Device) -> Workload:
     """Runs the replacement for the first time, in eager PyTorch and in a place where its kernels can run."""
     if not work.original:
         return work
-    replacement = Reference(work.step, device.eager_place)
-    try:
-        outputs = _outputs(replacement)
-    except WrongReplacement:
-        if device.arithmetic not in AUTOCAST:
-            raise
-        replacement = dataclasses.replace(replacement, autocast=AUTOCAST[device.arithmetic])  # it may need 16 bits
-        outputs = _outputs(replacement)
+    with Recorder() as recorder:  # a library may patch in its first call
+        autocast = _autocast_needed(work.step, device)
+    work = dataclasses.replace(work, step=dataclasses.replace(work.step, patches=work.step.patches + recorder.patches))
+    replacement = Reference(work.step, device.eager_place, autocast)
+    outputs = replacement.traits.outputs
     original = work.original
     left_out = [key for key in work.reference.traits.outputs if key not in outputs and may_be_fused(key)]
     if left_out and "loss" in outputs and (work.step.training or not work.classes):
@@ -86,6 +98,7 @@ def _with_sides(work: Workload, step: Step, original: Step, weights: WeightMap) 
 
 def _around(step: Step, network: nn.Module) -> Step:
     """`step` is a copy, and gets `network` as its model. A job's step lies on the host."""
+    network = with_compiling_in_place(network)
     if any(not x.is_cpu for x in weights_of(network).values()):
         move(network, HOST)
     if not step.root:
@@ -101,11 +114,22 @@ def _footprint(step: Step, place: torch.device) -> str:
         return footprint(Reference(without_randomness(step), place).for_modes)
 
 
-def _outputs(replacement: Reference) -> Tensors:
+def _autocast_needed(step: Step, device: Device) -> torch.dtype | None:
+    """A kernel may take only 16 bits."""
+
+    def call(autocast: torch.dtype | None) -> None:
+        replacement = Reference(step, device.eager_place, autocast)
+        with seeded(step.seed):
+            replacement.validate(replacement.copy())
+
+    with suppress(InvalidInput):
+        call(None)
+        return None
     try:
-        return replacement.traits.outputs
+        call(autocast := AUTOCAST.get(device.arithmetic))
     except InvalidInput as error:
         raise WrongReplacement(f"with the replacement, {error}") from error
+    return autocast
 
 
 def _without_none(module: nn.Module, arguments: Any, outputs: Any) -> Any:

@@ -69,6 +69,25 @@ def dropping(x, gain):
     return x * masked.keep
 
 
+class WithStatistic(torch.autograd.Function):
+    """Its second result is only for show, and its weight gets a gradient only together with its input."""
+
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return x * gain, x.square().mean(-1)
+
+    @staticmethod
+    def backward(ctx, incoming, _):
+        x, gain = ctx.saved_tensors
+        return incoming * gain, (incoming * x).sum(0) * ctx.needs_input_grad[0]
+
+
+def turning(sign):
+    function = by_hand(lambda z, gain: z * 1j, lambda g, z, gain: (g * sign * 1j, None))
+    return lambda x, gain: function(torch.complex(x, x.flip(1)), gain.detach()).real
+
+
 LABELS = torch.tensor([-100, 1, 2, 3] * 4)
 RIGHT = {
     "a norm": lambda x, gain: RmsNorm.apply(x, gain, 1e-6, False),
@@ -76,6 +95,8 @@ RIGHT = {
     "an operator": lambda x, gain: softplus(x, 1.0),
     "a kink": by_hand(lambda x, gain: (x - 0.3).relu(), lambda g, x, gain: (g * (x > 0.3), None)),
     "a maximum": by_hand(lambda x, gain: x.amax(1, True), lambda g, x, gain: (g * (x == x.amax(1, True)), None)),
+    "an unused result": lambda x, gain: WithStatistic.apply(x, gain)[0],
+    "complex numbers": lambda x, gain: turning(-1)(x.float(), gain),
     "dropout": by_hand(dropping, masked),
     "a gradient written in place": by_hand(lambda x, gain: 3 * x, lambda g, x, gain: (g.clone().mul_(3), None)),
     "a forward pass in 16 bits": by_hand(
@@ -89,6 +110,10 @@ WRONG = {
     "an incoming gradient of ones": by_hand(lambda x, gain: 3 * x, lambda g, x, gain: (torch.full_like(g, 3), None)),
     "a weight taken to be one": by_hand(lambda x, gain: x * gain, lambda g, x, gain: (g, (g * x).sum(0))),
     "a weight without a gradient": by_hand(lambda x, gain: x * gain, lambda g, x, gain: (g * gain, None)),
+    "a missing conjugate": turning(1),
+    "a gradient that is overwritten too early": by_hand(
+        lambda x, gain: x * gain, lambda g, x, gain: (g.mul_(gain), (g * x).sum(0))
+    ),
     "a lost tail": by_hand(lambda x, gain: 2 * x, lambda g, x, gain: (nn.functional.pad(2 * g[:, :-1], (0, 1)), None)),
 }
 

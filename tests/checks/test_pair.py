@@ -295,7 +295,7 @@ class TestWeights:
     @pytest.mark.parametrize("as_module", [False, True])
     def test_those_that_a_function_captures_count(self, as_module, dtype):
         layer, x = nn.Linear(4, 3, dtype=dtype), drawn(5, 4, dtype=dtype)
-        original = layer if as_module else layer.forward
+        original = layer if as_module else lambda x: functional.linear(x, layer.weight, layer.bias)
         assert (result := runner.check(lambda x: x @ layer.weight.T + layer.bias, x, reference=original)), result
         result = runner.check(lambda x: x @ layer.weight.T + layer.bias.detach(), x, reference=original)
         assert ("the gradient of bias" if as_module else "captured tensor") in result.message
@@ -321,6 +321,55 @@ class TestWeights:
 )
 def test_a_candidate_that_shows_nothing_fails(kernel, message):
     assert message in runner.check(kernel, drawn(4, 3000), reference=softmax).message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_integers_may_differ_only_where_rounding_changes_them(dtype):
+    def codes(x):
+        return (x * 30).round().int()
+
+    def experts(x):
+        return x.softmax(-1).topk(2).indices
+
+    def with_wrong_tail(x):
+        return experts(torch.cat([x[:-8], x[:8]]))
+
+    x = drawn(256, 16, dtype=dtype, grad=False)
+    assert (result := runner.check(lambda x: (x.float() * 30).round().int(), x, reference=codes)), result
+    assert not runner.check(lambda x: (x * 30).int(), x, reference=codes)
+    assert (result := runner.check(lambda x: x.float().softmax(-1).topk(2).indices, x, reference=experts)), result
+    assert not runner.check(with_wrong_tail, x, reference=experts)
+
+
+def test_a_complex_gradient_and_a_python_number_count():
+    conjugating = with_backward(lambda z: 2 * z, lambda incoming, z: 2 * incoming.conj())
+    assert not runner.check(conjugating, drawn(4, 5, dtype=torch.complex64), reference=lambda z: z + z)
+    assert not runner.check(lambda x: (x + x, 3), drawn(4, 5), reference=lambda x: (2 * x, 4))
+
+
+def test_a_weight_of_ones_is_varied_even_if_it_needs_no_gradient():
+    sample = drawn(6, 8, grad=False), torch.ones(8)
+    assert "on other values" in runner.check(lambda x, weight: x + 0, sample, reference=torch.mul).message
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (lambda x: functional.dropout(x + x, 0.1), None),
+        (lambda x: functional.dropout(x + x, 0.5), "keep rate"),
+        (lambda x: 2 * x * (torch.rand_like(x) > 0.1), "with a dropout of zero"),
+        (with_backward(lambda x: functional.dropout(x + x, 0.1), lambda g, x: 2 * g), "with a dropout of zero"),
+    ],
+)
+def test_dropout_passes_only_as_far_as_it_can_be_compared(kernel, message):
+    result = runner.check(kernel, drawn(4, 5), reference=lambda x: functional.dropout(2 * x, 0.1))
+    assert message in result.message if message else result
+
+
+def test_a_modules_forward_is_copied_with_it():
+    norm = nn.BatchNorm1d(4)
+    runner.check(lambda x: x - x.mean(0), drawn(8, 4), reference=norm.forward)
+    assert norm.num_batches_tracked == 0
 
 
 def test_a_fused_loss_may_return_no_logits():

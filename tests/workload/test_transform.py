@@ -1,5 +1,7 @@
 """`model.transform`: only the device's side changes, and the original is the reference."""
 
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -239,7 +241,7 @@ def test_a_scale_that_moves_to_the_next_module_is_no_fault(precision):
 
 
 @pytest.mark.parametrize(
-    ("rate", "complaint"), [(0.1, None), (0.0, "only the original draws"), (0.2, "keep rate of 0.9")]
+    ("rate", "complaint"), [(0.1, None), (0.0, "only the original draws"), (0.2, "keep rate of 0.8")]
 )
 def test_dropout_must_stay_as_it_is(rate, complaint):
     def change(model):
@@ -248,6 +250,85 @@ def test_dropout_must_stay_as_it_is(rate, complaint):
 
     result = checked(change, net(0.1), optimizer=SGD)
     assert complaint in result.message if complaint else result
+
+
+def test_one_lost_dropout_is_found_and_a_mask_by_hand_is_not_accused():
+    def losing(model):
+        model.blocks[1].dropout = nn.Identity()
+
+    def by_hand(model):
+        for block in model.blocks:
+            block.dropout.forward = lambda x: x * (torch.rand_like(x) > 0.1) / 0.9
+
+    assert (
+        "it draws 96 elements at a keep rate of 0.9, and the original 192"
+        in checked(losing, net(0.1), optimizer=SGD).message
+    )
+    assert checked(by_hand, net(0.1), optimizer=SGD).checks["parity"].status == "not run"
+
+
+def test_a_backward_pass_that_forgets_its_mask_fails():
+    class Forgetful(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: functional.dropout(x, 0.1))
+        backward = staticmethod(lambda ctx, incoming: incoming)
+
+    def change(model):
+        for block in model.blocks:
+            block.dropout.forward = Forgetful.apply
+
+    assert checked(change, net(0.1), optimizer=SGD).checks["gradients"].passed is False
+
+
+def test_a_norm_that_ignores_its_weight_fails_though_that_is_all_ones():
+    def ignoring(model):
+        model.blocks[0].norm.forward = lambda x: functional.rms_norm(x, [16], eps=1e-6)
+
+    assert "blocks.0.norm forward" in repr(checked(ignoring))
+
+
+def test_a_new_backward_pass_alone_is_a_change():
+    def change(model):
+        plain = replacements.RmsNorm.backward
+        replacements.RmsNorm.backward = staticmethod(lambda ctx, incoming: plain(ctx, 1.01 * incoming))
+
+    assert "norm backward" in repr(checked(change, net(fused="right"), optimizer=SGD))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "functional.gelu = wrong\ndef patch(model): norms(model)",
+        "def patch(model):\n norms(model)\n if not hasattr(functional, '_plain'):\n  functional._plain, functional.gelu = functional.gelu, wrong",
+        "def patch(model):\n norms(model)\n model.first.register_forward_pre_hook(lambda *_: setattr(functional, 'gelu', wrong))",
+    ],
+    ids=["at import", "only once", "in the first call"],
+)
+def test_a_patch_is_there_in_each_check_and_never_outside(source, tmp_path, monkeypatch):
+    head = "from torch.nn import functional\nfrom tests.plugins.replacements import norms\nwrong = functional.silu\n"
+    (tmp_path / "patching.py").write_text(head + source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "patching", raising=False)
+    plain = functional.gelu
+    for _ in range(2):
+        assert checked("patching.patch").checks["parity"].passed is False
+        assert functional.gelu is plain
+
+
+@slow
+@pytest.mark.parametrize("whole", [False, True])
+def test_torch_compile_is_a_transform(whole):
+    def compiling(model):
+        if whole:
+            return torch.compile(model, backend="aot_eager")
+        model.blocks[1] = torch.compile(model.blocks[1], backend="aot_eager")
+        return model
+
+    assert (result := checked(compiling)), result
+
+
+def test_a_model_that_its_user_has_compiled_is_checked_without_that():
+    (model := net()).compile(backend=lambda graph, inputs: 1 / 0)
+    assert runner.check(model, torch.randn(6, 8), device="onnxruntime")
 
 
 def test_a_change_that_cannot_be_undone_is_refused():

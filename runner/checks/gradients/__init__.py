@@ -14,7 +14,7 @@ from runner.checks.gradients.calls import Call, find_calls
 from runner.checks.gradients.slopes import compare_with_slopes
 from runner.checks.judging import Comparison, Finding, conclude
 from runner.checks.points import second_point
-from runner.errors import listing
+from runner.errors import describe, listing
 from runner.protocol.result import Check
 from runner.reference.arithmetic import computing
 
@@ -26,13 +26,18 @@ ON_PURPOSE = (
 )
 
 
+class _CannotRunAlone(Exception):
+    """The function of this name needs more than its arguments, as a checkpoint may."""
+
+
 def check(given: Given) -> Finding:
-    if given.replacement:
+    reference = given.replacement or given.reference
+    if given.replacement and not reference.is_random:  # the comparisons would not see it forget a mask
         return Finding.not_needed("the gradients are compared with those of the original")
-    if not given.reference.traits.has_own_backward:
+    if not reference.traits.has_own_backward:
         return Finding.not_needed(NONE_BY_HAND)
     # Weights that are all ones, as those of a norm start, would hide a backward pass that forgets them.
-    point, reference = given.second or second_point(given.reference), given.reference
+    point = given.second or second_point(given.reference)
     step = point.applied_to(reference.copy())
     calls, unseen = find_calls(reference, step)
     surrogates = {*given.surrogates, *(call.name for call in calls if call.is_surrogate)}
@@ -43,8 +48,11 @@ def check(given: Given) -> Finding:
         return (
             Finding.not_due(f"only surrogates: {listing(left_out)}") if left_out else Finding.not_needed(NONE_BY_HAND)
         )
-    with computing(step, reference.place):
-        found = _compare(tested, step.seed)
+    try:
+        with computing(step, reference.place):
+            found = _compare(tested, step.seed)
+    except _CannotRunAlone as error:
+        return _not_judged({str(error)}, f"does not run by itself ({describe(error.__cause__ or error)})")
     finding = name_wrong_layers(step, conclude([each for own in found.values() for each in own], given.rules))
     finding = finding.noting([f"left out as surrogates: {listing(left_out)}"] if left_out else [])
     if wrong := sorted(name for name, own in found.items() if not all(each.passed for each in own)):
@@ -63,7 +71,10 @@ def _compare(calls: list[Call], seed: int) -> dict[str, list[Comparison]]:
         own = found.setdefault(call.name, [])
         counts[call.kind] += 1
         if counts[call.kind] <= CALLS_OF_A_KIND or not all(each.passed for each in own):
-            own += compare_with_slopes(call, seed)
+            try:
+                own += compare_with_slopes(call, seed)
+            except Exception as error:
+                raise _CannotRunAlone(call.name) from error
     return found
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator
@@ -30,6 +32,8 @@ class Call:
     leaves: list[Any]  # its arguments and keywords, flattened. The tensors are as they were before the call
     structure: Any
     differentiated: list[int]  # the places of the leaves that require a gradient
+    complex: list[int]  # and of those that are kept as pairs of real numbers
+    used: set[int]  # the places of the results that the step gives a gradient. Its backward pass fills them in
     is_surrogate: bool = False
 
     @property
@@ -39,10 +43,11 @@ class Call:
         return repr([self.name, shapes, self.differentiated])
 
     def again(self, leaves: list[Any]) -> list[Tensor]:
-        """The floating-point tensors that it returns for these arguments."""
-        arguments, keywords = tree_unflatten(leaves, self.structure)
+        """The results that are used, for these arguments. A backward pass may ignore a further one, such as a mean."""
+        given = [torch.view_as_complex(x) if at in self.complex else x for at, x in enumerate(leaves)]
+        arguments, keywords = tree_unflatten(given, self.structure)
         results = tree_flatten(self.function(*arguments, **keywords))[0]
-        return [x for x in results if isinstance(x, Tensor) and x.is_floating_point()]
+        return [_as_real(results[at]) for at in sorted(self.used)]
 
 
 def find_calls(reference: Reference, step: Step) -> tuple[list[Call], set[str]]:
@@ -60,8 +65,7 @@ def find_calls(reference: Reference, step: Step) -> tuple[list[Call], set[str]]:
         loss = reference.call(step, step.split(step.sample)[0], finder)["loss"]
         in_graph = {node._forward_cls for node in backward_nodes(loss) if hasattr(node, "_forward_cls")}
         loss.backward()  # in which a checkpoint makes its calls again
-    names = {each.__name__ for each in finder.differentiated | in_graph}
-    calls = [call for call in finder.calls if call.name in names or "::" in call.name]
+    calls = [call for call in finder.calls if call.used]
     return calls, {each.__name__ for each in in_graph - functions if _is_users(each)}
 
 
@@ -70,20 +74,27 @@ class _Finder(RecomputedMode):
         super().__init__()
         self.origins = origins
         self.calls: list[Call] = []
-        self.differentiated: set[type] = set()  # the functions whose backward pass has run
+        self._used: dict[type, set[int]] = defaultdict(set)  # for all calls of a function together
         self._is_inside = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not ((name := custom_name(func)) and torch.is_grad_enabled()):
             return func(*args, **(kwargs or {}))
-        return self._noting(_call(name, self.origins.module, func, args, kwargs or {}), func, args, kwargs or {})
+        call = _call(name, self.origins.module, func, (args, kwargs or {}), set())
+        results = self._noting(call, func, args, kwargs or {})
+        for place, y in enumerate(tree_flatten(results)[0]):
+            if isinstance(y, Tensor) and y.requires_grad:
+                y.register_hook(functools.partial(_note_use, call.used, place))
+        return results
 
     def watching_forward(self, function: Any, forward: Callable[..., Any]) -> Any:
         @functools.wraps(forward)
         def watching(*arguments: Any, **keywords: Any) -> Any:
             given = arguments[1:] if arguments and isinstance(arguments[0], FunctionCtx) else arguments
-            is_surrogate = getattr(function, "is_surrogate", False)
-            call = _call(function.__name__, self.origins.module, function.apply, given, keywords, is_surrogate)
+            call = _call(
+                function.__name__, self.origins.module, function.apply, (given, keywords), self._used[function]
+            )
+            call = dataclasses.replace(call, is_surrogate=getattr(function, "is_surrogate", False))
             return self._noting(call, forward, arguments, keywords)
 
         return staticmethod(watching)
@@ -91,7 +102,8 @@ class _Finder(RecomputedMode):
     def watching_backward(self, function: type, backward: Callable[..., Any]) -> Any:
         @functools.wraps(backward)
         def watching(*arguments: Any) -> Any:
-            self.differentiated.add(function)
+            for place, incoming in enumerate(arguments[1:]):
+                _note_use(self._used[function], place, incoming)
             return backward(*arguments)
 
         return staticmethod(watching)
@@ -109,17 +121,31 @@ class _Finder(RecomputedMode):
             self._is_inside = False
 
 
-def _call(name: str, module: str, function: Any, arguments: Any, keywords: Any, is_surrogate: bool = False) -> Call:
-    leaves, structure = tree_flatten((tuple(arguments), keywords))
-    needed = [at for at, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad and x.is_floating_point()]
-    return Call(name, module, function, [_kept(x) for x in leaves], structure, needed, is_surrogate)
+def _call(name: str, module: str, function: Any, arguments: tuple[Any, Any], used: set[int]) -> Call:
+    leaves, structure = tree_flatten((tuple(arguments[0]), arguments[1]))
+    tensors = {at: x for at, x in enumerate(leaves) if isinstance(x, Tensor)}
+    needed, pairs = (
+        [at for at, x in tensors.items() if x.requires_grad],
+        [at for at, x in tensors.items() if x.is_complex()],
+    )
+    return Call(name, module, function, [_kept(x) for x in leaves], structure, needed, pairs, used)
+
+
+def _note_use(used: set[int], place: int, incoming: Any) -> None:
+    """Autograd gives a function zeros for a result that nothing reads."""
+    if isinstance(incoming, Tensor) and incoming.any():
+        used.add(place)
 
 
 def _kept(x: Any) -> Any:
     """A function may overwrite its argument, but hardly a weight."""
     if not isinstance(x, Tensor):
         return x
-    return x.detach() if isinstance(x, nn.Parameter) else x.detach().clone()
+    return _as_real(x.detach() if isinstance(x, nn.Parameter) else x.detach().clone())
+
+
+def _as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def _plain(x: Any) -> Any:

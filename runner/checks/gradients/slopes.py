@@ -63,14 +63,13 @@ class _Argument:
         self._x = x + JITTER * _sizes(x) * self._uniform(x) * (x != 0)
         self._sizes = _sizes(self._x)
         with torch.enable_grad():
-            leaf = self._x.clone().requires_grad_()
-            outputs = self._outputs(leaf)
-            self._incoming = [self._uniform(y) * y.requires_grad for y in outputs]
+            given = _requiring_gradients(call, self._with(self._x))  # all, since a kernel's path may depend on that
+            outputs = _run(call, given, seed)
+            self._incoming = [self._uniform(y) for y in outputs]
             sizes = [torch.finfo(y.dtype).eps * norm(y * u) for y, u in zip(outputs, self._incoming)]
-            if used := [at for at, y in enumerate(outputs) if y.requires_grad]:
-                torch.autograd.backward([outputs[at] for at in used], [self._incoming[at].clone() for at in used])
-        self._rounding = math.sqrt(DIRECTIONS) * math.hypot(*sizes)
-        self._gradient = torch.zeros_like(x) if leaf.grad is None else leaf.grad.to_dense()
+            torch.autograd.backward(outputs, [u.clone() for u in self._incoming])
+        self._rounding, gradient = math.sqrt(DIRECTIONS) * math.hypot(*sizes), given[place].grad
+        self._gradient = torch.zeros_like(x) if gradient is None else gradient.to_dense()
 
     def compare(self, subject: Subject, floor: float, *, along_gradient: bool) -> Comparison:
         state, found = self._generator.get_state(), {}
@@ -103,7 +102,10 @@ class _Argument:
         return _Slopes(rises[0] / step, rises[1] / step, self._rounding / step)
 
     def _outputs(self, x: Tensor) -> list[Tensor]:
-        return _run(self._call, [*self._leaves[: self._place], x, *self._leaves[self._place + 1 :]], self._seed)
+        return _run(self._call, self._with(x), self._seed)
+
+    def _with(self, x: Tensor) -> list[Any]:
+        return [x if at == self._place else leaf for at, leaf in enumerate(self._leaves)]
 
     def _uniform(self, like: Tensor) -> Tensor:
         """From 0.5 to 1.5, with either sign."""
@@ -135,6 +137,10 @@ def _difference(one: Tensor, other: Tensor) -> Tensor:
     return torch.where(one == other, 0, one.double() - other.double())  # equal infinities too
 
 
+def _requiring_gradients(call: Call, leaves: list[Any]) -> list[Any]:
+    return [x.detach().requires_grad_() if at in call.differentiated else x for at, x in enumerate(leaves)]
+
+
 def _run(call: Call, leaves: list[Any], seed: int) -> list[Tensor]:
     """On copies, and with the same random numbers each time."""
     gpus = sorted({x.device.index for x in leaves if isinstance(x, Tensor) and x.is_cuda})
@@ -149,12 +155,10 @@ def _widest(call: Call, seed: int) -> list[Any]:
     expected = _run(call, call.leaves, seed)
     for leaves in _widened(call.leaves):
         try:
-            given = [x.detach().requires_grad_() if at in call.differentiated else x for at, x in enumerate(leaves)]
             with torch.enable_grad():
-                outputs = _run(call, given, seed)
+                outputs = _run(call, _requiring_gradients(call, leaves), seed)
                 is_alike = all(measure(y.detach(), x).error < WIDEST_LIMIT for y, x in zip(outputs, expected))
-                used = [y for y in outputs if y.requires_grad]
-                torch.autograd.backward(used, [torch.ones_like(y) for y in used])
+                torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
         except Exception:
             continue
         if is_alike:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Iterable
+from typing import Iterable, Mapping
+
+from torch import Tensor
 
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Kind
@@ -16,7 +18,7 @@ from runner.checks.layers.taps import Key, Nodes, find_taps
 from runner.checks.layers.verdicts import Compared, PartJudge
 from runner.checks.points import LEAST_GAIN, Point
 from runner.checks.readings import read_steps, with_plain_sgd
-from runner.checks.zero_init import zero_init_replacements
+from runner.checks.zero_init import varied_constants, zero_init_replacements
 from runner.devices.deterministic import without_randomness
 from runner.formats import HALF_TYPES
 from runner.host.limits import total_bytes
@@ -35,9 +37,10 @@ class Comparer:
 
     def __init__(self, given: Given, point: Point) -> None:
         self._given, self._point = given, point
-        self.step = _prepared(given.step, given)
+        weights = _taking_part(given)
+        self.step = _prepared(given.step, weights, given)
         self._reference = Reference(
-            self._at_the_point(_prepared(given.reference.step, given)), given.reference.for_modes.place
+            self._at_the_point(_prepared(given.reference.step, weights, given)), given.reference.for_modes.place
         )
         shared = None
         if given.replacement:
@@ -87,8 +90,13 @@ class Comparer:
             return program.decode(next(readings))
 
 
-def _prepared(step: Step, given: Given) -> Step:
-    """One micro-batch of the given sample, without randomness, and with every weight taking part."""
+def _taking_part(given: Given) -> Mapping[str, Tensor]:
+    """Weights with which none is hidden. A replacement could ignore one that is all ones."""
+    weights = zero_init_replacements(given.step, LEAST_GAIN) if given.step.training else {}
+    return given.reference.step.own_part({**weights, **varied_constants(given.step)}) if given.replacement else weights
+
+
+def _prepared(step: Step, weights: Mapping[str, Tensor], given: Given) -> Step:
+    """One micro-batch of the given sample, without randomness."""
     step = with_plain_sgd(step.one_pass(given.step.split(given.step.sample)[0]), given.rules.format)
-    weights = zero_init_replacements(step, LEAST_GAIN) if step.training else {}
     return without_randomness(step, weights) if given.reference.is_random else step.shared(weights)

@@ -21,6 +21,7 @@ from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, Probed, probe
 from runner.checks.pair.systematic import systematic_errors
 from runner.formats import FORMATS, HALF_TYPES, Format
+from runner.reference.rounding import WIDENED
 
 
 def check(
@@ -72,4 +73,6 @@ def _movable_weights(probed: Probed) -> dict[str, torch.nn.Parameter]:
     """None that a function has captured, since that is the caller's own tensor."""
     if probed.candidate.captured or probed.original.captured:
         return {}
-    return {name: p for name, p in probed.candidate.side.module.named_parameters() if p.requires_grad}
+    shared = dict(probed.original.side.module.named_parameters())
+    own = probed.candidate.side.module.named_parameters()
+    return {name: p for name, p in own if name in shared and p.dtype in WIDENED}

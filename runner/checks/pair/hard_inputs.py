@@ -25,7 +25,7 @@ GAP = 3  # elements between two rows
 
 
 def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
-    """`weights` are the trainable ones that both sides can be given."""
+    """`weights` are those that both sides can be given."""
     tensors, changeable = arguments.tensors, _changeable(arguments)
     generator = torch.Generator().manual_seed(seed)
 
@@ -43,6 +43,7 @@ def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_forma
         others.update(
             {name: _other_indices(x) for name, x in tensors.items() if _is_by_token(x, tensors[changeable[0]])}
         )
+        others.update({name: moved(x) for name, x in tensors.items() if _is_new_weight(x, tensors[changeable[0]])})
     if others or weights:
         yield Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
 
@@ -112,6 +113,10 @@ def _with_zeros(probabilities: Tensor) -> Tensor:
 def _equal_rows(x: Tensor) -> Tensor:
     """A running sum in 16 bits then errs in the same direction at every row."""
     return torch.empty_like(x).copy_(x[(0,) * (x.ndim - 1)]) if x.ndim > 1 and x.numel() else x
+
+
+def _is_new_weight(x: Tensor, activation: Tensor) -> bool:
+    return _is_real(x) and x.shape == activation.shape[-1:] and activation.ndim > 1 and bool((x == x[0]).all())
 
 
 def _is_by_token(x: Tensor, activation: Tensor) -> bool:

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Callable, Collection, Iterable
 
+import torch
 from torch import Tensor
 
 from runner.checks.changes import MISSING
@@ -124,7 +125,22 @@ class PairJudge:
             _observed(each.results(case, self.keys, self.seed)) for each in self.original.reruns(self.rules.format)
         )
         always_rerun = self.rules.format.is_narrow and not case.title
-        return Judge(*sides, self.rules, slack=slack, when=case.when).settle(reruns, always_rerun=always_rerun)
+        found = Judge(*sides, self.rules, slack=slack, when=case.when).settle(reruns, always_rerun=always_rerun)
+        return [self._of_integers(each, case, actual, expected) for each in found]
+
+    def _of_integers(self, comparison: Comparison, case: Case, actual: Results, expected: Results) -> Comparison:
+        """An index or a code may differ only where rounding changes it too. How far it moves then says nothing."""
+        subject, measured = comparison.subject, comparison.measured
+        if not (measured.of_integers and measured.distance > 0):
+            return comparison
+        exact, reruns = expected[subject], list(self.original.reruns(self.rules.format))
+        flips = torch.stack([each.results(case, self.keys, self.seed)[subject] != exact for each in reruns]).sum(0)
+        unexplained = (actual[subject].to(exact.device) != exact) & (flips == 0)
+        # As many as one rerun flips alone, a further one would flip anew.
+        by_chance = NOISE_MULTIPLES.l2 * float((flips == 1).sum()) / len(reruns)
+        is_right = int(unexplained.sum()) <= by_chance + 3 * math.sqrt(by_chance)
+        shown = measure(actual[subject].to(exact.device).where(unexplained, exact), exact)
+        return Comparison(subject, shown, shown.distance if is_right else 0.0, when=case.when)
 
     def _concluded(self, comparisons: list[Comparison]) -> Finding:
         """A wrong output explains wrong gradients, so it is named first."""
@@ -160,6 +176,6 @@ def _is_as_finite(x: Tensor, ordinary: Tensor) -> bool:
 
 def _is_ill_conditioned(comparison: Comparison) -> bool:
     """A NaN is wrong all the same, and a tensor of zeros on both sides is right."""
-    if math.isnan(comparison.measured.distance) or not comparison.measured.distance:
+    if comparison.measured.of_integers or math.isnan(comparison.measured.distance) or not comparison.measured.distance:
         return False
     return not comparison.judged or comparison.limits.l2 > ILL_CONDITIONED

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from runner.checks.judging import Finding
-from runner.checks.pair.sides import Arguments, Caller, Case, Forward, Side, main_place
+from runner.checks.pair.sides import Arguments, Caller, Case, Forward, Side, main_place, output_subject
+from runner.checks.randomness.tally import Tally
 from runner.checks.replacement import RUNS, UNCHANGED, may_be_fused
 from runner.devices.base import Device
 from runner.devices.deterministic import generator_states
 from runner.devices.pytorch import Torch, float32, places
 from runner.errors import InvalidInput, WrongReplacement, listing, raising
-from runner.host.copying import copy_module
+from runner.host.copying import copy_module, with_compiling_in_place
 from runner.measuring import same_bits
 from runner.protocol.result import Check
 from runner.reference.footprint import Footprint
@@ -55,6 +56,7 @@ class _Pass(NamedTuple):
     forward: Forward
     footprint: str
     draws: bool  # random numbers
+    tally: Tally
 
 
 def probe(pair: Pair) -> Probed:
@@ -69,6 +71,7 @@ def probe(pair: Pair) -> Probed:
     ours, theirs = passes()
     if ours.draws != theirs.draws:
         raise WrongReplacement(f"only the {'candidate' if ours.draws else 'reference'} draws random numbers")
+    hidden = _hidden_randomness(ours, theirs)
     written = [name for name, x in pair.sample.tensors.items() if _is_changed(theirs.forward.arguments[name], x)]
     buffers = _changed_buffers(original.side, ours.forward, theirs.forward)
     for side in (candidate.side, original.side):
@@ -78,11 +81,15 @@ def probe(pair: Pair) -> Probed:
         raise InvalidInput("the reference returns no tensor, and changes none of its arguments")
 
     captured = _captured(pair, earlier.forward, theirs.forward)
+    others = ours.forward.other_leaves()
+    if captured and others and others.keys().isdisjoint(map(id, captured.values())):
+        raise InvalidInput("the two sides read different weights. Pass the two modules, or the weights as arguments")
     returned = ours.forward.outputs
     left_out = [key for key in theirs.forward.outputs if "loss" in returned and may_be_fused(key)]
     left_out = [key for key in left_out if key not in returned]
     keys = [key for key in theirs.forward.outputs if key not in left_out]
-    finding = _finding(ours, theirs, compiles=not pair.is_eager)
+    finding = Finding.not_run(hidden) if hidden else _finding(ours, theirs, compiles=not pair.is_eager)
+    finding = finding.noting(_other_types(returned, theirs.forward.outputs))
     if left_out:
         finding = finding.noting([f"it returns the loss without {listing(left_out)}"])
     if earlier.draws:
@@ -93,28 +100,55 @@ def probe(pair: Pair) -> Probed:
 
 def _callers(pair: Pair) -> tuple[Caller, Caller]:
     """Of two modules, the original gets the candidate's weights."""
-    candidate, original, arithmetic = pair.candidate, pair.original, pair.device.arithmetic
+    candidate, original, arithmetic = _own(pair.candidate), _own(pair.original), pair.device.arithmetic
     if isinstance(candidate, nn.Module) and isinstance(original, nn.Module):
-        original = copy_module(original, lambda p: p.detach().clone())
+        ours = weights_of(candidate := with_compiling_in_place(candidate))
+        for name, p in original.named_parameters():
+            p.data = p.data.to(ours.get(name, p).dtype)  # for the sample, which is of the candidate's types
         weights = WeightMap(original, candidate, training=candidate.training)
-        assign(weights_of(original), weights.original_weights(weights_of(candidate)))
+        assign(weights_of(original), weights.original_weights(ours))
         weights.install(original, candidate)
     differentiated = pair.arguments.differentiated
-    ours = Caller(
+    caller = Caller(
         Side(candidate, pair.arguments),
         differentiated,
         pair.place,
         autocast=places.AUTOCAST.get(arithmetic) if isinstance(pair.device, Torch) else None,
         arithmetic=lambda tensors: float32.declared(pair.device.eager_place.type, tf32=arithmetic == "tf32"),
     )
-    return ours, Caller(Side(original, pair.arguments), differentiated, pair.reference_place)
+    return caller, Caller(Side(original, pair.arguments), differentiated, pair.reference_place)
+
+
+def _own(callee: Callable[..., Any]) -> Callable[..., Any]:
+    return copy_module(callee, lambda p: p.detach().clone()) if isinstance(callee, nn.Module) else callee
 
 
 def _take_pass(caller: Caller, sample: Case) -> _Pass:
     place, footprint = caller.place or main_place(sample.tensors), Footprint()
     before = generator_states(place)
-    forward = caller.forward(sample, footprint)
-    return _Pass(forward, footprint.of(forward.outputs), generator_states(place) != before)
+    with Tally() as tally:
+        forward = caller.forward(sample, footprint)
+    return _Pass(forward, footprint.of(forward.outputs), generator_states(place) != before, tally)
+
+
+def _hidden_randomness(ours: _Pass, theirs: _Pass) -> str | None:
+    """Why a comparison with the randomness off would not do. It raises an error if the draws are wrong."""
+    if not ours.draws:
+        return None
+    if not ours.tally.is_comparable(theirs.tally) or ours.forward.has_own_backward():
+        return "it makes its own masks, which cannot be compared. Check it with a dropout of zero"
+    if ours.tally.masks and (difference := ours.tally.difference(theirs.tally)):
+        raise WrongReplacement(difference)
+    return None
+
+
+def _other_types(ours: Tensors, theirs: Tensors) -> list[str]:
+    shared = {key: (ours[key].dtype, x.dtype) for key, x in theirs.items() if key in ours}
+    return [
+        f"{output_subject(key)} is {one}, and the reference's {other}"
+        for key, (one, other) in shared.items()
+        if one != other
+    ]
 
 
 def _finding(ours: _Pass, theirs: _Pass, *, compiles: bool) -> Finding:

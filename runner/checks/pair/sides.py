@@ -9,6 +9,7 @@ from typing import Any, Callable, Collection, ContextManager, Dict, Mapping, Seq
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from runner.checks.judging import Subject
 from runner.devices.deterministic import switched_off
@@ -71,6 +72,7 @@ class Side(nn.Module):
         arguments, keywords = self._rebuilt(tensors)
         with switched_off(self.module) if self.is_random else nullcontext():
             returned = (self._function or self.module)(*arguments, **keywords)
+        returned = tree_map(_number_as_tensor, returned)
         # So that a tensor has the same name alone as in the first place of a tuple.
         outputs = named_outputs((returned,) if isinstance(returned, Tensor) else returned)
         outputs = {key: x.values() if x.is_nested else x for key, x in outputs.items()}
@@ -147,6 +149,10 @@ class Forward:
     leaves: Tensors  # whose gradients count
     buffers: Tensors
 
+    def has_own_backward(self) -> bool:
+        kinds = {getattr(node, "_forward_cls", _Given) for y in self.outputs.values() for node in backward_nodes(y)}
+        return bool(kinds - {_Given})
+
     def other_leaves(self) -> dict[int, Tensor]:
         """By id: the tensors that the outputs have gradients for, beside its own."""
         nodes = {node for y in self.outputs.values() for node in backward_nodes(y)}
@@ -171,7 +177,8 @@ def incoming_gradient(key: str, like: Tensor, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed + zlib.crc32(key.encode()))
     drawn = torch.randn(like.shape, generator=generator)
     drawn = 1.5 + drawn.tanh() / 4 if like.numel() == 1 else drawn
-    return drawn.bfloat16().half().to(like.device, like.dtype)
+    exact = drawn.bfloat16().half().float()
+    return (torch.complex(exact, exact.flatten().roll(1).view_as(exact)) if like.is_complex() else exact).to(like)
 
 
 def as_results(outputs: Tensors, buffers: Tensors, gradients: Mapping[str, Tensor]) -> Results:
@@ -191,6 +198,10 @@ def output_subject(key: str) -> Subject:
 def main_place(tensors: Tensors) -> torch.device:
     """Small tensors, such as lengths, may stay on the host beside a GPU's."""
     return next((x.device for x in tensors.values() if not x.is_cpu), places.HOST)
+
+
+def _number_as_tensor(x: Any) -> Any:
+    return torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None) if isinstance(x, (int, float)) else x
 
 
 def _coarsest(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -27,7 +27,7 @@ SHAPE = (2, 4, 256, 64)  # of each operator's draws: enough to know a keep rate 
 STANDARD_ERRORS = 6  # chance goes beyond that once in 500 million times
 LOWER_QUARTILES = {"uniform": 0.25, "normal": -0.6744898}
 
-_KINDS = {
+KINDS = {
     **{getattr(functional, name): name for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")},
     torch.dropout: "dropout",
     **dict.fromkeys([functional.scaled_dot_product_attention, functional.multi_head_attention_forward], "attention"),
@@ -158,18 +158,18 @@ class _Finder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _KINDS and 0 < (rate := _rate(func, args, kwargs)) < 1:
-            self.draws.append(Draw(self.origins.module, _KINDS[func], rate))
+        if func in KINDS and 0 < (rate := rate_of(func, args, kwargs)) < 1:
+            self.draws.append(Draw(self.origins.module, KINDS[func], rate))
         return func(*args, **kwargs)
 
 
-def _rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
+def rate_of(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
     def argument(position: int, keyword: str, default: Any) -> Any:
         return args[position] if position < len(args) else kwargs.get(keyword, default)
 
-    if _KINDS[func] in LOWER_QUARTILES:
+    if KINDS[func] in LOWER_QUARTILES:
         return 0.25
-    if _KINDS[func] == "bernoulli":
+    if KINDS[func] == "bernoulli":
         return float(torch.as_tensor(argument(1, "p", 0.5 if func is Tensor.bernoulli_ else args[0])).double().mean())
     if inspect.isfunction(func) and not inspect.signature(func).bind(*args, **kwargs).arguments.get("training", True):
         return 1.0
