@@ -74,14 +74,13 @@ def with_replacement(work: Workload, network: nn.Module) -> Workload:
 
 def tried_on(work: Workload, device: Device) -> Workload:
     """Runs the replacement for the first time, in eager PyTorch and in a place where its kernels can run."""
-    if not work.original:
+    if not (original := work.original):
         return work
     with Recorder() as recorder:  # a library may patch in its first call
         autocast = _autocast_needed(work.step, device)
     work = dataclasses.replace(work, step=dataclasses.replace(work.step, patches=work.step.patches + recorder.patches))
     replacement = Reference(work.step, device.eager_place, autocast)
     outputs = replacement.traits.outputs
-    original = work.original
     left_out = [key for key in work.reference.traits.outputs if key not in outputs and may_be_fused(key)]
     if left_out and "loss" in outputs and (work.step.training or not work.classes):
         followed = original.followed.shared()

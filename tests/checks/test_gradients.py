@@ -85,7 +85,7 @@ class WithStatistic(torch.autograd.Function):
 
 def turning(sign):
     function = by_hand(lambda z, gain: z * 1j, lambda g, z, gain: (g * sign * 1j, None))
-    return lambda x, gain: function(torch.complex(x, x.flip(1)), gain.detach()).real
+    return lambda x, gain: function(torch.complex(x.float(), x.float().flip(1)), gain.detach()).real
 
 
 LABELS = torch.tensor([-100, 1, 2, 3] * 4)
@@ -96,7 +96,7 @@ RIGHT = {
     "a kink": by_hand(lambda x, gain: (x - 0.3).relu(), lambda g, x, gain: (g * (x > 0.3), None)),
     "a maximum": by_hand(lambda x, gain: x.amax(1, True), lambda g, x, gain: (g * (x == x.amax(1, True)), None)),
     "an unused result": lambda x, gain: WithStatistic.apply(x, gain)[0],
-    "complex numbers": lambda x, gain: turning(-1)(x.float(), gain),
+    "complex numbers": turning(-1),
     "dropout": by_hand(dropping, masked),
     "a gradient written in place": by_hand(lambda x, gain: 3 * x, lambda g, x, gain: (g.clone().mul_(3), None)),
     "a forward pass in 16 bits": by_hand(

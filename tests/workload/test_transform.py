@@ -298,8 +298,10 @@ def test_a_new_backward_pass_alone_is_a_change():
     "source",
     [
         "functional.gelu = wrong\ndef patch(model): norms(model)",
-        "def patch(model):\n norms(model)\n if not hasattr(functional, '_plain'):\n  functional._plain, functional.gelu = functional.gelu, wrong",
-        "def patch(model):\n norms(model)\n model.first.register_forward_pre_hook(lambda *_: setattr(functional, 'gelu', wrong))",
+        "def patch(model):\n norms(model)\n if not hasattr(functional, '_plain'):\n"
+        "  functional._plain, functional.gelu = functional.gelu, wrong",
+        "def patch(model):\n norms(model)\n"
+        " model.first.register_forward_pre_hook(lambda *_: setattr(functional, 'gelu', wrong))",
     ],
     ids=["at import", "only once", "in the first call"],
 )

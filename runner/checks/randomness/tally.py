@@ -16,8 +16,8 @@ from runner.checks.randomness.draws import KINDS, LOWER_QUARTILES, rate_of
 class Tally(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.masks: Counter[float] = Counter()  # elements, by their keep rate
-        self.numbers: Counter[str] = Counter()  # from a continuous distribution, by its name
+        self.masks: Counter[Any] = Counter()  # elements, by their keep rate
+        self.numbers: Counter[Any] = Counter()  # from a continuous distribution, by its name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -29,7 +29,7 @@ class Tally(TorchFunctionMode):
         return result
 
     def is_comparable(self, original: Tally) -> bool:
-        """A mask from a threshold on uniform numbers is right, and yet the mean of those numbers does not turn it off."""
+        """A mask from a threshold on uniform numbers may be right, but their mean does not turn it off."""
         return self.numbers.keys() == original.numbers.keys()
 
     def difference(self, original: Tally) -> str | None:
