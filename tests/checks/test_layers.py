@@ -28,9 +28,10 @@ from tests.support import TINY_RESNET, custom, matches, run_job
 def test_a_small_fault_is_found_in_its_layer_alone(kind, module, operator, phase, arithmetic):
     result = run_job(*TRAIN, *awkward("model"), *planted(kind, module, operator, arithmetic))
     assert (result.exit_code, result.evidence) == (1, "ran")
+    module = "(loss)" if "log_softmax" in operator else module  # which this model computes itself
     assert (module, phase) in blamed(result)
     assert {name for name, _ in blamed(result)} == {module}
-    assert f"layers: {module or 'the model'} (" in result.message
+    assert ("layers: the loss " if module == "(loss)" else f"layers: {module or 'the model'} (") in result.message
 
 
 @pytest.mark.parametrize("arithmetic", FORMATS)

@@ -64,7 +64,7 @@ def test_an_edit_of_a_model_or_its_helper_or_what_it_reads_misses(monkeypatch):
         for name in ("edited", "helper"):
             sys.modules.pop(name, None)
         job = ("model=custom", "model.factory=edited.make", "model.input_shape=[4]", "mode=train", "mode.steps=2")
-        return matches(*job).cache_hit
+        return matches(*job, "mode.gradients=false").cache_hit  # its backward pass is not its slope
 
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("edited.py").write_text(MODEL)

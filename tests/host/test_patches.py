@@ -60,4 +60,5 @@ def test_torchs_own_counters_go_on(library):
         library.new_name = round
     assert torch.nn.Identity().register_forward_hook(print).id > first.id
     assert library.new_name is round
-    assert not recorder.patches
+    with recorder.patches.applied():
+        assert torch.nn.Identity().register_forward_hook(print).id > first.id + 1

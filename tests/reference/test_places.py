@@ -85,7 +85,7 @@ def test_a_model_that_runs_only_on_the_host_is_refused_and_blames_no_device():
         def forward(self, x):
             return super().forward(x) + torch.ones(4)
 
-    with pytest.raises(runner.errors.InvalidInput, match="on lazy:0, the reference's device"):
+    with pytest.raises(runner.errors.InvalidInput, match="fails in eager PyTorch on lazy:0"):
         runner.check(OnTheHost(4, 4), torch.randn(2, 4), device=Faulty, reference_device="lazy")
 
 
