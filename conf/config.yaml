@@ -38,6 +38,7 @@ device:
   threads: null
   precision: null
   options: {}
+  file: null
   stand_in: null
   allow_fallback: true
   exclusive: false
@@ -51,6 +52,7 @@ model:
   fp8: false
   scale_metric: amax
   scale: 0
+  quantize: null
   transform: null
   transform_args: {}
   _libraries_: [timm, torchvision] # unless an option names its own

@@ -72,6 +72,7 @@ class Step:
     device_iterations: int = 1  # updates for each call from the host
     has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
     patches: Patches = field(default_factory=Patches)  # of libraries. They must be applied while its module runs
+    graph: Any = None  # an ONNX model from `device.file`. The device runs that, and not what `module` exports to
 
     @property
     def training(self) -> bool:

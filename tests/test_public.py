@@ -24,7 +24,7 @@ KEYS = {
     "device=torch": "device.type device.compiler device.imports",
     "device=iree": "device.target",
     "device=openvino": "device.target",
-    "device=onnxruntime": "device.provider_libraries device.provider_options",
+    "device=onnxruntime": "device.provider_libraries device.provider_options device.file model.quantize",
     "device=ipu": "device.ipu_version reference.device",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require mode.gradients mode.surrogates model.transform",
@@ -41,7 +41,7 @@ KEYS = {
 FIELDS = (
     "format verdict evidence stage message model mode device checks predictions losses metrics warnings crash "
     "known_failure config versions provenance mlflow_run_id cache_hit located loss_curves profile executable "
-    "generated evaluations tags started_at finished_at"
+    "generated evaluations tags started_at finished_at quantization"
 )
 TYPES = {
     "runner.devices.base": "Device Executable HostDriven Outcome Span",

@@ -17,6 +17,7 @@ from runner.errors import InvalidInput
 from runner.host.copying import undo_compile
 from runner.host.layouts import copy_together
 from runner.protocol.optimizer import Optimizer, Schedule
+from runner.quantization.unpacking import unpack
 from runner.reference import Reference
 from runner.step import Step, Tensors, tensors_only
 from runner.tasks.outputs import named_outputs
@@ -70,16 +71,18 @@ def as_batch(sample: Sample) -> Tensors:
     return batch if all(x.is_cpu for x in batch.values()) else copy_together(batch, HOST)
 
 
-def as_network(module: object, device: Device) -> nn.Module:
+def as_network(module: object, device: Device, *, training: bool) -> nn.Module:
     """A copy that lies on the host, in types that the device has."""
     if not isinstance(module, nn.Module):
         raise InvalidInput(f"expected an nn.Module, not a {type(module).__name__}")
-    return widened(Step(module, {}).copy().module.cpu(), device.lacks_dtypes)
+    return widened(unpack(Step(module, {}).copy().module, training=training).cpu(), device.lacks_dtypes)
 
 
 def as_step(module: object, sample: Sample, optimizer: Optimizer | None, device: Device, **fields: Any) -> Step:
     """On copies that lie on the host. `fields` are further ones of a Step."""
-    plain = Plain(as_network(module, device), by_position=not isinstance(sample, Mapping))
+    plain = Plain(
+        as_network(module, device, training=optimizer is not None), by_position=not isinstance(sample, Mapping)
+    )
     batch = widened_batch(copy_together(as_batch(sample), HOST), device.lacks_dtypes)
     schedule = Schedule(optimizer.lr if optimizer else 0.0)
     step = Step(plain, batch, optimizer, schedule, root="network", **fields)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.checks.blame import UNNAMED
@@ -23,6 +23,7 @@ class Checked:
     tensors: list[dict[str, Any]]  # the rows of tensors.csv
     located: Located | None
     provenance: Provenance = Provenance()  # noqa: RUF009  (it is frozen)
+    quantization: dict[str, Any] = field(default_factory=dict)
 
     @property
     def fallbacks(self) -> Sequence[str]:

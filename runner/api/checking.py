@@ -33,6 +33,7 @@ from runner.tasks.outputs import named_outputs
 from runner.workload.base import Workload
 from runner.workload.first_call import first_call
 from runner.workload.from_step import from_step
+from runner.workload.quantizing import quantized
 from runner.workload.transform import transformed, with_replacement
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def check(
     reference: Callable[..., Any] | None = None,
     transform: str | Callable[..., Any] | None = None,
     transform_args: Mapping[str, Any] | None = None,
+    quantize: str | Callable[..., Any] | None = None,
+    file: str | Path | None = None,
     optimizer: Optimizer | Mapping[str, Any] | None = None,
     seed: int = 0,
     steps: int | None = None,
@@ -82,6 +85,10 @@ def check(
     mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
     mode = dataclasses.replace(mode, surrogates=[surrogates] if isinstance(surrogates, str) else list(surrogates or ()))
     _require_valid(mode)
+    if quantize and reference is not None:
+        raise InvalidInput("quantize changes what both sides compute, so it takes no reference")
+    if file and (spec or reference or transform or quantize):
+        raise InvalidInput("a file is run as it is, so it takes no optimizer, reference, transform or quantize")
     _require_two_sides(module, device, reference, transform, transform_args)
     with ExitStack() as stack:
         stack.enter_context(TorchSettings().applied())
@@ -91,12 +98,14 @@ def check(
         mode = dataclasses.replace(mode, exporter=found.settings.exporter)
         job = Job(plugin, found.settings, mode, str(folder), reference_device=str(reference_device or "cpu"), seed=seed)
         job = dataclasses.replace(job, optimizer=spec or job.optimizer, locate=locate, allow_fallback=allow_fallback)
+        job = dataclasses.replace(job, graph_file=str(Path(file).expanduser()) if file else None)
 
         def workload() -> Workload:
             if reference is not None:
                 original = _workload(job, as_step(reference, sample, spec, found, seed=seed))
-                return with_replacement(original, as_network(module, found))
+                return with_replacement(original, as_network(module, found, training=spec is not None))
             work = _workload(job, as_step(module, sample, spec, found, seed=seed))
+            work = quantized(work, quantize) if quantize else work
             return transformed(work, transform, transform_args or {}) if transform else work
 
         if reference is None or spec:
@@ -168,5 +177,5 @@ def _run(job: Job, device: Device, workload: Callable[[], Workload]) -> Checked:
     except Exception as error:
         log.info("The job stopped", exc_info=True)
         message = describe(error)
-    found = result.checks, checks.rows(), result.located, Provenance.of(result)
+    found = result.checks, checks.rows(), result.located, Provenance.of(result), result.quantization
     return Checked(message is None, result.evidence, message, *found)

@@ -31,6 +31,7 @@ NOT_FOR_THE_CLASS = (
     "allow_fallback",
     "exclusive",
     "warm",
+    "file",
 )
 
 

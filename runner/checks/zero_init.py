@@ -22,6 +22,8 @@ def zero_init_replacements(step: Step, size: float = REPLACEMENT_SIZE) -> Tensor
     generator = np.random.RandomState(step.seed)
     replacements = {}
     for name, parameter in step.model.named_parameters():
+        if not parameter.is_floating_point() or parameter.element_size() == 1:  # codes
+            continue
         values = parameter.detach().flatten()
         if not (len(values) and abs(values[0]) < NEAR_ZERO and values.equal(values[0].expand(len(values)))):
             continue

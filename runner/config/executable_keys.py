@@ -115,8 +115,8 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         accumulates = batch_size and manifest.micro_batches > manifest.replicas
         settings["mode.global_batch_size"] = manifest.micro_batches * (batch_size or 0) if accumulates else None
     # A file never chooses what is run or read on this machine.
-    of_device = ("device._target_", "device.python", "device.activate", "device.env")
-    local = (*of_device, "model.checkpoint", "model.cache_dir", "model.transform")
+    of_device = ("device._target_", "device.python", "device.activate", "device.env", "device.file")
+    local = (*of_device, "model.checkpoint", "model.cache_dir", "model.transform", "model.quantize")
     return {key: value for key, value in settings.items() if not (key.startswith(local) or key.endswith(DECLARATIONS))}
 
 

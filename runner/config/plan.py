@@ -88,8 +88,10 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
     wants_device = device.python or device.activate or config.executable or config.mode.name in protocol.DEVICE_MODES
     stand_in = _stand_in(device.stand_in) if device.stand_in else None
     has_model = not config.executable or "model" in typed_keys(run)
-    if model.transform and not has_model:
-        raise InvalidInput("model.transform needs the model's code; name it with model=")
+    if (model.transform or model.quantize) and not has_model:
+        raise InvalidInput("model.transform and model.quantize need the model's code; name it with model=")
+    if device.file:
+        _require_plain_inference(config)
     job = Job(
         device=device.plugin(choices["device"], schema.SharedDeviceKeys),
         settings=protocol.DeviceSettings(
@@ -108,6 +110,8 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         model=model.plugin(choices["model"], schema.SharedModelKeys) if has_model else None,
         weights=protocol.WeightsSource(model.pretrained, model.checkpoint, model.cache_dir, model.checkpoint_key),
         fp8=protocol.Fp8(model.scale_metric, model.scale) if model.fp8 else None,
+        quantize=model.quantize,
+        graph_file=device.file,
         transform=Plugin("transform", model.transform, model.transform_args) if model.transform else None,
         data=config.data.plugin(choices["data"], schema.SharedDataKeys),
         data_workers=config.data.workers,
@@ -205,6 +209,20 @@ def _resolve(config: DictConfig) -> Any:
         raise InvalidInput(f"{error.full_key} needs a value: add {error.full_key}=... to the command") from error
     except OmegaConfBaseException as error:
         raise InvalidInput(f"{error.full_key}: {describe(error)}. {ESCAPE_ADVICE}") from error
+
+
+def _require_plain_inference(config: schema.Config) -> None:
+    model, mode = config.model, config.mode
+    others = {
+        f"mode={mode.name}": mode.name != "infer",
+        "model.quantize": model.quantize,
+        "model.transform": model.transform,
+        "model.fp8": model.fp8,
+        "executable": config.executable,
+        "mode.save_executable": getattr(mode, "save_executable", False) or getattr(mode, "reload", False),
+    }
+    if given := [key for key, value in others.items() if value]:
+        raise InvalidInput(f"device.file is run as it is, in mode=infer. It does not go with {' or '.join(given)}")
 
 
 @functools.cache

@@ -28,7 +28,18 @@ LIMITS = {
 
 
 # The last part of the names of keys that hold a path or text, Hydra's `dir` among them.
-TEXT_NAMES = {"known_failures", "executable", "cache_dir", "path", "checkpoint", "resume", "python", "activate", "dir"}
+TEXT_NAMES = {
+    "file",
+    "known_failures",
+    "executable",
+    "cache_dir",
+    "path",
+    "checkpoint",
+    "resume",
+    "python",
+    "activate",
+    "dir",
+}
 PLUGIN_GROUPS = ("device", "model", "data")
 _KEY_TYPES = pydantic.TypeAdapter(dict[str, KeyType])
 
@@ -62,6 +73,7 @@ class SharedDeviceKeys(_PluginConfig):
     threads: PositiveInt | None
     precision: Literal["fp32", "tf32", "bf16", "fp16", "mixed"] | None
     options: dict[str, Any]
+    file: ExistingPath | None
     stand_in: str | None
     allow_fallback: bool
     exclusive: bool
@@ -76,6 +88,7 @@ class SharedModelKeys(_PluginConfig):
     fp8: bool
     scale_metric: ScaleMetric
     scale: Annotated[int, Field(ge=-31, le=31)]
+    quantize: str | None
     transform: str | None
     transform_args: dict[str, Any]
 

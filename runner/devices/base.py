@@ -37,6 +37,7 @@ Feature = Literal[
     "fp8",  # it computes the emulation in runner/workload/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
     "executables",  # Executable.save and Device.load
+    "file",  # Step.graph
     "profile",  # Executable.profile
     "threads",  # DeviceSettings.threads
 ]

@@ -20,6 +20,7 @@ ASKED_BY: dict[Feature, str] = {
     "recompute": "model.recompute",
     "fp8": "model.fp8",
     "executables": "executables (mode=compile, mode.save_executable, executable)",
+    "file": "device.file",
     "profile": "profile",
     "threads": "device.threads",
 }

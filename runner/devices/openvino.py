@@ -102,8 +102,9 @@ class OpenVino(GraphDevice):
         return bool(compiled.get_property(HINT).get_type_name() == PRECISIONS[self.arithmetic])
 
     def _config(self, options: dict[str, Any]) -> dict[str, Any]:
-        # By default OpenVINO picks the narrowest format that the hardware has.
-        return {HINT: PRECISIONS[self.arithmetic], **options}
+        # By default OpenVINO picks the narrowest format that the hardware has, and beside quantized weights 8 bits.
+        exact_inputs = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if self._target.startswith(("CPU", "GPU")) else {}
+        return {HINT: PRECISIONS[self.arithmetic], **exact_inputs, **options}
 
 
 class OpenVinoSession(Session):

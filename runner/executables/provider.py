@@ -87,7 +87,7 @@ class Programs:
             self._report.stage("compile", f"Loading {self._file.path.name}")
             return self._file.load(self._device, step.shared(), folder), False
         self._report.stage("compile", f"Compiling the {folder.name} step")
-        if not self._cache:
+        if not self._cache or step.graph:
             return compile_step(step.shared(), folder), False
         key = cache_key(step, self._device, self.facts, self._job, derivation)
         if step is self.main_step:

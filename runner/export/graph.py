@@ -33,6 +33,7 @@ Rewrite = Literal[
     "unsigned_hash",  # random numbers from a hash in uint32, which is quicker
     "masked_rows",  # a row of attention without keys is found by its maximum, in one pass
     "broadcasts",  # a scalar gets the rank of a tensor whose last axis has length 1
+    "quantized_products",  # a product with a quantized weight as MatMulInteger or MatMul, and not as Gemm
 ]
 
 
@@ -133,6 +134,7 @@ class Node:
 class Graph:
     def __init__(self, rewrites: Collection[Rewrite] = ()) -> None:
         self.rewrites = rewrites
+        self.opset = OPSET  # a rule may raise it, as far as no other operator changes
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.inputs: list[Value] = []
@@ -203,7 +205,7 @@ class Graph:
         )
         return helper.make_model(
             graph,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=IR_VERSION,
             producer_name="runner",
             producer_version=__version__,
@@ -226,7 +228,7 @@ class Graph:
         small = [x for x in inputs if x in self.constants and x.size <= LARGEST_SHAPE_OPERAND]
         known = {x.name: numpy_helper.from_array(self.constants[x]) for x in small}
         try:
-            schema = onnx.defs.get_schema(proto.op_type, OPSET)
+            schema = onnx.defs.get_schema(proto.op_type, self.opset)
             inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, known)
         except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise Unsupported(str(error)) from error

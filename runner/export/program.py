@@ -26,6 +26,7 @@ BATCH, STATE, OUTPUT, NEXT = "batch/", "state/", "output/", "next/"
 SUM = "gradient_sum"  # a slot of the graph's own, which is zero between updates
 DATA_DEPENDENT = "a shape or a branch depends on a tensor's values"
 PAGE = 65536  # ONNX Runtime maps external data at aligned offsets without copying it
+FLOAT8 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN)
 
 
 class Program:
@@ -84,6 +85,8 @@ class Program:
 
 def as_array(x: torch.Tensor) -> Array:
     """As the graph takes it. A complex tensor gets a last axis with its real and imaginary parts."""
+    if x.dtype == torch.float8_e4m3fn:
+        return x.view(torch.uint8).numpy().view(FLOAT8)
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).numpy()
 
 

@@ -31,6 +31,7 @@ DRIFTS = "the model keeps state in Python: a second call with the same tensors g
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
 NO_MATCH_SO_FAR = "the program did not match before the run"
 FROM_A_FILE = "it needs a program of its own, which would say nothing about the one in the executable"
+WITHOUT_MODULES = "the nodes of device.file do not say which of the model's modules they compute"
 
 
 def check_replacement(*trials: Trial) -> None:
@@ -160,6 +161,8 @@ class Checker:
             return self.uncompared()
         if job.executable:
             return Finding.not_due(FROM_A_FILE)
+        if job.graph_file and not self._trial.work.unquantized:
+            return Finding.not_due(WITHOUT_MODULES)
         if name == "update" and self._trial.device.updates_on == self._trial.work.place.type:
             return Finding.not_needed(SAME_OPTIMIZER)
         if getattr(job.mode, name, None) is False:
@@ -177,7 +180,7 @@ class Checker:
         self._trial.report.send(Update(stage="check"))
         self._fallbacks.clear()
         try:
-            check: Any = resolve(f"runner.checks.{name}.check")
+            check: Any = resolve(f"runner.checks.{'nodes' if name == 'layers' and step.graph else name}.check")
             finding: Finding = check(given)
         except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 LONGEST_RERUN_S = 300
 ALIKE_WITHIN = 2  # the factor between two errors of one fault. They differ by the device's rounding
-ABOUT_THE_DEVICE = {*COMPARISONS, *LOCATABLE} - {"replacement", "gradients"}  # those two run no program
+ABOUT_THE_DEVICE = {*COMPARISONS, *LOCATABLE} - {"replacement", "gradients", "quantizer"}  # which run no program
 
 RunMode = Callable[[Trial], None]
 
@@ -100,15 +100,17 @@ def _ask(trial: Trial, run_mode: RunMode, name: str, twins: dict[str, Device]) -
     job = trial.job
     other = "legacy" if job.settings.exporter == "fx2onnx" else "fx2onnx"
     advice = "Compile it again from this model" if job.executable else f"Try mode.exporter={other}"
+    advice = "See that it was made from this model, with these weights" if job.graph_file else advice
     if not all_alike:
         return "unknown", f"on the same graph, {', and '.join(answers)}. {advice}"
-    advice += "" if job.executable else ", and report this as a bug of runner"
+    advice += "" if job.executable or job.graph_file else ", and report this as a bug of runner"
     return "exporter", f"the graph fails in the same way on {' and on '.join(twins)}. {advice}"
 
 
 def _accusation(job: Job, culprit: Culprit) -> str:
     # An executable may be of another release, or of other code.
     ours = "the executable's graph" if job.executable else f"runner's exporter {job.settings.exporter}"
+    ours = "the file" if job.graph_file else ours
     if culprit == "device":
         return f"The device is at fault, not {ours}"
     if culprit == "exporter":

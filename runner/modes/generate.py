@@ -17,6 +17,7 @@ from runner.devices.pytorch import places
 from runner.errors import InvalidInput, printable
 from runner.modes.checking import Checker, check_replacement
 from runner.modes.predictions import KEPT_IN_RESULT, batch_indices
+from runner.modes.quantization import Cost, check_quantizer
 from runner.modes.saving import after_run
 from runner.modes.timing import record_step_times, time_reference
 from runner.modes.trial import Trial
@@ -49,7 +50,11 @@ def generate(trial: Trial) -> None:
     prefill, decode = trial.compile_step("prefill"), decoding.compile_step("decode")
     checkers = Checker(trial, prefill), Checker(decoding, decode, "decode_probe")
     check_replacement(trial, decoding)
+    check_quantizer(trial)
     compared = _generate_and_compare(trial, task, padding, *checkers)
+    if trial.work.unquantized:
+        (cost := Cost(trial)).add_text(compared)
+        cost.report()
     for (name, of_prefill), (_, of_decode) in zip(*(each.isolated_findings() for each in checkers)):
         trial.checks.record(name, generation.of_both_programs(of_prefill, of_decode, checkers[0].given.rules))
     checkers[0].check_repeatable()

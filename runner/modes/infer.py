@@ -14,6 +14,7 @@ from runner.devices.base import Executable
 from runner.errors import listing
 from runner.modes.checking import Checker, check_replacement
 from runner.modes.predictions import Predictions, batch_indices, check_accuracy, recording
+from runner.modes.quantization import Cost, check_quantizer
 from runner.modes.saving import after_run
 from runner.modes.timing import WARMUP_STEPS, record_step_times, time_both
 from runner.modes.trial import Trial
@@ -30,11 +31,13 @@ def infer(trial: Trial) -> None:
     checker = Checker(trial, executable)
     checker.prepare()
     check_replacement(trial)
+    check_quantizer(trial)
+    cost = Cost(trial) if work.unquantized else None
     program, uncompared = checker.given.program, checker.uncompared()
     trial.report.stage("run", "Predicting")
     with recording(trial, work.classes) if work.classes else nullcontext() as predictions:
-        scores = _Scores(work, predictions)
-        batches = scores.predict(program, trial.report, needs_batches=not uncompared)
+        scores = _Scores(work, predictions, cost)
+        batches = scores.predict(program, trial.report, needs_batches=bool(cost) or not uncompared)
         if uncompared:
             for each in batches:
                 scores.add(each, each.outputs if trial.is_own_reference else {})
@@ -42,6 +45,8 @@ def infer(trial: Trial) -> None:
             parity = inference.check(checker.given, batches, scores.add)
     trial.checks.reach("ran")
     trial.report.send(Update(metrics=(metrics := scores.metrics())))
+    if cost:
+        cost.report()
     trial.checks.record("no_nan", scores.no_nan())
     if uncompared:
         trial.checks.record("parity", uncompared)
@@ -63,8 +68,9 @@ def infer(trial: Trial) -> None:
 class _Scores:
     """Of one pass over the data."""
 
-    def __init__(self, work: Workload, predictions: Predictions | None) -> None:
+    def __init__(self, work: Workload, predictions: Predictions | None, cost: Cost | None) -> None:
         self._work, self._predictions, self._scorer = work, predictions, work.task.scorer(work.feed)
+        self._cost = cost
         self._losses: list[float] = []
         self._seconds = 0.0
         self._with_nan: set[str] = set()
@@ -79,6 +85,8 @@ class _Scores:
         for done, (outcome, indices) in enumerate(zip(outcomes, batch_indices(feed, count)), start=1):
             batch = next(inputs) if needs_batches or self._scorer.reads_batch else {}
             rows = self._scorer.rows(batch, outcome.outputs, indices)
+            if self._cost:
+                self._cost.add_batch(batch, outcome.outputs, indices)
             yield Predicted(batch, outcome.outputs, rows if work.classes else None)
             report.progress("Predicting", done, count)
         self._seconds = time.perf_counter() - started

@@ -68,6 +68,8 @@ def locate_fault(
     if not step.has_code:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
+    if job.graph_file:
+        return  # the search compiles the model's modules, which say nothing about the file
     folder = Path(job.folder, "repro")
     facts = dataclasses.replace(facts, versions={**library_versions(job.libraries), **facts.versions})
     # Both sides run the replacement here, since the search is for a fault of the device.

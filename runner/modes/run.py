@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from typing import Iterator
 
 from runner.checks.log import CheckLog
+from runner.devices import features
 from runner.devices.base import Device
 from runner.devices.pytorch import float32
 from runner.devices.pytorch.places import HOST
 from runner.executables.provider import Programs
+from runner.host.imports import resolve
 from runner.host.machine import peak_rss_mb
 from runner.modes.compile_only import compile_only
 from runner.modes.culprit import name_culprit
@@ -33,6 +35,10 @@ MODES = {"infer": infer, "train": train, "generate": generate, "compile": compil
 @float32.declared()
 def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter, checks: CheckLog) -> None:
     """What both the command line and `runner.check` call. `plugin` is the job's device, or its stand-in."""
+    if job.graph_file:
+        features.require(device, job.device.name, ["file"])
+        report.stage("setup", "Reading the file")
+        work = resolve("runner.workload.from_file.with_file")(work, job.graph_file)  # which needs ONNX
     if work.place != HOST:
         report.provenance(Provenance(reference_device=job.reference_device))
     report.provenance(Provenance(inputs=signature(work.step.sample)))

@@ -44,9 +44,9 @@ def record_step_times(
 
 def time_reference(trial: Trial) -> None:
     """By itself, where the device cannot take turns with it."""
-    if trial.work.step.has_code and not trial.is_own_reference:
+    if trial.work.step.has_code and _differs_from_eager(trial):
         trial.report.progress("Timing eager PyTorch")
-        seconds = list(itertools.islice(_eager_step_times(trial.work.reference), 1, 1 + FEWEST_ROUNDS))
+        seconds = list(itertools.islice(_eager_step_times(trial.work.in_float), 1, 1 + FEWEST_ROUNDS))
         trial.report.send(Update(metrics={"reference_step_ms": 1000 * statistics.median(seconds)}))
 
 
@@ -60,15 +60,19 @@ def time_both(
     step = trial.work.step
     trial.report.progress("Timing")
     takes_turns = isinstance(executable, HostDriven) and step.replicas == 1 and step.has_code
-    if not takes_turns or trial.is_own_reference:
+    if not takes_turns or not _differs_from_eager(trial):
         outcomes = executable.run(BatchSource.repeating(step.sample), warmup + steps) if steps else ()
         seconds = [_seconds(outcome, watch) for outcome in outcomes]
         time_reference(trial)
         return seconds
-    sides = _step_times(executable, step, watch), _eager_step_times(trial.work.reference)
+    sides = _step_times(executable, step, watch), _eager_step_times(trial.work.in_float)
     seconds, metrics = take_turns(*sides, steps, warmup)
     trial.report.send(Update(metrics=metrics))
     return seconds
+
+
+def _differs_from_eager(trial: Trial) -> bool:
+    return not trial.is_own_reference or trial.work.unquantized is not None
 
 
 def _step_times(executable: Executable, step: Step, watch: Watch = _ignore) -> Iterator[float]:

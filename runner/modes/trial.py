@@ -14,6 +14,7 @@ from runner.executables.provider import Programs
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
 from runner.protocol.result import Check, Provenance
+from runner.quantization.layers import has_own_kernels
 from runner.workload.base import Workload
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ class Trial:
     @property
     def is_own_reference(self) -> bool:
         """Another GPU of the machine runs the same kernels, so only the type of the place counts."""
-        return self.device.eager_on == self.work.place.type and not self.work.original
+        work = self.work
+        runs_other_code = work.original or has_own_kernels(work.step.module, work.place)
+        return self.device.eager_on == work.place.type and not runs_other_code
 
     def compile_step(self, name: str | None = None) -> Executable:
         """Refuses the job first, if it needs a feature that the device lacks."""

@@ -97,6 +97,7 @@ class Update(Event):
     checks: dict[str, Check] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     loss_curves: dict[str, list[float]] = field(default_factory=dict)
+    quantization: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)

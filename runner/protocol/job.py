@@ -126,6 +126,8 @@ class Job:
     model: Plugin | None = None  # None where an executable comes without it
     weights: WeightsSource = field(default_factory=WeightsSource)
     fp8: Fp8 | None = None  # of the model's linear layers
+    graph_file: str | None = None  # device.file
+    quantize: str | None = None  # a recipe, or a function's dotted path
     transform: Plugin | None = None  # a function and its keywords, for the device's copy of the model
     data: Plugin = field(default_factory=lambda: Plugin("synthetic", "runner.datasets.synthetic.Synthetic"))
     data_workers: int = 0

@@ -23,7 +23,7 @@ ISOLATED_CHECKS = {
     "arguments": ("infer", "train", "generate"),
 }
 # `matched` needs each of these that is due.
-COMPARISONS = ("replacement", "parity", *ISOLATED_CHECKS, "hard_inputs", "end_of_run", "evaluation")
+COMPARISONS = ("replacement", "parity", *ISOLATED_CHECKS, "hard_inputs", "quantizer", "end_of_run", "evaluation")
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 
@@ -192,6 +192,7 @@ class Result:
     tags: dict[str, str] = field(default_factory=dict)
     started_at: str | None = None  # in UTC, as ISO 8601
     finished_at: str | None = None
+    quantization: dict[str, Any] = field(default_factory=dict)  # what the format costs against the float model
 
     @property
     def exit_code(self) -> int:

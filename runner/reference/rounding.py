@@ -19,6 +19,7 @@ from runner.step import Step
 FLOAT32_MANTISSA = 23
 SLICE = 1 << 21  # elements of a matrix that are in float64 at one time
 MOST_PARTS = 32  # into which a device may cut a sum, and round after each
+CODE_BITS = 15  # before a value becomes a code. So the reruns flip every code that a device may flip
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
 WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a cast to 8 bits is part of what the code computes
 
@@ -58,6 +59,8 @@ class Rounding(TorchDispatchMode):
         # A wide format stores a tensor as it was computed, so choosing among its elements adds no noise.
         if not self._format.is_narrow and func.__name__.startswith(_CHOICES):
             return func(*args, **(kwargs or {}))
+        if (bits := _bits_before_codes(func, kwargs or {})) and _is_float(args[0]):
+            return func(self._rounded_to(args[0], min(self._format.bits, bits)), *args[1:], **(kwargs or {}))
         operands, axes = list(args), self._summed_axes(func.overloadpacket.__name__)
         for position in _operand_positions(func):
             if position < len(args) and _is_float(x := args[position]):
@@ -91,9 +94,12 @@ class Rounding(TorchDispatchMode):
         return None if of_input is None else torch.empty_like(x).copy_(torch.cat(of_inputs)), *sums
 
     def round(self, x: Tensor) -> Tensor:
+        return self._rounded_to(x, self._format.bits)
+
+    def _rounded_to(self, x: Tensor, mantissa: int) -> Tensor:
         # Masks and indices are exact on a device too, and a model may rely on that.
         stretch = 1.0 if _holds_whole_numbers(x) else self._stretch
-        dropped = FLOAT32_MANTISSA - min(self._format.bits, HALF_TYPES.get(x.dtype, self._format).bits)
+        dropped = FLOAT32_MANTISSA - min(mantissa, HALF_TYPES.get(x.dtype, self._format).bits)
         bits = (x.float() * stretch).view(torch.int32).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
         rounded = bits.view(torch.float32).div_(stretch).to(x.dtype)
         # A mask of the type's lowest number must stay finite, and one of -inf must not become finite.
@@ -208,6 +214,15 @@ def _product_in_slices(func: Any, added: Any, left: Tensor, right: Tensor, kwarg
 
 def _is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point() and x.element_size() in (2, 4) and x.numel() > 0
+
+
+def _bits_before_codes(func: Any, kwargs: dict[str, Any]) -> int | None:
+    """None unless the operator makes codes. Hardware often reaches float8 by way of float16."""
+    if func is torch.ops.aten._to_copy.default:
+        return FORMATS["fp16"].bits if "float8" in str(kwargs.get("dtype")) else None
+    return (
+        CODE_BITS if func.__name__.startswith(("round.", "fake_quantize", "_fake_quantize", "quantize_per")) else None
+    )
 
 
 def _holds_whole_numbers(x: Tensor) -> bool:

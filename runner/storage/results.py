@@ -104,6 +104,17 @@ class _Provenance(BaseModel):
     at_fault_reason: str | None = None
 
 
+class _LayerCost(BaseModel):
+    module: str
+    error: float | None
+
+
+class _Quantization(BaseModel):
+    output_error: float | None
+    top1_agreement: float | None
+    layers: list[_LayerCost]
+
+
 class _Details(BaseModel):
     """What the reports need of the fields that a Result holds as plain dicts and texts."""
 
@@ -113,6 +124,7 @@ class _Details(BaseModel):
     started_at: Annotated[str, AfterValidator(_with_zone)] | None = None
     finished_at: Annotated[str, AfterValidator(_with_zone)] | None = None
     profile: list[_Operator] = []
+    quantization: _Quantization | Annotated[dict[str, Any], Field(max_length=0)] = {}
     config: _Config = _Config()
     provenance: _Provenance = _Provenance()
 

@@ -50,11 +50,17 @@ class Workload:
     has_made_up_loss: bool = False  # it serves to compare gradients, and the model need not be able to lower it
     original: Original | None = None
     replacement: Reference | None = None  # given `original`: `step` in eager PyTorch, once the device is open
+    unquantized: Step | None = None  # the float model, to measure what a format costs
 
     @functools.cached_property
     def reference(self) -> Reference:
         """It can run only if the step has code."""
         return Reference(self.original.followed if self.original else self.step, self.place)
+
+    @functools.cached_property
+    def in_float(self) -> Reference:
+        """The model before any quantization of ours."""
+        return Reference(self.unquantized, self.place) if self.unquantized else self.reference
 
     @functools.cached_property
     def randomness(self) -> Randomness:
@@ -64,11 +70,12 @@ class Workload:
 
     def changed(self, change: Callable[[Reference], Step]) -> Workload:
         """With other steps, which `change` derives from each side."""
+        work = dataclasses.replace(self, unquantized=self.unquantized and change(Reference(self.unquantized)))
         if not (self.original and self.replacement):
-            return dataclasses.replace(self, step=change(Reference(self.step)))
+            return dataclasses.replace(work, step=change(Reference(self.step)))
         original = dataclasses.replace(self.original, followed=change(Reference(self.original.followed)))
         replacement = dataclasses.replace(self.replacement, step=change(self.replacement))
-        return dataclasses.replace(self, step=replacement.step, original=original, replacement=replacement)
+        return dataclasses.replace(work, step=replacement.step, original=original, replacement=replacement)
 
     def network_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """The model as it was built, with weights from the device. So they load without the transform."""

@@ -24,6 +24,8 @@ from runner.model import InputSpec, Model
 from runner.protocol.events import Reporter, Update
 from runner.protocol.job import Fp8, Job
 from runner.protocol.result import DataProvenance, Provenance, WeightsProvenance
+from runner.quantization.layers import quantized_layers
+from runner.quantization.unpacking import unpack
 from runner.reference import find_place
 from runner.step import Step, Tensors, assign
 from runner.storage.weights import WeightsFile, fingerprint
@@ -35,6 +37,7 @@ from runner.workload.first_call import first_call
 from runner.workload.fitting import require_pass_fits
 from runner.workload.fp8 import LinearFP8, with_fp8
 from runner.workload.initial_weights import build_network, read_named_weights
+from runner.workload.quantizing import quantized
 from runner.workload.transform import transformed
 
 log = logging.getLogger(__name__)
@@ -74,11 +77,12 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
 
     report.stage("setup", "Loading the weights")
     head = _head(model, feed, checkpoint, file)
-    # An executable has its weights under the replacement's names.
-    of_replacement = checkpoint if file and job.transform and not job.weights.checkpoint else None
+    # An executable has its weights under the names that a transform or a quantizer gives them.
+    of_replacement = checkpoint if file and (job.transform or job.quantize) and not job.weights.checkpoint else None
     network, source = build_network(job, model, head.size, None if of_replacement else checkpoint, new_head=head.is_new)
+    unpack(network, training=training)
     source = str(of_replacement.path) if of_replacement else source
-    randomized = not training and source == "random"
+    randomized = not training and source == "random" and not (job.graph_file or any(quantized_layers(network)))
     tensors = of_replacement.tensors if of_replacement else network.state_dict()
     weights = WeightsProvenance(source=source, sha256=fingerprint(tensors), woken=randomized)
     network = widened(network, lacking)
@@ -116,6 +120,9 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
         report.send(Update(metrics={"skipped_files": len(data["skipped"])}))
     shown = None if head.size == 0 else task.shown_classes(feed, classes)  # without a head it returns features
     work = Workload(step, place, feed, steps, repeat_batch, task, facts, model, shown, evaluation, start, file)
+    if job.quantize:
+        report.stage("setup", "Quantizing the model")
+        work = quantized(work, job.quantize)
     if job.transform:
         report.stage("setup", "Transforming the model")
         work = transformed(work, job.transform.target, job.transform.options)
@@ -127,10 +134,10 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
 
 
 def _load_into_both(work: Workload, weights: WeightsFile) -> None:
-    assert work.original
     weights.load_into(work.step.model)
-    followed = work.original.followed
-    assign(followed.weights(), followed.own_part(work.step.weights()))
+    if work.original:
+        followed = work.original.followed
+        assign(followed.weights(), followed.own_part(work.step.weights()))
 
 
 def _model(job: Job, file: ExecutableFile | None, lacking: Collection[torch.dtype]) -> Model:
@@ -184,6 +191,8 @@ def _facts(job: Job, inputs: InputSpec, feed: Feed, head: Head, shown: Classes |
     keys = {"_target_": plugin.target, **plugin.options, "pretrained": job.weights.pretrained, "fp8": bool(job.fp8)}
     if job.transform:
         keys.update(transform=job.transform.target, transform_args=job.transform.options)
+    if job.quantize:
+        keys["quantize"] = job.quantize
     takes_images = bool(inputs.preprocessing) or job.data.name == "images"
     data_without_a_path = "samples" if takes_images else "synthetic"
     return ModelFacts(

@@ -47,7 +47,7 @@ def transformed(work: Workload, function: str | Callable[..., Any], arguments: M
             "the transform changes what the original computes too, in a way that cannot be undone. "
             "It may change its own model, and replace names in modules, classes and dicts"
         )
-    step = _around(step, step.model if returned is None else returned)
+    step = around(step, step.model if returned is None else returned)
     step = dataclasses.replace(step, patches=recorder.patches)
     weights = WeightMap(original.model, step.model, training=step.training)
     weights.require_same_values(original.model, step.model)
@@ -66,7 +66,7 @@ def _imported(path: str) -> tuple[Callable[..., Any], Patches]:
 
 def with_replacement(work: Workload, network: nn.Module) -> Workload:
     """The workload's own model becomes the original, and gets the weights of `network`."""
-    original, step = work.step, _around(work.step.shared(), network)
+    original, step = work.step, around(work.step.shared(), network)
     weights = WeightMap(original.model, step.model, training=step.training)
     assign(original.weights(), weights.original_weights(step.weights()))
     return _with_sides(work, step, original, weights)
@@ -95,7 +95,7 @@ def _with_sides(work: Workload, step: Step, original: Step, weights: WeightMap) 
     return dataclasses.replace(work, step=step, original=Original(original, followed, weights))
 
 
-def _around(step: Step, network: nn.Module) -> Step:
+def around(step: Step, network: nn.Module) -> Step:
     """`step` is a copy, and gets `network` as its model. A job's step lies on the host."""
     network = with_compiling_in_place(network)
     if any(not x.is_cpu for x in weights_of(network).values()):

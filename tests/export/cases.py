@@ -1,9 +1,13 @@
 """Uses of torch's operators, over generated shapes and attributes. Each gives a function and its operands."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+
+from runner.quantization.operators import dequantize, fake_quantize
 
 CASES = {}
 FX2ONNX_ONLY = set()  # what torch's TorchScript exporter cannot write, or writes with operators that lack a gradient
@@ -578,3 +582,43 @@ def weight_norms(d):
     return nn.Sequential(*(form(nn.Conv1d(3, 3, 2), dim=d.one_of(0, 2, None)) for form in forms)), [
         torch.randn(2, 3, 5)
     ]
+
+
+def _steps(d, *shape):
+    """Powers of two, so that no code depends on how a runtime divides."""
+    return torch.tensor(d.ints(math.prod(shape), -6, -2)).float().exp2().reshape(shape)
+
+
+@case(legacy=False)
+def fake_quantization(d):
+    x, (low, high) = d.tensor(d.int(2, 3)), d.one_of((0, 255), (-128, 127), (-8, 7))
+    axis, zero = d.int(0, x.ndim - 1), d.int(low, high)
+    scales, zeros = _steps(d, x.shape[axis]), torch.tensor(d.ints(x.shape[axis], low, high), dtype=torch.int32)
+
+    def function(x):
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.125, zero, low, high),
+            torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], low, high),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, axis, low, high),
+        )
+
+    return function, [x]
+
+
+@case(legacy=False)
+def quantized_operators(d):
+    decomposed, x, zero = torch.ops.quantized_decomposed, torch.randn(3, 8), d.int(-5, 5)
+    scale, by_block = _steps(d, 3, 1), _steps(d, *d.one_of((3, 2), (3, 1), (1, 1)))
+    zeros = torch.randint(-3, 4, by_block.shape, dtype=torch.int8)
+
+    def function(x, codes):
+        grid, fixed = (0.125, zero, -128, 127, torch.int8), x.detach()
+        return (
+            x + fake_quantize(fixed, scale, torch.full((3, 1), zero, dtype=torch.int8), -128, 127),
+            x + fake_quantize(fixed, scale, None, -448, 448),
+            x + dequantize(codes, by_block, zeros, 4),
+            x + decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(fixed, *grid), *grid),
+            x + decomposed.dequantize_per_channel(codes, scale.flatten(), None, 0, *grid[2:]),
+        )
+
+    return function, [x, torch.randint(-8, 8, (3, 8), dtype=torch.int8)]

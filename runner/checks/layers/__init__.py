@@ -10,17 +10,22 @@ from __future__ import annotations
 from typing import Callable, Collection, Sequence
 
 from runner.checks.blame import name_wrong_layers
+from runner.checks.changes import with_missing
 from runner.checks.given import Given
-from runner.checks.judging import Comparison, Finding, conclude, worst_first
+from runner.checks.greedy import run_once
+from runner.checks.judging import FLOORS, Comparison, Finding, Rules, conclude, worst_first
 from runner.checks.layers import cuts
 from runner.checks.layers.comparing import Comparer
 from runner.checks.layers.taps import Key, Nodes
 from runner.checks.layers.verdicts import Compared
 from runner.checks.points import Point
+from runner.measuring import measure
+from runner.step import Tensors
 
 # A block dilutes the fault of one module in it. So an error of this share of the floor is a reason to look closer.
 DOUBTFUL_SHARE = 0.25
 FUSED, ACROSS = " (fused)", " (fused across blocks)"
+AT_THE_SECOND = " (fused, at the second point)"
 ONLY_WHEN_FUSED = "Each module there is right by itself, so it is wrong only when fused"
 
 
@@ -31,20 +36,41 @@ def check(given: Given) -> Finding:
         return each.judged and any(error > DOUBTFUL_SHARE * floor for error, floor in zip(each.errors, floors))
 
     comparer = Comparer(given, Point(given.failed_batch or given.step.sample))
-    levels = [cuts.around_blocks(comparer.step, comparer.nodes)]
-    if rules.format.is_narrow and rules.has_kinks:  # ReLUs that flip within a block blur its gradients
-        levels.append(cuts.before_products(comparer.step, comparer.nodes))
+    has_codes = cuts.has_codes(comparer.nodes)
+    levels = [cuts.at_codes(comparer.nodes)] if has_codes else _blocks_first(comparer, rules)
     found = [each for _, each in _descend(comparer, levels, comparer.nodes, FUSED, is_in_doubt)]
-    # Otherwise parity has shown as much. In 16 bits its limits are too wide for that.
-    if all(each.passed for each in found) and (rules.format.is_narrow or given.in_doubt):
+    notes = tie_to_the_job(given, comparer.first_outputs) if has_codes and given.agrees else []
+    # Otherwise parity has shown as much. In 16 bits, or where codes flip, its limits are too wide for that.
+    if all(each.passed for each in found) and (rules.format.is_narrow or given.in_doubt or has_codes):
         comparer = Comparer(given, given.second) if given.second else comparer
-        levels = [cuts.across_blocks(comparer.step, comparer.nodes)]
-        found += [each for _, each in _descend(comparer, levels, comparer.nodes, ACROSS, lambda each: False)]
+        levels = [cuts.at_codes(comparer.nodes) if has_codes else cuts.across_blocks(comparer.step, comparer.nodes)]
+        when = AT_THE_SECOND if has_codes else ACROSS
+        found += [each for _, each in _descend(comparer, levels, comparer.nodes, when, lambda each: False)]
     finding = name_wrong_layers(comparer.step, conclude(found, given.rules))
     if any(each.when for each in worst_first([each for each in found if not each.passed])[:1]):
         finding = finding.adding(ONLY_WHEN_FUSED)
     parts = comparer.most_parts
-    return finding.noting([f"checked in {parts} parts, to fit the memory and the device"] if parts > 1 else [])
+    if parts > 1:
+        notes.append(f"checked in {parts} parts, to fit the memory and the device")
+    return finding.noting(notes)
+
+
+def tie_to_the_job(given: Given, with_taps: Tensors) -> list[str]:
+    """The job's own program shows no codes. If its outputs are the same, no code has flipped against the copy's."""
+    if given.step.training or given.reference.traits.changes_buffers or not with_taps:
+        return []
+    own = with_missing(run_once(given.program, given.step.sample)[0], with_taps)
+    error = max(measure(own[key], x).error for key, x in with_taps.items())
+    if error <= FLOORS["output"].l2:
+        return ["the job's own program gives the same outputs as this copy, so these limits hold for it too"]
+    return [f"the job's own program is {error:.2g} from this copy, so only the limits of parity hold for it"]
+
+
+def _blocks_first(comparer: Comparer, rules: Rules) -> list[Nodes]:
+    levels = [cuts.around_blocks(comparer.step, comparer.nodes)]
+    if rules.format.is_narrow and rules.has_kinks:  # ReLUs that flip within a block blur its gradients
+        levels.append(cuts.before_products(comparer.step, comparer.nodes))
+    return levels
 
 
 def _descend(

@@ -23,7 +23,7 @@ from runner.devices.deterministic import without_randomness
 from runner.formats import HALF_TYPES
 from runner.host.limits import total_bytes
 from runner.reference import Reference
-from runner.step import Step
+from runner.step import Step, Tensors
 
 BYTES_PER_ELEMENT = 64  # each tapped element needs about eight copies of four bytes, and may use half of the memory
 SHRINKING = 4  # what a part's size is divided by if the device refuses it
@@ -48,6 +48,7 @@ class Comparer:
             shared = counterparts(self._reference, replacement, agrees=given.agrees)
         self.nodes = find_taps(self._reference, shared)
         self.most_parts = 1
+        self.first_outputs: Tensors = {}  # of its first program, on the job's own sample
         self._limit = Size(total_bytes() // BYTES_PER_ELEMENT)
 
     def compare(self, nodes: Nodes, keys: Iterable[Key], when: str = "") -> list[Compared]:
@@ -84,7 +85,9 @@ class Comparer:
         program = TappedProgram(step, part, loss_only=given.loss_only and step.training)
         with given.compile(step, "layers", repr(part.ids)) as executable:
             if self._point.batch is given.step.sample and not self._point.weights:
-                return program.decode(next(read_steps(executable, step)))
+                reading = next(read_steps(executable, step))
+                self.first_outputs = self.first_outputs or program.own_outputs(reading)
+                return program.decode(reading)
             readings = read_steps(executable, step, then=self._at_the_point(step), number=given.step.schedule.steps)
             next(readings)  # in which the device may keep what it should not
             return program.decode(next(readings))

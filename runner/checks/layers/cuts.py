@@ -7,8 +7,8 @@ from typing import Collection
 
 from torch import nn
 
-from runner.checks.layers.hooks import CHOICE, TapId
-from runner.checks.layers.taps import Key, Nodes, module_around
+from runner.checks.layers.hooks import CODES, TapId
+from runner.checks.layers.taps import Key, Node, Nodes, module_around
 from runner.step import Step
 
 
@@ -33,6 +33,22 @@ def across_blocks(step: Step, nodes: Nodes) -> Nodes:
     return _cut(nodes, (_products(nodes) - _crossing(nodes, _blocks(step))) | _crossing(nodes, {""}))
 
 
+def at_codes(nodes: Nodes) -> Nodes:
+    """An integer kernel spans all from codes to codes, so a tap in between would have a float kernel run in its place.
+
+    Where that is one product, the codes belong to its layer.
+    """
+    cut = _cut(nodes, _crossing(nodes, {""}))
+    for node in cut.values():
+        matrices = [nodes[each] for each in node.parents if isinstance(each, str) and _is_matrix(nodes[each])]
+        node.writer = matrices[0].writer if len(matrices) == 1 else node.writer
+    return cut
+
+
+def has_codes(nodes: Nodes) -> bool:
+    return any(isinstance(key, TapId) and key.side == CODES for key in nodes)
+
+
 def keys_behind(cut: Nodes, key: Key, *, backward: bool) -> set[Key]:
     """The nodes whose modules compute this node's value or gradient in a cut."""
     ends = cut[key].children if backward or isinstance(key, str) else [key]
@@ -54,13 +70,17 @@ def _crossing(nodes: Nodes, paths: Collection[str]) -> set[Key]:
 
 def _products(nodes: Nodes) -> set[Key]:
     """The outputs of linear layers, convolutions and embeddings."""
-    matrices = [node for key, node in nodes.items() if isinstance(key, str) and sum(n > 1 for n in node.shape) > 1]
+    matrices = [node for key, node in nodes.items() if isinstance(key, str) and _is_matrix(node)]
     return {child for node in matrices for child in node.children}
+
+
+def _is_matrix(node: Node) -> bool:
+    return sum(length > 1 for length in node.shape) > 1
 
 
 def _cut(nodes: Nodes, kept: Collection[Key]) -> Nodes:
     """The weights and the choices stay too. Each node belongs to the smallest module around all the code behind it."""
-    stays = {key for key in nodes if isinstance(key, str) or key in kept or key.side == CHOICE}
+    stays = {key for key in nodes if isinstance(key, str) or key in kept or key.is_choice}
     merged = {
         key: dataclasses.replace(node, parents=set(), children=set(), inside=set()) for key, node in nodes.items()
     }

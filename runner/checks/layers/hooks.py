@@ -7,11 +7,10 @@ from typing import Any, Collection, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from runner.checks.choices import Choice, intercept_choices
+from runner.checks.choices import CHOICE, Choice, intercept_choices
+from runner.checks.codes import CODES
 from runner.origins import hook_modules
 from runner.step import Tensors
-
-CHOICE = "choice"
 
 
 class TapId(NamedTuple):
@@ -19,8 +18,12 @@ class TapId(NamedTuple):
 
     path: str  # of the module, in the step's
     call: int  # how often that module was called before
-    side: str  # "input", "output", or "choice" for the indices of a top-k in the module's own code
+    side: str  # "input", "output", or for a choice in the module's own code: "choice" for a top-k, or "codes"
     position: int  # among the floating-point tensors on that side, or among the choices
+
+    @property
+    def is_choice(self) -> bool:
+        return self.side in (CHOICE, CODES)
 
 
 class BoundaryHooks:
@@ -33,7 +36,7 @@ class BoundaryHooks:
         """
         self._sites = None if taps is None else {(tap.path, tap.side) for tap in taps}
         paths = None if taps is None else {"", *(tap.path for tap in taps)}
-        if taps is None or any(tap.side == CHOICE for tap in taps):
+        if taps is None or any(tap.is_choice for tap in taps):
             intercept_choices(root, self._choose)
             paths = paths if alone else None  # a choice belongs to the innermost module
         self._choices: dict[tuple[str, int], int] = {}
@@ -66,7 +69,7 @@ class BoundaryHooks:
         path, call = self.running[-1]
         position = self._choices.get((path, call), 0)
         self._choices[path, call] = position + 1
-        return self.choose(TapId(path, call, CHOICE, position), choice)
+        return self.choose(TapId(path, call, choice.side, position), choice)
 
     def _enter(self, path: str, module: nn.Module, arguments: Any, keywords: Any) -> Any:
         if not path:

@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import Kind, Subject
-from runner.checks.layers.hooks import CHOICE, TapId
+from runner.checks.layers.hooks import CHOICE, CODES, TapId
 from runner.checks.layers.taps import Key, Node, Nodes
 from runner.step import Step
 
@@ -55,6 +55,8 @@ def _described(step: Step, key: Key) -> str:
     name = _name(step, key.path)
     if key.side == CHOICE:
         side = f"the scores chosen by top-k {key.position + 1}" if key.position else "the scores chosen by the top-k"
+    if key.side == CODES:
+        side = f"quantized tensor {key.position + 1}" if key.position else "the quantized tensor"
     return f"{side} of {'the step' if name == OUTSIDE else name or 'the model'}{call}"
 
 

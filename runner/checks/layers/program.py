@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from runner.checks.choices import Choice
 from runner.checks.given import ProgramFails
-from runner.checks.layers.hooks import CHOICE, BoundaryHooks, TapId
+from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.checks.layers.parts import Part
 from runner.checks.readings import Reading
 from runner.step import Step, Tensors
@@ -42,7 +42,7 @@ class TappedProgram(BoundaryHooks):
             for each in [tap, *node.branches] if node.has_gradient else []:
                 names.append(self._gradients.setdefault(each, f"runner_gradient_{len(self._gradients)}"))
             for name in names:
-                dtype = torch.float32 if tap.side == CHOICE else node.dtype
+                dtype = torch.float32 if tap.is_choice else node.dtype
                 zeros = torch.zeros((), dtype=dtype).expand(node.shape)  # the device's copy alone takes memory
                 step.model.register_parameter(name, nn.Parameter(zeros))
 
@@ -62,7 +62,7 @@ class TappedProgram(BoundaryHooks):
 
     def choose(self, tap: TapId, choice: Choice) -> Tensor:
         if tap in self._values:
-            self._outputs[self._values[tap]] = choice.indices.float()  # as every other tap is of a floating type
+            self._outputs[self._values[tap]] = choice.indices.detach().to(torch.float32, copy=True)  # as other taps are
         return choice.indices
 
     def finish(self, outputs: Tensors) -> Tensors:
@@ -71,6 +71,9 @@ class TappedProgram(BoundaryHooks):
             return {**outputs, **values}
         terms = [(getattr(self._model, name) * x.clamp(-1e30, 1e30)).sum() for name, x in values.items()]  # all zero
         return {"loss": sum(terms, outputs["loss"])}
+
+    def own_outputs(self, reading: Reading) -> Tensors:
+        return {key: x for key, x in reading.outputs.items() if key not in self._values.values()}
 
     def decode(self, reading: Reading) -> Tapped:
         values = reading.gradients if self._loss_alone else reading.outputs

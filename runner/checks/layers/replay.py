@@ -78,8 +78,8 @@ class Replay(BoundaryHooks):
     def _devices_choice(self, tap: TapId, choice: Choice) -> Tensor:
         if tap not in self._device.values:
             return choice.indices
-        indices = self._device.values[tap].round().long().to(choice.indices.device)
         with _disable_current_modes():  # the comparison itself is not rounded
+            indices = choice.as_own(self._device.values[tap])
             self._found.values[tap] = choice.scores_at(choice.indices)
             self.chosen_scores[tap] = choice.scores_at(indices)
             return choice.indices if self.chosen_scores[tap].isnan().any() else indices

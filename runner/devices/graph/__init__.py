@@ -32,6 +32,7 @@ class GraphDevice(Device):
         "recompute",
         "randomness_switch",
         "executables",
+        "file",
     }
     lacks_dtypes: Collection[torch.dtype] = (torch.bfloat16, torch.float16)
     rewrites: Collection[Rewrite] = ()
@@ -59,7 +60,7 @@ class GraphDevice(Device):
         return None
 
     def compile(self, step: Step, folder: Path) -> Executable:
-        return self.executable_class(self, step, self.export(step), folder)
+        return self.executable_class(self, step, step.graph or self.export(step), folder)
 
     def load(self, step: Step, saved: Path, folder: Path) -> Executable:
         for file in compiled_files(saved):

@@ -153,6 +153,8 @@ class GraphExecutable(HostDriven):
 
 
 def as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == program.FLOAT8:
+        return as_tensor(array.view(np.uint8)).view(torch.float8_e4m3fn)
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
@@ -167,7 +169,7 @@ def initial_arrays(step: Step, model: onnx.ModelProto) -> dict[str, Array]:
 
 def frozen_names(device: "GraphDevice", step: Step, model: onnx.ModelProto) -> set[str]:
     """The weights that become constants of the graph."""
-    if step.training or not device.freezes_weights:
+    if step.training or step.graph or not device.freezes_weights:
         return set()
     return step.weights().keys() - named(model.graph.output, NEXT).keys()
 

@@ -17,6 +17,8 @@ from runner.protocol.result import flattened
 from runner.storage.secrets import SECRETS
 
 ERRORS_ONLY = 3
+# By default it rounds the input of a quantized weight to 8 bits too, which is another format than the model's.
+EXACT_INPUTS = {"session.qdq_matmulnbits_accuracy_level": 1}
 SCRIPT = """
 import os
 
@@ -43,6 +45,7 @@ class OnnxRuntime(GraphDevice):
         "unsigned_hash",
         "masked_rows",
         "broadcasts",
+        "quantized_products",
     )
     executable_class = OnnxExecutable
     shares_kernels_with_onnxruntime = True
@@ -82,7 +85,7 @@ class OnnxRuntime(GraphDevice):
             options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "onnxruntime")
             options.optimized_model_filepath = str(profile_in / OPTIMIZED)
             entries["session.optimized_model_external_initializers_file_name"] = "optimized.weights"
-        for key, value in _as_text(entries | self.settings.options).items():
+        for key, value in _as_text(entries | EXACT_INPUTS | self.settings.options).items():
             options.add_session_config_entry(key, value)
 
         built_in = []
@@ -105,7 +108,7 @@ class OnnxRuntime(GraphDevice):
             (name, {key: x for key, x in SECRETS.public(own, "device").items() if "/" not in x})
             for name, own in self._providers.items()
         ]
-        return SCRIPT.format(entries=_as_text(options), providers=providers)
+        return SCRIPT.format(entries=_as_text(EXACT_INPUTS | options), providers=providers)
 
     def versions(self) -> dict[str, str]:
         return super().versions() | {"onnxruntime": onnxruntime.__version__}

@@ -16,6 +16,7 @@ from runner.errors import DeviceUnavailable
 from runner.host.imports import import_module
 from runner.host.layouts import WITHOUT_ADDRESSES
 from runner.protocol.job import DeviceSettings
+from runner.quantization.layers import use_own_kernels
 from runner.step import Step
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Torch(Device):
         places.select(self.place)
 
     def compile(self, step: Step, folder: Path) -> EagerExecutable:
+        use_own_kernels(places.move(step.module, self.place), self.place)
         if self.compiler is None:
             return EagerExecutable(step, self.place, self.arithmetic)
         executable = dynamo.CompiledExecutable(step, self.place, self.arithmetic)

@@ -31,6 +31,7 @@ from runner.errors import ExportError, describe
 from runner.export.fx2onnx.definitions import AFTER_AUTOGRAD, BEFORE_AUTOGRAD, aten
 from runner.export.fx2onnx.lstm import WholeLstmLayers
 from runner.export.fx2onnx.rules import find_rule
+from runner.export.fx2onnx.rules.quantized import WholeQuantizers
 from runner.export.graph import Unsupported
 from runner.export.program import DATA_DEPENDENT, cannot_export
 from runner.export.randomness import Draw
@@ -67,6 +68,7 @@ def trace(step: Step) -> torch.fx.GraphModule:
             labeller,
             keeping_modes(),
             WholeLstmLayers(),
+            WholeQuantizers(),
             labeller.origins.following(),
             torch.set_grad_enabled(step.training),
         ):

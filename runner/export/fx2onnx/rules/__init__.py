@@ -7,6 +7,7 @@ from runner.export.fx2onnx.rules import (  # noqa: F401
     layers,
     layout,
     pointwise,
+    quantized,
     random,
     reductions,
 )

@@ -9,6 +9,7 @@ import numpy as np
 from runner.export import arrays, normalization
 from runner.export.fx2onnx.rules.table import RULES, Rule, Site, aten, lowers, prims
 from runner.export.graph import Value
+from runner.export.quantized_products import quantized_product
 
 Axes = Sequence[int] | int | None
 
@@ -113,6 +114,8 @@ def add_product(site: Site, bias: Value, x: Value, y: Value, beta: float, alpha:
 def _gemm(x: Value, y: Value, bias: Value | None = None, **scales: float) -> Value:
     """With the operands' transpositions as attributes. ONNX Runtime folds only some of them by itself."""
     (x, x_flipped), (y, y_flipped) = _before_transposing(x), _before_transposing(y)
+    if y_flipped and not x_flipped and set(scales.values()) <= {1.0} and (product := quantized_product(x, y)):
+        return product + bias if bias else product
     return x.apply("Gemm", y, bias, transA=x_flipped, transB=y_flipped, **scales)
 
 

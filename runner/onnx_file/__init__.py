@@ -1,0 +1,1 @@
+"""`device.file`: an ONNX file from another tool chain."""
