@@ -8,14 +8,14 @@ from typing import Any
 
 from runner.errors import InvalidInput
 from runner.protocol.result import Provenance, Result
-from runner.reports import charts, pages, wording
+from runner.reports import charts, pages, quantization, wording
 from runner.reports.charts import Plot, Point, Series
 from runner.reports.layer_errors import ERRORS_DRAWN, Row, by_layer, worst_first
 from runner.storage.files import write_text
 from runner.storage.results import JOB_TEXTS, RESULT, read_tensors
 
 FILE = "report.html"
-INPUTS_SHOWN, TENSORS_SHOWN, THUMBNAIL = 6, 15, 192
+INPUTS_SHOWN, TENSORS_SHOWN, LAYERS_SHOWN, THUMBNAIL = 6, 15, 8, 192
 LINKED = (*JOB_TEXTS, "repro/repro.py", "repro/standalone/run.py")
 
 
@@ -41,6 +41,9 @@ def write(result: Result, folder: Path) -> None:
         wrong_layers=list(wrong.values()),
         worst=rows[:TENSORS_SHOWN],
         layers=_layers(stored),
+        cost=quantization.figures(result),
+        cost_plot=quantization.plot(result),
+        costly_layers=quantization.layers(result)[:LAYERS_SHOWN],
         curves=list(filter(None, _curves(result))),
         predictions=[(wording.input_name(each), _thumbnail(each), each) for each in result.predictions[:INPUTS_SHOWN]],
         command=Provenance.of(result).command,

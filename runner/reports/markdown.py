@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from runner.protocol.result import Check, Result
-from runner.reports import wording
+from runner.reports import quantization, wording
 from runner.reports.controls import without_controls
 
 INPUTS_SHOWN = 8
@@ -23,7 +23,7 @@ def summary(result: Result) -> str:
     ]
     verdict = f"**{text(wording.verdict_line(result))}**"
     located = bullets("Located:", [result.located.message] if result.located else [])
-    remarks = map(text, filter(None, [*wording.diagnosis(result), wording.limits(result)]))
+    remarks = map(text, filter(None, [*wording.diagnosis(result), wording.limits(result), *quantization.lines(result)]))
     texts = [f"{each['prompt']!r}: {each['text']!r}" for each in result.generated[:INPUTS_SHOWN]]
     lists = [*bullets("Checks:", checks), *bullets("Top-5:", guesses), *bullets("Generated:", texts)]
     return "\n\n".join([verdict, *located, *remarks, *lists])

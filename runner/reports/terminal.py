@@ -12,7 +12,7 @@ from rich.text import Text
 from runner.errors import listing
 from runner.protocol.job import DEVICE_MODES
 from runner.protocol.result import Check, Provenance, Result
-from runner.reports import wording
+from runner.reports import quantization, wording
 from runner.reports.controls import without_controls
 from runner.reports.layout import GAP, Table, wrapped
 from runner.storage.results import RESULT
@@ -58,6 +58,10 @@ def summarize(result: Result, folder: Path) -> None:
     for line in [*wording.diagnosis(result), *advice, *filter(None, [wording.limits(result)])]:
         say(out, line, "bold" if line in advice else "")
     if advice or wording.diagnosis(result) or wording.limits(result):
+        out.print()
+    if cost := quantization.lines(result):
+        for line in cost:
+            say(out, line)
         out.print()
     if result.metrics.keys() - {"peak_rss_mb"}:
         figures = [f"{name}={wording.number(value)}" for name, value in result.metrics.items()]

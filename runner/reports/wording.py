@@ -1,5 +1,6 @@
 """The words that every report uses, so that a stand-in reads the same everywhere."""
 
+import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -233,6 +234,11 @@ def number(value: float | None) -> str:
 def percent(share: float | None, missing: str = "nan") -> str:
     """None is how a stored result holds NaN."""
     return missing if share is None else f"{share:.1%}"
+
+
+def error_percent(error: float) -> str:
+    """With three digits, since an error may be far below 0.1%."""
+    return f"{number(100 * error)}%" if math.isfinite(error) else "not finite"
 
 
 def input_name(prediction: dict[str, Any]) -> str:

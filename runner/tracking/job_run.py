@@ -19,7 +19,7 @@ import yaml
 from runner.errors import CannotWrite, describe
 from runner.protocol.events import Evaluated, Event, Steps, Update
 from runner.protocol.result import Result, flattened, settings_of
-from runner.reports import markdown, wording
+from runner.reports import markdown, quantization, wording
 from runner.reports.controls import without_controls
 from runner.storage.results import JOB_TEXTS, RESULT, read_tensors, write_result
 from runner.storage.secrets import SECRETS
@@ -127,6 +127,7 @@ class Tracker:
     def _log_result(self) -> None:
         result = self._result
         metrics = {name: value for name, value in result.metrics.items() if not (name == "loss" and result.losses)}
+        metrics |= quantization.metrics(result)
         tags = {name: getattr(result, name) for name in ("verdict", "evidence", "stage", "message", "known_failure")}
         tags |= {"started_at": result.started_at, "finished_at": result.finished_at}
         tags["cache_hit"] = str(result.cache_hit).lower()
@@ -273,6 +274,9 @@ def _tables(result: Result, folder: Path) -> dict[str, list[dict[str, Any]]]:
     tables["located.json"] = [
         vars(suspect) | {"error": wording.number(suspect.error), "limit": wording.number(suspect.limit)}
         for suspect in (result.located.tried if result.located else [])
+    ]
+    tables["quantization.json"] = [
+        {"module": layer.name, "error": wording.number(layer.error)} for layer in quantization.layers(result)
     ]
     tables["operators.json"] = wording.profile_rows(result)
     tables["tensors.json"] = sorted(read_tensors(folder), key=lambda row: row["result"] != "failed")[:LONGEST_TABLE]

@@ -30,6 +30,6 @@ def _environment() -> "jinja2.Environment":
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    words = (wording.number, wording.percent, wording.score, wording.known, wording.moment)
+    words = (wording.number, wording.percent, wording.error_percent, wording.score, wording.known, wording.moment)
     environment.filters |= {each.__name__: each for each in (*words, charts.sparkline, link)}
     return environment

@@ -14,7 +14,7 @@ from runner.reports.layout import Table
 from runner.reports.sweep import files
 from runner.reports.sweep.diff import KINDS, MACHINE_NOISE, RATIO_NOISE, Comparison, change_lines, compare
 from runner.reports.sweep.history import History
-from runner.reports.sweep.overview import RANKING_COLUMNS, Overview
+from runner.reports.sweep.overview import Overview
 from runner.storage.files import write_text
 from runner.storage.results import RESULT, Entry, read_sweep
 
@@ -134,9 +134,10 @@ def show_summary(overview: Overview, unstarted: int = 0, stopped_by: str | None 
     if overview.rows:
         out.print(_matrix(overview) if len(overview.targets) <= COLUMNS_SHOWN else _totals(overview), "")
     if overview.ranking:
-        ranking = Table(*RANKING_COLUMNS)
-        for place, row in enumerate(overview.ranking[:RANKS_SHOWN]):
-            ranking.add_row(*row.scores, style="" if place else "bold")
+        header, ranked = overview.ranking_table()
+        ranking = Table(*header)
+        for place, cells in enumerate(ranked[:RANKS_SHOWN]):
+            ranking.add_row(*cells, style="" if place else "bold")
         out.print(ranking, "")
     for cause, rows in overview.causes:
         terminal.say(out, f"{len(rows):>4}  {cause} ({wording.counted(overview.blocked(rows), 'model')})")

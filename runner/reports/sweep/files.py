@@ -9,12 +9,13 @@ from runner.reports import markdown, pages, wording
 from runner.reports.controls import without_controls
 from runner.reports.markdown import bullets
 from runner.reports.sweep.junit import junit
-from runner.reports.sweep.overview import RANKING_COLUMNS, Heading, Overview, Row
+from runner.reports.sweep.overview import Heading, Overview, Row
 from runner.storage.files import spreadsheet_cell, write_text
 from runner.storage.results import RESULT
 
 TIMINGS = ("compile_s", "step_ms_p50", "samples_per_s", "reference_step_ms")
 METRICS = ("loss", "top1_accuracy", "top5_accuracy", "peak_rss_mb")
+BESIDE_FLOAT = ("weights_mb", "float_weights_mb", "float_top1_accuracy", "float_top5_accuracy")
 
 
 def write(overview: Overview) -> list[Path]:
@@ -44,7 +45,7 @@ def _markdown(overview: Overview) -> str:
         markdown.table(["Model", *map(str, overview.targets)], [*matrix, totals]),
     ]
     if overview.ranking:
-        parts += ["## Ranking", markdown.table(RANKING_COLUMNS, [row.scores for row in overview.ranking])]
+        parts += ["## Ranking", markdown.table(*overview.ranking_table())]
     if overview.causes:
         parts.append("## Failures by cause")
     for cause, rows in overview.causes:
@@ -60,7 +61,8 @@ def _with_reason(row: Row) -> str:
 
 def _csv(overview: Overview) -> str:
     ranked = {row.folder for row in overview.ranking}
-    records = [_record(row) for row in (*overview.ranking, *(row for row in overview.rows if row.folder not in ranked))]
+    rows = [*overview.ranking, *(row for row in overview.rows if row.folder not in ranked)]
+    records = [_record(row) | (_cost(row) if overview.quantized else {}) for row in rows]
     text = io.StringIO()
     csv.writer(text).writerows([*records[:1], *(map(_cell, record.values()) for record in records)])
     return text.getvalue()
@@ -68,6 +70,13 @@ def _csv(overview: Overview) -> str:
 
 def _cell(value: object) -> object:
     return spreadsheet_cell(without_controls(value)) if isinstance(value, str) else value
+
+
+def _cost(row: Row) -> dict[str, object]:
+    return {
+        **{name: row.cost.get(name) for name in ("output_error", "top1_agreement")},
+        **{name: row.result.metrics.get(name) for name in BESIDE_FLOAT},
+    }
 
 
 def _record(row: Row) -> dict[str, object]:

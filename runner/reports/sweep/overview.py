@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,14 +13,13 @@ from typing import NamedTuple
 from runner.errors import normalized_message
 from runner.protocol.job import GROUPS
 from runner.protocol.result import EXIT_CODES, Provenance, Result
-from runner.reports import wording
+from runner.reports import quantization, wording
 from runner.storage.results import Entry
 
 STAND_IN, KNOWN = "stand-in", "known failure"
 FAILURES = [verdict for verdict, code in EXIT_CODES.items() if code]
 OUTCOMES = ["passed", STAND_IN, *FAILURES, KNOWN, "skipped"]
 BUILT_IN_DATA = ("samples", "synthetic")
-RANKING_COLUMNS = ("job", "verdict", "top-1", "top-5", "evaluation loss")
 FOLDER = "folder"  # the last resort, for jobs that differ only in a masked secret
 
 
@@ -110,15 +109,40 @@ class Row:
         return self._score("loss" if self.result.mode == "infer" else "eval_loss")
 
     @property
-    def scores(self) -> list[str]:
-        """Under RANKING_COLUMNS."""
-        accuracies = [wording.percent(self.top1), wording.percent(self.top5)]
-        return [self.title, self.status, *accuracies, wording.number(self.eval_loss)]
+    def cost(self) -> dict[str, float]:
+        return quantization.metrics(self.result)
 
     def _score(self, name: str) -> float | None:
-        """That of the best weights, if training has kept them."""
+        """That of the best weights, if training has kept them. Only one on the user's data counts."""
+        if self.result.config.get("choice", {}).get("data") in BUILT_IN_DATA:
+            return None
         value = self.result.metrics.get(f"best_{name}", self.result.metrics.get(name))
         return None if value is None or math.isnan(value) else value
+
+
+class Column(NamedTuple):
+    """Of the ranking."""
+
+    title: str
+    value: Callable[[Row], float | None]
+    form: Callable[[float], str] = wording.number
+
+    def text(self, row: Row) -> str:
+        return "" if (value := self.value(row)) is None else self.form(value)
+
+
+SCORES = (
+    Column("top-1", lambda row: row.top1, wording.percent),
+    Column("top-5", lambda row: row.top5, wording.percent),
+    Column("evaluation loss", lambda row: row.eval_loss),
+)
+AGREEMENT = Column("top-1 agreement", lambda row: row.cost.get("top1_agreement"), wording.percent)
+COSTS = (
+    Column("output error", lambda row: row.cost.get("output_error"), wording.error_percent),
+    Column("weights MB", lambda row: row.result.metrics.get("weights_mb")),
+    Column("step ms", lambda row: row.timing("step_ms_p50")),
+    Column("speed-up", lambda row: row.speed_up, lambda ratio: f"{wording.number(ratio)}\N{MULTIPLICATION SIGN}"),
+)
 
 
 class Overview:
@@ -135,6 +159,7 @@ class Overview:
         self.cells = {(row.model, row.target): row for row in self.rows}
         self.now_passing = [row for row in self.rows if row.outcome == "passed" and row.result.known_failure]
         self.skipped = [row for row in self.rows if row.outcome == "skipped"]
+        self.quantized = [row for row in self.rows if row.result.quantization]
         results = [row.result for row in self.rows]
         self.started_at = min(filter(None, (result.started_at for result in results)), default=None)
         self.finished_at = max(filter(None, (result.finished_at for result in results)), default=None)
@@ -142,10 +167,28 @@ class Overview:
 
     @functools.cached_property
     def ranking(self) -> list[Row]:
-        """The jobs that measured an accuracy on the user's data: by that, and then by their evaluation loss."""
-        scored = [row for row in self.rows if row.top1 is not None]
-        own = [row for row in scored if row.result.config.get("choice", {}).get("data") not in BUILT_IN_DATA]
-        return sorted(own, key=lambda row: (-(row.top1 or 0), math.inf if row.eval_loss is None else row.eval_loss))
+        """The jobs that measured an accuracy, the quantized jobs, and the float jobs of the same model and mode."""
+        compared = {(row.result.model, row.result.mode) for row in self.quantized}
+
+        def is_ranked(row: Row) -> bool:
+            is_float = "weights_mb" in row.result.metrics and not row.result.exit_code
+            is_baseline = is_float and (row.result.model, row.result.mode) in compared
+            return row.top1 is not None or bool(row.result.quantization) or is_baseline
+
+        return sorted(filter(is_ranked, self.rows), key=_rank)
+
+    @functools.cached_property
+    def columns(self) -> Sequence[Column]:
+        """With quantized jobs, size and speed stand beside the accuracy, or beside the agreement if there is none."""
+        if not self.quantized:
+            return SCORES
+        agreement = [AGREEMENT] if any(row.top1 is None for row in self.quantized) else []
+        return [column for column in (*SCORES, *agreement, *COSTS) if any(map(column.text, self.ranking))]
+
+    def ranking_table(self) -> tuple[list[str], list[list[str]]]:
+        """The header and the rows, as text."""
+        rows = [[row.title, row.status, *(column.text(row) for column in self.columns)] for row in self.ranking]
+        return ["job", "verdict", *(column.title for column in self.columns)], rows
 
     @functools.cached_property
     def counts(self) -> dict[str, int]:
@@ -175,6 +218,12 @@ class Overview:
     @staticmethod
     def blocked(rows: Sequence[Row]) -> int:
         return len({row.result.model for row in rows})
+
+
+def _rank(row: Row) -> tuple[float, ...]:
+    """By accuracy, then by evaluation loss, then by the output's error, which is zero for a float model."""
+    figures = (None if row.top1 is None else -row.top1, row.eval_loss, row.cost.get("output_error", 0.0))
+    return tuple(math.inf if figure is None or math.isnan(figure) else figure for figure in figures)
 
 
 def _joined(mappings: Iterable[dict[str, str]]) -> dict[str, str]:
