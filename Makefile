@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-large bench-faults bench-kernels test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
+.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -59,6 +59,11 @@ bench-faults: $(INSTALLED)
 
 bench-kernels: $(INSTALLED)
 	$(BIN)/python -m benchmarks.kernels $(OPTIONS)
+
+# Its second part needs a quiet machine.
+bench-quantization: $(INSTALLED)
+	$(BIN)/python -m benchmarks.quantization
+	$(BIN)/python -m benchmarks.int8
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

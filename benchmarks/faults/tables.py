@@ -1,7 +1,8 @@
 """The benchmark's results for one group of faults, as Markdown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from benchmarks import markdown
 from benchmarks.faults.groups import Group
 from benchmarks.faults.trials import OURS, Outcome
 
@@ -14,13 +15,13 @@ def report(group: Group, outcomes: Sequence[Outcome], rules: Sequence[str], *, b
         if not each.problem:
             (faulty if each.fault else correct)[each.arithmetic].append(each)
     print(f"\n## {group.title}\n")
-    _header("Rule", *(f"{name}: {what}" for name in faulty for what in ("caught", "false alarms")))
+    markdown.header("Rule", *(f"{name}: {what}" for name in faulty for what in ("caught", "false alarms")))
     for rule in rules:
         columns = (column for name in faulty for column in (faulty[name], correct[name]))
-        _row(rule, *(_share(rule in each.accusers for each in column) for column in columns))
+        markdown.row(rule, *(markdown.share(rule in each.accusers for each in column) for column in columns))
     for what in ("at_the_right_layer", "at_that_layer_alone") if by_layer else ():
-        shares = (_share(getattr(each, what) for each in column) for column in faulty.values())
-        _row(f"{OURS}, {what.replace('_', ' ')}", *(cell for share in shares for cell in (share, "")))
+        shares = (markdown.share(getattr(each, what) for each in column) for column in faulty.values())
+        markdown.row(f"{OURS}, {what.replace('_', ' ')}", *(cell for share in shares for cell in (share, "")))
     print()
     _by_kind(group, faulty)
     print(f"\nMissed{', or not at the right layer' if by_layer else ''}, false alarms, and errors:")
@@ -31,28 +32,14 @@ def report(group: Group, outcomes: Sequence[Outcome], rules: Sequence[str], *, b
 
 
 def _by_kind(group: Group, faulty: dict[str, list[Outcome]]) -> None:
-    _header(f"Caught by {OURS}", *faulty)
+    markdown.header(f"Caught by {OURS}", *faulty)
     for kind in group.kinds:
         columns = [[each for each in column if each.case.kind == kind] for column in faulty.values()]
         if any(columns):
-            _row(kind.name, *(_share(bool(each.failed) for each in column) for column in columns))
+            markdown.row(kind.name, *(markdown.share(bool(each.failed) for each in column) for column in columns))
 
 
 def _is_right(outcome: Outcome, by_layer: bool) -> bool:
     if not outcome.fault:
         return not outcome.failed
     return outcome.at_the_right_layer if by_layer else bool(outcome.failed)
-
-
-def _share(hits: Iterable[bool]) -> str:
-    counted = list(hits)
-    return f"{sum(counted)} of {len(counted)}"
-
-
-def _header(*cells: str) -> None:
-    _row(*cells)
-    _row(*["---"] * len(cells))
-
-
-def _row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |")

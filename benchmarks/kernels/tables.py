@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from benchmarks import markdown
 from benchmarks.kernels.peers import RULES
 from benchmarks.kernels.trials import OURS, SAMPLE_ALONE, Outcome
 
@@ -14,13 +15,13 @@ def report(outcomes: Sequence[Outcome]) -> None:
         own = [each for each in outcomes if each.case.arithmetic == name]
         columns[f"{name}: caught"] = [each for each in own if each.case.fault]
         columns[f"{name}: false alarms"] = [each for each in own if not each.case.fault]
-    _header("Rule", *columns)
+    markdown.header("Rule", *columns)
     for rule in (OURS, SAMPLE_ALONE, *RULES):
-        _row(rule, *(_share(rule, column) for column in columns.values()))
-    _header(OURS, *columns)
+        markdown.row(rule, *(_share(rule, column) for column in columns.values()))
+    markdown.header(OURS, *columns)
     for kernel in dict.fromkeys(each.case.kernel for each in outcomes):
         parts = ([each for each in column if each.case.kernel == kernel] for column in columns.values())
-        _row(kernel.name, *(_share(OURS, part) for part in parts))
+        markdown.row(kernel.name, *(_share(OURS, part) for part in parts))
     _empty_catches(outcomes)
     _lists(outcomes)
 
@@ -28,11 +29,11 @@ def report(outcomes: Sequence[Outcome]) -> None:
 def _empty_catches(outcomes: Sequence[Outcome]) -> None:
     """A catch shows nothing if the rule also fails the correct kernel on the same sample."""
     accusers = {each.case: each.accusers for each in outcomes}
-    _header("Rule", "Catches where it fails the correct kernel too")
+    markdown.header("Rule", "Catches where it fails the correct kernel too")
     for rule in (OURS, *RULES):
         caught = [each.case for each in outcomes if each.case.fault and rule in each.accusers]
         empty = Counter(case.arithmetic for case in caught if rule in accusers.get(replace(case, fault=""), ()))
-        _row(rule, ", ".join(f"{count} in {name}" for name, count in empty.items()) or "none")
+        markdown.row(rule, ", ".join(f"{count} in {name}" for name, count in empty.items()) or "none")
 
 
 def _lists(outcomes: Sequence[Outcome]) -> None:
@@ -42,25 +43,15 @@ def _lists(outcomes: Sequence[Outcome]) -> None:
     print(f"\n{len(hard)} of our {len(caught)} catches needed a hard input.")
     correct = [each for each in outcomes if not each.case.fault]
     print(f"{sum(each.skipped > 0 for each in correct)} of {len(correct)} correct runs skipped something on them.")
-    _header("Missed", "Caught by")
+    markdown.header("Missed", "Caught by")
     for each in outcomes:
         if each.case.fault and OURS not in each.accusers:
-            _row(str(each.case), ", ".join(sorted(each.accusers)) or "none")
-    _header("False alarm", "Message")
+            markdown.row(str(each.case), ", ".join(sorted(each.accusers)) or "none")
+    markdown.header("False alarm", "Message")
     for each in failed:
         if not each.case.fault:
-            _row(str(each.case), str(each.message))
+            markdown.row(str(each.case), str(each.message))
 
 
 def _share(rule: str, outcomes: Sequence[Outcome]) -> str:
     return f"{sum(rule in each.accusers for each in outcomes)} of {len(outcomes)}"
-
-
-def _header(*cells: str) -> None:
-    print()
-    _row(*cells)
-    _row(*["---"] * len(cells))
-
-
-def _row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |")
