@@ -27,6 +27,7 @@ SHORTENED = {
     "model.lora": "model.name=llama",
     "reviews.csv": "model.name=bert",
     "bert_base": "model=bert_tiny",
+    "model.quantize": "batch_size=2 device.options.session.x64quantprecision=1",  # for CPUs without VNNI too
 }
 
 

@@ -103,6 +103,7 @@ def test_a_model_that_arrives_quantized(prepare):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not HAS_VNNI, reason="ONNX Runtime cannot give this graph exact kernels")
 def test_a_graph_that_torchao_has_converted():
     from torchao.quantization.pt2e import quantize_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
@@ -111,7 +112,7 @@ def test_a_graph_that_torchao_has_converted():
     quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
     observed = quantize_pt2e.prepare_pt2e(torch.export.export(cnn(), (x,)).module(), quantizer)
     observed(x)
-    matched(quantize_pt2e.convert_pt2e(observed), IMAGES, folder="out", **ON_ORT)
+    matched(quantize_pt2e.convert_pt2e(observed), IMAGES, folder="out", device="onnxruntime")
     assert kernels_of_onnxruntime("out/compile/infer/step.onnx")["QLinearConv"]
 
 
@@ -143,7 +144,7 @@ def test_both_accuracies_are_shown_and_only_min_accuracy_makes_the_cost_fail():
     assert 3 < result.metrics["float_weights_mb"] / result.metrics["weights_mb"] < 4
     ruined = (*keys[:-1], "model.quantize=tests.workload.test_quantizing.ruinous")
     assert matches(*ruined).metrics["top1_accuracy"] < 0.5
-    assert run_job(*ruined, keys[-1]).message.startswith("min_accuracy")
+    assert run_job(*ruined, keys[-1]).message.startswith("accuracy: top-1 accuracy is 33.33%")
 
 
 def ruinous(model):
