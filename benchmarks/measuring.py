@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchmarks import markdown
 from runner.config.plan import STEADY_MALLOC
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +40,7 @@ def show(work: str, unit: str, figures: Mapping[str, list[float]]) -> None:
         if len(own) > 1:
             figure += f" ({min(own):.4g} to {max(own):.4g})"
         cells = (work, name, figure, "") if number == 0 else ("", name, figure, f"{ratio:.2f}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        markdown.row(*cells)
 
 
 def step_ms(step: Callable[[], object], steps: int) -> Callable[[], float]:

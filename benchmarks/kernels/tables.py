@@ -54,4 +54,4 @@ def _lists(outcomes: Sequence[Outcome]) -> None:
 
 
 def _share(rule: str, outcomes: Sequence[Outcome]) -> str:
-    return f"{sum(rule in each.accusers for each in outcomes)} of {len(outcomes)}"
+    return markdown.share(rule in each.accusers for each in outcomes)
