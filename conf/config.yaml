@@ -89,6 +89,7 @@ mode:
   global_batch_size: null
   device_iterations: 1
   replicas: 1
+  parallel: null
   nodes: 1
   node_rank: 0
   rendezvous: null

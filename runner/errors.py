@@ -64,6 +64,10 @@ class CompileError(JobError):
     """A compiler fails. The message has its cause and, if known, the operator and where that comes from."""
 
 
+class RankFailed(JobError):
+    """One of a job's ranks has died, hangs, or fails where the others do not. None of them can go on."""
+
+
 @contextmanager
 def raising(kind: type[JobError], message: str, *causes: type[Exception], advice: str = "") -> Iterator[None]:
     """Turns the block's errors of the types `causes` into `kind`. The default is any that is not one of ours."""

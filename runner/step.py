@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Callable, Collection, Dict, Iterator, Mapping, Sequence, TypeVar
 
@@ -69,6 +70,8 @@ class Step:
     root: str = ""  # where the user's model sits inside `module`
     micro_batches: int = 1  # equal parts of each batch, whose gradients are averaged into one update
     replicas: int = 1  # the micro-batches are divided among them. The first one's buffers are kept
+    sharded: bool = False  # it is for all the job's ranks together, where a device has those
+    is_deterministic: bool = False  # its randomness has been removed
     device_iterations: int = 1  # updates for each call from the host
     has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
     patches: Patches = field(default_factory=Patches)  # of libraries. They must be applied while its module runs
@@ -88,6 +91,11 @@ class Step:
 
     def buffers(self) -> Tensors:
         return dict(self.model.named_buffers())
+
+    def first_names(self) -> dict[str, str]:
+        """For each name of a parameter, the one under which it appears in `weights`."""
+        firsts = {p: name for name, p in self.model.named_parameters()}
+        return {name: firsts[p] for name, p in self.model.named_parameters(remove_duplicate=False)}
 
     def own_part(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Without those that it does not have. A replacement may have more than its original."""
@@ -124,10 +132,19 @@ class Step:
         parts = {key: x.chunk(self.micro_batches) if x.ndim else [x] * self.micro_batches for key, x in batch.items()}
         return [dict(zip(parts, tensors)) for tensors in zip(*parts.values())]
 
+    @contextmanager
+    def micro_batch(self, number: int) -> Iterator[int]:
+        """Around the passes of one. Yields the number on which its random draws depend."""
+        yield number
+
+    def is_true_everywhere(self, flags: Sequence[Tensor]) -> bool:
+        """Of all these, also on any other rank."""
+        return bool(torch.stack(list(flags)).all())
+
     def one_pass(self, batch: Tensors | None = None) -> Step:
         """This step for one replica and one iteration, on `batch` or on the sample's first micro-batch."""
         sample = batch or self.split(self.sample)[0]
-        return dataclasses.replace(self, sample=sample, micro_batches=1, replicas=1, device_iterations=1)
+        return dataclasses.replace(self, sample=sample, micro_batches=1, replicas=1, sharded=False, device_iterations=1)
 
     def slot_names(self) -> dict[str, Tensor]:
         """Those of the optimizer's tensors, each with its parameter."""

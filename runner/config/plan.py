@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import math
 import os
 import re
 import sys
@@ -129,6 +130,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
         skip_damaged=config.data.on_error == "skip",
         chose_batch_size="batch_size" in typed_keys(run) or config.batch_size != protocol.DEFAULT_BATCH_SIZE,
         env=device.env,
+        patience_s=min(protocol.PATIENCE_S, (config.timeout or math.inf) / 4),  # to name a rank before the job's end
         libraries=[name for group in (device, model, config.data) for name in group.declared_libraries],
     )
     from_hydra = {name: os.environ.get(name) for name in run.job.env_set}  # a warm parent would keep the first job's

@@ -184,6 +184,8 @@ def _refuse_contradictions(mode: Mode) -> None:
         raise InvalidInput("mode.epochs goes through the data, which mode.repeat_batch=true forbids")
     if mode.reload and not mode.export_weights:
         raise InvalidInput("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
+    if problem := mode.problem_with_plan():
+        raise InvalidInput(problem)
     if mode.name == "generate" and (mode.save_executable or mode.reload):
         raise InvalidInput("mode=generate has two programs, and an executable holds only one")
 

@@ -31,6 +31,7 @@ Feature = Literal[
     "max_grad_norm",
     "accumulation",  # Step.micro_batches
     "replicas",
+    "parallel",  # it is the torch device, which then runs its replicas as processes
     "device_iterations",
     "resume",  # the optimizer's state can be read and written
     "recompute",  # it takes torch.utils.checkpoint. Its compiler may merge the two passes, and save no memory
@@ -163,7 +164,6 @@ class Device(ABC):
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
     lacks_dtypes: Collection[torch.dtype] = ()  # a model's weights and batch of these types are cast to float32
     has_64_bits = True  # false if it returns int64 and float64 in 32 bits
-    replica_class: str | None = None  # if each replica is a process of its own: the class that runs there
     run_time_keys: Sequence[str] = ()  # those under `device.` that leave the program as it is, and may change at load
 
     def __init__(self, settings: DeviceSettings) -> None:

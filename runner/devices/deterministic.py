@@ -5,6 +5,7 @@ Each draw becomes its distribution's mean, which makes dropout the identity. Exp
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 import random
@@ -25,7 +26,7 @@ def without_randomness(step: Step, weights: Mapping[str, Tensor] | None = None) 
     """As `step.shared`, with a module that draws no random numbers, as far as that can be arranged."""
     deterministic = step.shared(weights)
     remove_randomness(deterministic.module)
-    return deterministic
+    return dataclasses.replace(deterministic, is_deterministic=True)
 
 
 def remove_randomness(module: nn.Module) -> None:

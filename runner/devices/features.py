@@ -15,6 +15,7 @@ ASKED_BY: dict[Feature, str] = {
     "max_grad_norm": "optimizer.max_grad_norm",
     "accumulation": "mode.global_batch_size",
     "replicas": "mode.replicas",
+    "parallel": "mode.parallel",
     "device_iterations": "mode.device_iterations",
     "resume": "mode.resume",
     "recompute": "model.recompute",

@@ -8,7 +8,7 @@ from typing import Iterator
 from runner.checks.given import ProgramFails
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
-from runner.errors import CannotWrite, DeviceUnavailable, VersionMismatch, advice_on_writing, describe
+from runner.errors import CannotWrite, DeviceUnavailable, RankFailed, VersionMismatch, advice_on_writing, describe
 from runner.protocol.optimizer import Schedule
 from runner.step import State
 
@@ -42,7 +42,7 @@ def on_the_device() -> Iterator[None]:
     """Raises ProgramFails for whatever the device's code raises, unless the machine is at fault."""
     try:
         yield
-    except (CannotWrite, DeviceUnavailable, VersionMismatch):
+    except (CannotWrite, DeviceUnavailable, RankFailed, VersionMismatch):
         raise
     except Exception as error:
         if advice_on_writing(error):

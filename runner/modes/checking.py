@@ -13,6 +13,7 @@ from runner.checks.judging import Finding, Rules
 from runner.checks.points import second_point
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
+from runner.devices.parallel.executable import ShardedExecutable
 from runner.errors import JobError, describe, listing
 from runner.host.imports import resolve
 from runner.modes.auxiliary import Auxiliary, on_the_device
@@ -109,6 +110,12 @@ class Checker:
             return self.given
         return dataclasses.replace(self.given, program=self._trial.programs.compile_auxiliary(self._step, "curve"))
 
+    def check_sharding(self, check: Callable[[Given, ShardedExecutable], Finding]) -> None:
+        """Only for a program on several ranks. A failure stays."""
+        program, earlier = self.given.executable, self._trial.checks.checks.get("sharding")
+        if isinstance(program, ShardedExecutable) and not (earlier and earlier.passed is False):
+            self._trial.checks.record("sharding", check(self.given, program))
+
     def check_repeatable(self) -> Tensors | None:
         """Returns the outputs of the first step on the sample, if the check has computed them."""
         self._trial.report.progress("Taking the same step twice")
@@ -180,7 +187,7 @@ class Checker:
         self._trial.report.send(Update(stage="check"))
         self._fallbacks.clear()
         try:
-            check: Any = resolve(f"runner.checks.{'nodes' if name == 'layers' and step.graph else name}.check")
+            check: Any = resolve(f"runner.checks.{self._module_of(name)}.check")
             finding: Finding = check(given)
         except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)
@@ -196,6 +203,11 @@ class Checker:
         if fallbacks := self._fallbacks - set(self.given.executable.fallbacks):
             return finding.noting([f"part of its program does not run on the device: {listing(fallbacks)}"])
         return finding
+
+    def _module_of(self, name: str) -> str:
+        if name in ("layers", "update") and isinstance(self.given.executable, ShardedExecutable):
+            return f"sharding.{name}"
+        return "nodes" if name == "layers" and self.given.step.graph else name
 
     @contextmanager
     def _compiled(self, step: Step, name: str, recipe: str) -> Iterator[Executable]:

@@ -9,6 +9,7 @@ from typing import Iterator
 from runner.checks.log import CheckLog
 from runner.devices import features
 from runner.devices.base import Device
+from runner.devices.parallel import Parallel
 from runner.devices.pytorch import float32
 from runner.devices.pytorch.places import HOST
 from runner.executables.provider import Programs
@@ -47,7 +48,7 @@ def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Re
     run_mode = compile_only if device.only_lowers else MODES[job.mode.name]
     try:
         with opened(device, report):
-            trial = Trial(job, tried_on(work, device), device, report, programs, checks)
+            trial = Trial(job, _divided(tried_on(work, device), device), device, report, programs, checks)
             try:
                 run_mode(trial)
                 name_culprit(trial, run_mode)
@@ -57,6 +58,13 @@ def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Re
     finally:
         report.send(Update(metrics={"peak_rss_mb": peak_rss_mb()}))
     check_requirement(job, checks, on_stand_in=plugin is job.stand_in)
+
+
+def _divided(work: Workload, device: Device) -> Workload:
+    """As the ranks divide its rows."""
+    if isinstance(device, Parallel) and device.as_one_process(work.step).replicas != work.step.replicas:
+        return work.changed(lambda side: device.as_one_process(side.step))
+    return work
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def time_both(
     """
     step = trial.work.step
     trial.report.progress("Timing")
-    takes_turns = isinstance(executable, HostDriven) and step.replicas == 1 and step.has_code
+    takes_turns = isinstance(executable, HostDriven) and step.has_code
     if not takes_turns or not _differs_from_eager(trial):
         outcomes = executable.run(BatchSource.repeating(step.sample), warmup + steps) if steps else ()
         seconds = [_seconds(outcome, watch) for outcome in outcomes]

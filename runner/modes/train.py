@@ -15,6 +15,7 @@ from runner.checks.given import Given
 from runner.checks.judging import Finding
 from runner.checks.learning import IS_EAGER, in_eager_pytorch, loss_decreased, measure_loss
 from runner.checks.parity import training
+from runner.checks.sharding import agreement
 from runner.data import BatchSource
 from runner.modes.checking import Checker, check_replacement
 from runner.modes.evaluation import Evaluator
@@ -39,6 +40,7 @@ def train(trial: Trial) -> None:
     checkpoint = checkpoint_to_resume(trial)
     executable = trial.compile_step()
     checker = Checker(trial, executable)
+    checker.check_sharding(agreement.check_start)
     checker.prepare()
     check_replacement(trial)
     _check_accumulation(trial, checker)
@@ -56,6 +58,7 @@ def train(trial: Trial) -> None:
     # The state is restored only now, so that the checks judge a resumed run as they would an unbroken one.
     evaluator = Evaluator(trial, checker, checkpoint) if work.evaluation else None
     losses = run_steps(trial, executable, source, checkpoint, evaluator)
+    checker.check_sharding(agreement.check_end)
     checker.check_end_of_run(functools.partial(_late_step, trial, losses))
     trained = State(executable.live_state().weights).copy(like=work.step).weights
     if trial.job.mode.epochs or not work.repeat_batch:

@@ -17,6 +17,8 @@ DEVICE_MODES = ("check", "conformance")  # they bring their own models, and read
 # What every worker needs, by import name and by the name to install.
 WORKER_PACKAGES = {"torch": "torch", "numpy": "numpy", "safetensors": "safetensors", "PIL": "pillow"}
 DEFAULT_BATCH_SIZE = 8
+PLANS = ("ddp", "fsdp", "tp")  # of mode.parallel
+PATIENCE_S = 600.0  # as torch's own for NCCL
 GROUPS = ("device", "model", "mode", "data", "optimizer")
 # Config keys that say how a job is run, and leave its result as it is.
 INCIDENTAL = {"timeout", "tracking", "cache_dir", "cache_limit_gb", "fail_fast", "retry_failed", "known_failures"}
@@ -90,6 +92,7 @@ class Mode:
     global_batch_size: int | None = field(default=None, metadata={"gt": 0})
     device_iterations: int = field(default=1, metadata={"gt": 0})
     replicas: int = field(default=1, metadata={"gt": 0})  # on all nodes together
+    parallel: str | None = None  # ddp, fsdp, tp, or a function's dotted path. None: ddp, where replicas are processes
     nodes: int = field(default=1, metadata={"gt": 0})
     node_rank: int = field(default=0, metadata={"ge": 0})
     rendezvous: str | None = None  # host:port on the first node
@@ -98,6 +101,16 @@ class Mode:
     def trains(self) -> bool:
         """Whether the job's model gets a training step."""
         return (self.target if self.name == "compile" else self.name) == "train"
+
+    def problem_with_plan(self) -> str | None:
+        """A job that names a plan must not pass without it."""
+        if self.parallel is None:
+            return None
+        if self.parallel not in PLANS and not {".", ":"} & set(self.parallel):
+            return f"mode.parallel={self.parallel} is none of {', '.join(PLANS)}, nor the dotted path of a function"
+        if self.name != "train":
+            return f"mode.parallel shards a training step, which mode={self.name} does not run"
+        return "mode.parallel needs mode.replicas=2 or more" if self.replicas < 2 else None
 
 
 @dataclass(frozen=True)
@@ -146,6 +159,7 @@ class Job:
     env: dict[str, str | None] = field(default_factory=dict)  # device.env, which the worker has been started with
     libraries: list[str] = field(default_factory=list)  # whose versions matter to the model and the data
     local_rank: int = 0  # among the replicas of this node
+    patience_s: float = PATIENCE_S  # how long a rank may keep the others waiting
     symptom: Symptom | None = None  # for the worker that locates, after the job's own has died
 
     @property

@@ -23,7 +23,16 @@ ISOLATED_CHECKS = {
     "arguments": ("infer", "train", "generate"),
 }
 # `matched` needs each of these that is due.
-COMPARISONS = ("replacement", "parity", *ISOLATED_CHECKS, "hard_inputs", "quantizer", "end_of_run", "evaluation")
+COMPARISONS = (
+    "replacement",
+    "sharding",
+    "parity",
+    *ISOLATED_CHECKS,
+    "hard_inputs",
+    "quantizer",
+    "end_of_run",
+    "evaluation",
+)
 LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
 ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import Callable
 
@@ -11,7 +12,9 @@ from runner.checks.conformance import conformance
 from runner.checks.log import CheckLog
 from runner.devices import features
 from runner.devices.base import Device
-from runner.errors import DeviceAbsent, DeviceUnavailable, InvalidInput
+from runner.devices.parallel import needs_ranks, on_ranks
+from runner.devices.parallel.ranks import LocalRanks
+from runner.errors import DeviceAbsent, DeviceUnavailable
 from runner.executables.model_exec import device_facts
 from runner.host import machine
 from runner.host.imports import instantiate, resolve
@@ -26,7 +29,7 @@ from runner.modes.saving import check_reloaded
 from runner.protocol.events import Names, Reporter, Update
 from runner.protocol.job import Job, Plugin
 from runner.protocol.result import Placement, Provenance
-from runner.worker.replication import ReplicaGroup
+from runner.worker import rank
 from runner.workload import prepare
 from runner.workload.base import Workload
 
@@ -44,10 +47,11 @@ def execute(job: Job, report: Reporter) -> str | None:
         with opened(device, report):
             MODES_OF_THE_DEVICE[job.mode.name](device, Path(job.folder, "compile"), report, checks)
         check_requirement(job, checks, on_stand_in=plugin is job.stand_in)
-    elif job.replicas > 1 and device.replica_class:
-        _execute_as_replica(job, device.replica_class, report, checks)
-    elif job.mode.nodes > 1 and job.mode.trains:
-        raise InvalidInput(f"device={job.device.name} does not support mode.nodes; cpu and cuda do")
+    elif needs_ranks(job, device) and job.follows_another_node:
+        _follow(job, report, checks)
+    elif needs_ranks(job, device):
+        with on_ranks(job, device) as parallel:
+            run_job(job, _prepare(job, report, device), plugin, parallel, report, checks)
     else:
         run_job(job, _prepare(job, report, device), plugin, device, report, checks)
     return checks.failure()
@@ -97,19 +101,11 @@ def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
     return work
 
 
-def _execute_as_replica(job: Job, replica_class: str, report: Reporter, checks: CheckLog) -> None:
-    group = ReplicaGroup(job, replica_class)
-    work = _prepare(job, report, group.device)
-    report.stage("setup", "Waiting for the other replicas")
-    group.join()
-    if group.rank == 0:
-        run_job(job, work, job.device, group.device, report, checks)
-    else:
-        report.stage("run", "Training for the first node, which runs the checks")
-        with work.step.patches.applied():
-            group.device.follow(work.step.shared())
-        checks.reach("ran")
-    group.leave()
+def _follow(job: Job, report: Reporter, checks: CheckLog) -> None:
+    report.stage("run", "Training for the first node, which runs the checks")
+    with closing(LocalRanks(job)) as ranks:
+        ranks.wait()
+    checks.reach("ran")
 
 
 def _describe_device(job: Job, report: Reporter) -> tuple[Plugin, Device]:
@@ -147,6 +143,7 @@ def _unused_options(job: Job) -> str:
 COMMANDS: dict[str, Callable[[Job, Reporter], str | None]] = {
     "run": execute,
     "reload": reload,
+    "rank": rank.serve,
     "locate": locate,
     "candidate": try_candidate,
     "probe_environment": probe_environment,

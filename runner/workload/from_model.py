@@ -178,6 +178,7 @@ def _first_step(
     """The step without its optimizer and labels, and the classes of its head."""
     module = task.wrap(network)
     step = Step(module, batch, seed=job.seed, root=task.root, micro_batches=job.micro_batches, replicas=job.replicas)
+    step = dataclasses.replace(step, sharded=job.replicas > 1)
     as_run = dataclasses.replace(step, optimizer=job.optimizer) if job.mode.trains else step
     require_pass_fits(as_run)
     # A model that computes its own loss may return it only in training mode.

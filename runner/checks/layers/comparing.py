@@ -37,7 +37,7 @@ class Comparer:
 
     def __init__(self, given: Given, point: Point) -> None:
         self._given, self._point = given, point
-        weights = _taking_part(given)
+        weights = taking_part(given)
         self.step = _prepared(given.step, weights, given)
         self._reference = Reference(
             self._at_the_point(_prepared(given.reference.step, weights, given)), given.reference.for_modes.place
@@ -93,7 +93,7 @@ class Comparer:
             return program.decode(next(readings))
 
 
-def _taking_part(given: Given) -> Mapping[str, Tensor]:
+def taking_part(given: Given) -> Mapping[str, Tensor]:
     """Weights with which none is hidden. A replacement could ignore one that is all ones."""
     weights = zero_init_replacements(given.step, LEAST_GAIN) if given.step.training else {}
     return given.reference.step.own_part({**weights, **varied_constants(given.step)}) if given.replacement else weights

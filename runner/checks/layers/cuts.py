@@ -45,6 +45,10 @@ def at_codes(nodes: Nodes) -> Nodes:
     return cut
 
 
+def only(nodes: Nodes, taps: Collection[Key]) -> Nodes:
+    return _cut(nodes, taps)
+
+
 def has_codes(nodes: Nodes) -> bool:
     return any(isinstance(key, TapId) and key.side == CODES for key in nodes)
 

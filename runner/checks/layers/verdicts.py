@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from contextlib import nullcontext
-from typing import Iterable, NamedTuple
+from typing import Any, ContextManager, Iterable, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from runner.checks.judging import Comparison, Judge, Observed, Resolution, Rules
 from runner.checks.layers.branches import Branches, GrownBranches, branch_of
 from runner.checks.layers.naming import Source
 from runner.checks.layers.program import Tapped
-from runner.checks.layers.replay import Replay
+from runner.checks.layers.taps import Key
 from runner.reference.rounding import Float64, roundings
 from runner.step import Step
 
@@ -26,6 +26,15 @@ class Compared(NamedTuple):
     comparison: Comparison
 
 
+class Replayed(Protocol):
+    """A Replay, or those of several ranks."""
+
+    @property
+    def chosen_scores(self) -> dict[Key, Tensor]: ...
+
+    def run(self, arithmetic: ContextManager[Any]) -> Tapped: ...
+
+
 class PartJudge:
     def __init__(self, step: Step, sources: Iterable[Source], rules: Rules) -> None:
         """`step` is the reference's, with the weights that both sides started from."""
@@ -33,7 +42,7 @@ class PartJudge:
         self._tapped = list(sources)
         self._sources = {name: each for each in self._tapped for name in (each.subject, branch_of(each.subject))}
 
-    def compare(self, replay: Replay, device: Tapped, when: str, *, in_float32: bool) -> list[Compared]:
+    def compare(self, replay: Replayed, device: Tapped, when: str, *, in_float32: bool) -> list[Compared]:
         """`when` labels a program that may fuse. `in_float32`: the device is so coarse that it needs no float64."""
         expected = self._observe(replay.run(nullcontext() if in_float32 else Float64()))
         actual = self._observe(Tapped({**device.values, **replay.chosen_scores}, device.gradients))

@@ -44,6 +44,8 @@ class Torch(Device):
         self.is_eager = is_plain and compiler is None
         if is_plain:
             self.updates_on = self.place.type
+        if is_plain and self.place.type not in WITHOUT_ADDRESSES:
+            self.features |= {"replicas", "parallel"}
         if self.is_eager and self.arithmetic == "fp32":
             self.eager_on = self.place.type
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1

@@ -78,8 +78,9 @@ class EagerExecutable(HostDriven):
         parts, count = self.step.split(batch), self.step.micro_batches // self.step.replicas
         found = []
         for number in range(replica * count, (replica + 1) * count):
-            outputs = self._forward_pass(parts[number], number)
-            self._backward(outputs["loss"], torch.full_like(outputs["loss"], self._loss_scale / len(parts)))
+            with self.step.micro_batch(number) as drawn_as:
+                outputs = self._forward_pass(parts[number], drawn_as)
+                self._backward(outputs["loss"], torch.full_like(outputs["loss"], self._loss_scale / len(parts)))
             found.append({key: x.detach().clone() for key, x in outputs.items()})  # one may be a view of a weight
         return found
 
@@ -97,10 +98,10 @@ class EagerExecutable(HostDriven):
             outputs = self._gradients(batch)
             parameters = self.step.module.parameters()
             gradients = [p.grad.div_(self._loss_scale) for p in parameters if p.grad is not None]
-            if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
+            if self._loss_scale == 1 or self.step.is_true_everywhere([x.isfinite().all() for x in gradients]):
                 return outputs
             self._loss_scale /= 2
-            self._optimizer.zero_grad()
+            self.step.module.zero_grad(set_to_none=True)
             self._set_buffers(buffers)
 
     def _on_host(self, outputs: Tensors) -> Tensors:

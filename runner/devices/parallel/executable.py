@@ -1,0 +1,132 @@
+"""A program that all ranks run together. To the job it is one executable, with whole tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from runner.data import BatchSource
+from runner.devices.base import Executable, Outcome, Span, static_batches
+from runner.devices.parallel.layout import Layout
+from runner.devices.parallel.messages import Message
+from runner.devices.parallel.ranks import Ranks
+from runner.errors import JobError
+from runner.origins import Origin
+from runner.protocol.optimizer import Schedule
+from runner.step import GRADIENT_NORM, OnDemand, State, Step, Tensors, merged
+
+MESSAGE_BYTES = 64 << 20  # a state travels in parts, so that no process holds further copies of it
+
+
+class ShardedExecutable(Executable):
+    def __init__(self, ranks: Ranks, layout: Layout, step: Step, **instruments: Any) -> None:
+        """Each rank derives `step` from its own copy of the job's. `instruments` are those of a check."""
+        self.ranks, self.layout, self.step, self.step_number = ranks, layout, step, 0
+        self.last_outputs: list[Tensors] = []  # of each rank
+        self._id = id(self)
+        self.ask("begin", step.sample, **_description(step))
+        for part in _in_parts(step.weights()):  # another node may have made other weights
+            self.ask("assign", part)
+        answers = self.ask("compile", layout=dataclasses.asdict(layout), **instruments)
+        self.fallbacks = list(dict.fromkeys(each for answer in answers for each in answer.fields["fallbacks"]))
+        tied = step.first_names()
+        # For each key of the state, those of its copies on a rank.
+        self.copies: dict[str, list[str]] = {}
+        for key in answers[0].fields["keys"]:
+            group, name, slot = _parts_of(key)
+            if tied.get(name, name) in step.weights():
+                self.copies.setdefault(f"{group}/{tied.get(name, name)}{slot}", []).append(key)
+
+    def ask(self, order: str, tensors: Mapping[str, Tensor] | None = None, **fields: Any) -> list[Message]:
+        return self.ranks.ask(order, tensors, program=self._id, **fields)
+
+    def run(
+        self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
+    ) -> Iterator[Outcome]:
+        schedule = schedule or self.step.schedule
+        for batch in static_batches(source, steps, self.step.sample):
+            number = self.step_number
+            answers = self.ask("call", batch, number=number, rate=schedule.rate(number), randomness=randomness)
+            self.step_number += 1
+            self.last_outputs = [answer.tensors for answer in answers]
+            yield Outcome(self._merged(self.last_outputs), max(answer.fields["seconds"] for answer in answers))
+
+    def _merged(self, outputs: Sequence[Tensors]) -> Tensors:
+        whole = merged([outputs[rank] for rank in self.layout.firsts])
+        if GRADIENT_NORM in whole:
+            whole[GRADIENT_NORM] = outputs[0][GRADIENT_NORM]
+        if not self.layout.joins_rows:
+            return whole
+        order = (self.layout.count, self.step.micro_batches, -1)  # the batch goes through the shares in each turn
+        return {
+            key: x.unflatten(0, order).transpose(0, 1).flatten(0, 2) if x.ndim and key != "loss" else x
+            for key, x in whole.items()
+        }
+
+    def last_output_types(self) -> dict[str, torch.dtype] | None:
+        return {key: x.dtype for key, x in self.last_outputs[0].items()} if self.last_outputs else None
+
+    def read_state(self) -> State:
+        return self.live_state().copy()
+
+    def live_state(self) -> State:
+        return self.state_of(0, {key: copies[0] for key, copies in self.copies.items()})
+
+    def state_of(self, rank: int, copies: Mapping[str, str]) -> State:
+        """What one rank holds. `copies` says which copy to read for each key."""
+
+        def read(keys: Sequence[str]) -> Tensors:
+            return self.ask("read", keys=keys, rank=rank)[rank].tensors
+
+        read_all = functools.lru_cache(1)(lambda: read(list(copies.values())))
+        is_large = self.step.is_large
+
+        def tensors(group: str) -> Mapping[str, Tensor]:
+            keys = {key.partition("/")[2]: copy for key, copy in copies.items() if key.startswith(f"{group}/")}
+            return OnDemand(keys, lambda name: (read([keys[name]]) if is_large else read_all())[keys[name]])
+
+        return State(tensors("weights"), tensors("slots"), self.step_number)
+
+    def write_state(self, state: State) -> None:
+        self.step_number = state.step
+        for group, tensors in {"weights": state.weights, "slots": state.slots}.items():
+            for part in _in_parts(tensors):
+                copies = {copy: x for name, x in part.items() for copy in self.copies[f"{group}/{name}"]}
+                self.ask("write", copies, number=state.step)
+
+    def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
+        answers = self.ask("profile", next(iter(source.open())), steps=steps, folder=str(folder))
+        return [Span(**{**each, "origin": Origin(**each["origin"])}) for each in answers[0].fields["spans"]]
+
+    def close(self) -> None:
+        with suppress(JobError):  # the ranks may be gone, and the job knows why
+            self.ask("close")
+
+
+def _description(step: Step) -> dict[str, Any]:
+    """How a step may differ from the job's own."""
+    assert step.optimizer
+    fields = {name: getattr(step, name) for name in ("seed", "micro_batches", "replicas", "is_deterministic")}
+    return {**fields, "optimizer": dataclasses.asdict(step.optimizer), "schedule": dataclasses.asdict(step.schedule)}
+
+
+def _parts_of(key: str) -> tuple[str, str, str]:
+    group, _, rest = key.partition("/")
+    name, colon, slot = rest.partition(":")
+    return group, name, colon + slot
+
+
+def _in_parts(tensors: Mapping[str, Tensor]) -> Iterator[Tensors]:
+    part, size = {}, 0
+    for name, x in tensors.items():
+        part[name], size = x, size + x.numel() * x.element_size()
+        if size > MESSAGE_BYTES:
+            yield part
+            part, size = {}, 0
+    yield part

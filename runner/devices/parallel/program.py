@@ -1,0 +1,75 @@
+"""One rank's part of a program. Each public method answers the order of its name."""
+
+from __future__ import annotations
+
+import dataclasses
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Sequence
+
+import torch
+
+from runner.data import BatchSource
+from runner.devices.deterministic import switched_off
+from runner.devices.parallel import shards
+from runner.devices.parallel.layout import Layout
+from runner.devices.parallel.messages import Message
+from runner.devices.parallel.rank_step import RankStep
+from runner.devices.pytorch import Torch
+from runner.protocol.optimizer import Schedule
+from runner.step import State, Step, Tensors
+from runner.storage.checkpoint import flat_tensors
+from runner.storage.weights import fingerprint
+
+
+class RankProgram:
+    """A tensor's key is as in a checkpoint. If the plan has parted a tied weight, each copy has a key."""
+
+    def __init__(self, whole: Step, own: RankStep, layout: Layout, rank: int) -> None:
+        """`whole` is the step of all ranks together."""
+        self._whole, self._layout, self._rank = whole, layout, rank
+        parts = layout.parts(whole, whole.sample, layout.shares[rank])
+        sizes: dict[str, Any] = {"micro_batches": len(parts), "replicas": 1, "numbers": list(parts)}
+        self.step = dataclasses.replace(own, sample=self._own_rows(whole.sample), **sizes)
+
+    def compile(self, device: Torch, folder: Path) -> Message:
+        self.executable = device.compile(self.step, folder)
+        self._has_switch = device.is_eager
+        return Message({"fallbacks": list(self.executable.fallbacks), "keys": list(self._tensors())}, {})
+
+    def call(self, batch: Tensors, number: int, rate: float, randomness: bool) -> Message:
+        self.executable.step_number, source = number, BatchSource.repeating(self._own_rows(batch))
+        with switched_off(self.step.module) if self._has_switch and not randomness else nullcontext():
+            [outcome] = self.executable.run(source, 1, schedule=Schedule(rate), randomness=randomness)
+        return Message({"seconds": outcome.seconds}, outcome.outputs)
+
+    def read(self, _: Tensors, keys: Sequence[str], rank: int) -> Message:
+        """All ranks gather, and `rank` answers."""
+        own = self._tensors()
+        tensors = {key: shards.whole(own[key]) for key in keys}
+        return Message({}, tensors if rank == self._rank else {})
+
+    def fingerprints(self, _: Tensors) -> Message:
+        return Message({key: fingerprint({"": shards.whole(x).cpu()}) for key, x in self._tensors().items()}, {})
+
+    def write(self, tensors: Tensors, number: int) -> Message:
+        own = self._tensors()
+        with torch.no_grad():
+            for key, value in tensors.items():
+                target, part = shards.local(own[key]), shards.local(shards.laid_out_as(own[key], value))
+                if not target.equal(part):  # a buffer that is an expanded view cannot be written
+                    target.copy_(part)
+        self.executable.write_state(State({}, step=number))
+        return Message({}, {})
+
+    def profile(self, batch: Tensors, steps: int, folder: str) -> Message:
+        """Only the first rank's operators are reported, but all must take the steps in the same way."""
+        spans = self.executable.profile(BatchSource.repeating(self._own_rows(batch)), steps, Path(folder))
+        return Message({"spans": [dataclasses.asdict(each) for each in spans] if self._rank == 0 else []}, {})
+
+    def _own_rows(self, batch: Tensors) -> Tensors:
+        parts = list(self._layout.parts(self._whole, batch, self._layout.shares[self._rank]).values())
+        return {key: torch.cat([part[key] for part in parts]) if x.ndim else x for key, x in batch.items()}
+
+    def _tensors(self) -> Tensors:
+        return flat_tensors(self.executable.live_state())
