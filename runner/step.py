@@ -205,6 +205,11 @@ def for_saving(live: State, step: Step) -> State:
     return State(weights, {name: x.cpu().contiguous() for name, x in live.slots.items()}, live.step)
 
 
+def joined(batches: Sequence[Tensors]) -> Tensors:
+    """The reverse of `Step.split`."""
+    return {key: torch.cat([each[key] for each in batches]) if x.ndim else x for key, x in batches[0].items()}
+
+
 def merged(outputs: Sequence[Tensors]) -> Tensors:
     """Combine the outputs of micro-batches: the loss and other scalars are averaged, and rows are concatenated."""
     if len(outputs) == 1:

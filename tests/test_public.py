@@ -27,6 +27,7 @@ KEYS = {
     "device=onnxruntime": "device.provider_libraries device.provider_options device.file model.quantize",
     "device=ipu": "device.ipu_version reference.device",
     "mode=train": "mode.checkpoint_every mode.resume mode.global_batch_size mode.device_iterations mode.replicas "
+    "mode.parallel "
     "mode.nodes mode.node_rank mode.rendezvous mode.layers mode.require mode.gradients mode.surrogates model.transform",
     "model=bert_tiny data=text": "model.sequence_length model.mask_tokens model.dropout model.recompute model.hub_id "
     "model.layers model.hidden model.heads data.text data.vocab data.column",

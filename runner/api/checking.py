@@ -16,6 +16,7 @@ from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outsi
 from runner.api.checked import Checked
 from runner.api.devices import eager_device, find_device
 from runner.api.pairs import as_arguments, as_callee, check_pair
+from runner.api.replicas import with_ranks, with_replicas
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
@@ -51,6 +52,8 @@ def check(
     quantize: str | Callable[..., Any] | None = None,
     file: str | Path | None = None,
     optimizer: Optimizer | Mapping[str, Any] | None = None,
+    replicas: int = 1,
+    parallel: str | Callable[..., Any] | None = None,
     seed: int = 0,
     steps: int | None = None,
     compare_steps: int | None = None,
@@ -75,6 +78,8 @@ def check(
     `reference` is the original that `module` replaces. Without an optimizer each may be a function, and their outputs
     and gradients are compared on the sample and on hard inputs. With it or with a `transform`, `device` may be left
     out, and is then eager PyTorch where the sample lies.
+
+    `replicas` processes divide the sample's rows, and `parallel` may be a function as well as its name.
     """
     spec = as_optimizer(optimizer)
     switches = {"layers": layers is None or layers, "gradients": gradients, "hard_inputs": hard_inputs}
@@ -84,6 +89,7 @@ def check(
     mode = Mode("train" if spec else "infer", layers=bool(switches["layers"]), gradients=gradients, checkpoint_every=0)
     mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
     mode = dataclasses.replace(mode, surrogates=[surrogates] if isinstance(surrogates, str) else list(surrogates or ()))
+    mode = with_replicas(mode, replicas, parallel)
     _require_valid(mode)
     if quantize and reference is not None:
         raise InvalidInput("quantize changes what both sides compute, so it takes no reference")
@@ -101,15 +107,16 @@ def check(
         job = dataclasses.replace(job, graph_file=str(Path(file).expanduser()) if file else None)
 
         def workload() -> Workload:
+            shares = {"micro_batches": replicas, "replicas": replicas, "sharded": replicas > 1}
             if reference is not None:
-                original = _workload(job, as_step(reference, sample, spec, found, seed=seed))
+                original = _workload(job, as_step(reference, sample, spec, found, seed=seed, **shares))
                 return with_replacement(original, as_network(module, found, training=spec is not None))
-            work = _workload(job, as_step(module, sample, spec, found, seed=seed))
+            work = _workload(job, as_step(module, sample, spec, found, seed=seed, **shares))
             work = quantized(work, quantize) if quantize else work
             return transformed(work, transform, transform_args or {}) if transform else work
 
         if reference is None or spec:
-            checked = _run(job, found, workload)
+            checked = _run(job, found, workload, parallel)
         else:
             place = found.eager_place if device else None
             reference_place = find_place(job.reference_device) if reference_device else None
@@ -162,13 +169,15 @@ def _workload(job: Job, step: Step) -> Workload:
     return dataclasses.replace(work, has_made_up_loss=plain.adds_loss)
 
 
-def _run(job: Job, device: Device, workload: Callable[[], Workload]) -> Checked:
+def _run(job: Job, device: Device, workload: Callable[[], Workload], plan: object) -> Checked:
     """A fault of the caller's input, or a missing device, is raised. Any other error is the device's failure."""
     result = Result(Placement(job.device.name), "", job.mode.name)
     report = Reporter(lambda event: event.apply(result))
     checks = CheckLog(report, Path(job.folder), job.mode.name)
     try:
-        run_job(job, workload(), job.device, device, report, checks)
+        work = workload()
+        with with_ranks(job, device, work.step, plan) as runs_on:
+            run_job(job, work, job.device, runs_on, report, checks)
         message = checks.failure()
         if not message and (parity := result.checks["parity"]).passed is None:
             message = f"nothing was compared, since {parity.reason}"

@@ -200,6 +200,8 @@ class Checker:
         if finding.check.passed is False:
             finding = dataclasses.replace(finding, failed_step=step)
         assert self.given.executable
+        if name == "randomness" and finding.comparisons and isinstance(self.given.executable, ShardedExecutable):
+            finding = finding.noting(["the keep rates and scales are those of the random operators in one process"])
         if fallbacks := self._fallbacks - set(self.given.executable.fallbacks):
             return finding.noting([f"part of its program does not run on the device: {listing(fallbacks)}"])
         return finding

@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 LONGEST_RERUN_S = 300
 ALIKE_WITHIN = 2  # the factor between two errors of one fault. They differ by the device's rounding
-ABOUT_THE_DEVICE = {*COMPARISONS, *LOCATABLE} - {"replacement", "gradients", "quantizer"}  # which run no program
+# The first three run no program, and no twin has ranks.
+ABOUT_THE_DEVICE = {*COMPARISONS, *LOCATABLE} - {"replacement", "gradients", "quantizer", "sharding"}
 
 RunMode = Callable[[Trial], None]
 

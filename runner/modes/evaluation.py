@@ -84,7 +84,9 @@ class Evaluator:
                 trial.report.progress("Evaluating", done, batches)
         earlier = trial.checks.checks.get("evaluation")
         if not (earlier and earlier.passed is False):
-            trial.checks.record("evaluation", self._uncompared() or evaluation.check(given, weights, compared, steps))
+            finding = self._uncompared() or evaluation.check(given, weights, compared, steps)
+            notes = ["the evaluation runs in one process"] if trial.work.step.sharded else []
+            trial.checks.record("evaluation", finding.noting(notes))
         metrics = scorer.metrics(predictions.metrics())
         metrics["eval_loss"] = metrics.pop("loss")
         return metrics

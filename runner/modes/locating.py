@@ -10,6 +10,7 @@ from typing import Iterator, Sequence
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import worst_first
+from runner.devices.parallel import Parallel
 from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
@@ -37,25 +38,29 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     else:
         trial.report.send(Locating("failed", checks.failure()))
     if checks.culprit == "replacement":
-        trial.report.send(Update(located=_in_the_replacement(trial)))
+        trial.report.send(Update(located=_from_layers(trial, "the replacement", "the original")))
         return
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
     step = (trial.programs.main_step if error else checks.failed_step) or trial.work.step
-    examiner = Examiner(trial.job, trial.device, symptom)
+    device = trial.device
+    examiner = Examiner(trial.job, device.alone if isinstance(device, Parallel) else device, symptom)
+    if isinstance(device, Parallel) and not examiner.examine(parts.whole(step).step).wrong:
+        trial.report.send(Update(located=_from_layers(trial, "the sharded step", "the same step in one process")))
+        return
     locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules())
 
 
-def _in_the_replacement(trial: Trial) -> Located:
-    """`layers` has compared each module with the original's, which the search for a device's fault does not."""
+def _from_layers(trial: Trial, wrong: str, right: str) -> Located:
+    """For a fault that no module shows when it is compiled alone, as the search would compile it."""
     layers = trial.checks.findings.get("layers")
     failures = worst_first([each for each in layers.comparisons if not each.passed]) if layers else []
     model = trial.work.step.model
     if not (layers and failures):
-        message = "the replacement as a whole differs from the original, and the check layers names no module"
+        message = f"{wrong} as a whole differs from {right}, and the check layers names no module"
         return Located("", type(model).__name__, None, None, False, message)
     worst = failures[0]
     name = "" if worst.subject.module == OUTSIDE else worst.subject.module
-    message = f"the replacement differs from the original in {layers.check.reason}"
+    message = f"{wrong} differs from {right} in {layers.check.reason}"
     others = [each for each in trial.checks.wrong_modules() if each != name]
     kind = type(model.get_submodule(name)).__name__
     return Located(name, kind, worst.subject.phase, worst.errors.l2, True, message, others=others)

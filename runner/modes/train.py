@@ -91,7 +91,7 @@ def _late_step(trial: Trial, losses: list[float], given: Given) -> Finding:
 def _check_accumulation(trial: Trial, checker: Checker) -> None:
     """The losses of our own tasks are made to add up."""
     work = trial.work
-    if work.step.micro_batches == 1 or work.task.adds_loss or not work.step.has_code:
+    if work.step.micro_batches == 1 or work.task.adds_loss or work.has_made_up_loss or not work.step.has_code:
         return
     check = accumulation.check(checker.given).check
     if check.passed is False and trial.job.mode.require == "ran":

@@ -34,7 +34,9 @@ EVIDENCE = {
 def title(result: Result) -> str:
     device = result.device
     place = f"{device.executed_on} (STAND-IN for {device.requested})" if device.stand_in else device_name(result)
-    return f"{result.model} {result.mode} on {place}"
+    mode = result.config.get("mode", {})
+    plan = f" ({mode['parallel']} on {mode.get('replicas')} ranks)" if mode.get("parallel") else ""
+    return f"{result.model} {result.mode} on {place}{plan}"
 
 
 def device_name(result: Result) -> str:

@@ -12,7 +12,7 @@ from tests.support import DOUBLES, PLUGINS, command, matches, run_job
 @pytest.mark.parametrize(
     ("device", "lacks"),
     [
-        ("device=cpu", "randomness_switch device_iterations executables"),
+        ("device=cpu", "randomness_switch replicas device_iterations executables"),
         ("device=onnxruntime", "replicas device_iterations"),
         ("mode.exporter=legacy", "replicas device_iterations"),
     ],

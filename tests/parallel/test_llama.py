@@ -1,7 +1,5 @@
 """A Llama on two ranks: right plans match, and wrong ones fail with the name of a parameter."""
 
-import functools
-
 import pytest
 
 from tests.models.hf.support import saved

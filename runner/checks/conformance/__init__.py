@@ -24,6 +24,9 @@ def conformance(device: Device, folder: Path, report: Reporter, checks: CheckLog
         if lacking := [feature for feature in features if feature not in device.features]:
             checks.record(name, Check.not_run(f"the device does not declare {lacking[0]}"))
             continue
+        if "replicas" in features and "parallel" in device.features:
+            checks.record(name, Check.not_run("its replicas are processes, which mode=train mode.replicas=2 checks"))
+            continue
         report.stage("check", f"Conformance: {name}")
         harness = Harness(device, folder / name)
         try:

@@ -32,7 +32,7 @@ from runner.devices.parallel.executable import ShardedExecutable
 from runner.devices.parallel.layout import Layout
 from runner.formats import HALF_TYPES
 from runner.reference import Reference
-from runner.step import State, Step, Tensors, snapshot
+from runner.step import State, Step, Tensors, joined, snapshot
 
 AT_THE_FIRST, AT_THE_SECOND = " (sharded)", " (sharded, at the second point)"
 
@@ -64,8 +64,7 @@ def check(given: Given) -> Finding:
 def _one_turn(step: Step, point: Point, given: Given) -> Step:
     """One micro-batch for each share, without randomness."""
     parts = given.step.split(point.batch)[: given.step.replicas]
-    sample = {key: torch.cat([part[key] for part in parts]) if x.ndim else x for key, x in point.batch.items()}
-    step = dataclasses.replace(with_plain_sgd(step, given.rules.format), sample=sample, micro_batches=len(parts))
+    step = dataclasses.replace(with_plain_sgd(step, given.rules.format), sample=joined(parts), micro_batches=len(parts))
     weights = step.own_part(point.weights)
     return without_randomness(step, weights) if given.reference.is_random else step.shared(weights)
 
@@ -91,7 +90,7 @@ def _run(program: ShardedExecutable, step: Step, nodes: Nodes, taps: Sequence[Ta
     program.step_number += 1
     shares = [answers[rank].tensors for rank in program.layout.firsts]
     if program.layout.joins_rows:
-        shares = [_joined(shares, [nodes[tap].shape for tap in taps])]
+        shares = [_concatenated(shares, [nodes[tap].shape for tap in taps])]
 
     def by_tap(share: Tensors, kind: str) -> dict[Key, Tensor]:
         keys = {tap: f"{kind}{number}" for number, tap in enumerate(taps)}
@@ -103,9 +102,9 @@ def _run(program: ShardedExecutable, step: Step, nodes: Nodes, taps: Sequence[Ta
     return sides
 
 
-def _joined(shares: Sequence[Tensors], shapes: Sequence[torch.Size]) -> Tensors:
+def _concatenated(shares: Sequence[Tensors], shapes: Sequence[torch.Size]) -> Tensors:
     """Along the dimension in which a share is shorter. The loss is the mean of those of the shares."""
-    joined = {}
+    found = {}
     for number, shape in enumerate(shapes):
         for kind, divisor in ((VALUE, 1), (GRADIENT, len(shares))):
             parts = [share[key] for share in shares if (key := f"{kind}{number}") in share]
@@ -113,8 +112,8 @@ def _joined(shares: Sequence[Tensors], shapes: Sequence[torch.Size]) -> Tensors:
                 axis for axis, lengths in enumerate(zip(shape, parts[0].shape if parts else ())) if len({*lengths}) > 1
             ]
             if len(shorter) == 1 and (x := torch.cat(parts, shorter[0])).shape == shape:
-                joined[key] = x / divisor
-    return joined
+                found[key] = x / divisor
+    return found
 
 
 def _compare(

@@ -17,7 +17,7 @@ from runner.devices.parallel.messages import Message
 from runner.devices.parallel.rank_step import RankStep
 from runner.devices.pytorch import Torch
 from runner.protocol.optimizer import Schedule
-from runner.step import State, Step, Tensors
+from runner.step import State, Step, Tensors, joined
 from runner.storage.checkpoint import flat_tensors
 from runner.storage.weights import fingerprint
 
@@ -68,8 +68,7 @@ class RankProgram:
         return Message({"spans": [dataclasses.asdict(each) for each in spans] if self._rank == 0 else []}, {})
 
     def _own_rows(self, batch: Tensors) -> Tensors:
-        parts = list(self._layout.parts(self._whole, batch, self._layout.shares[self._rank]).values())
-        return {key: torch.cat([part[key] for part in parts]) if x.ndim else x for key, x in batch.items()}
+        return joined(list(self._layout.parts(self._whole, batch, self._layout.shares[self._rank]).values()))
 
     def _tensors(self) -> Tensors:
         return flat_tensors(self.executable.live_state())
