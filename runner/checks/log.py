@@ -56,9 +56,9 @@ class CheckLog:
         return next((each.failed_step for each in self._findings.values() if each.failed_step), None)
 
     def failure(self) -> str | None:
-        """The first check that failed, and `layers`, which says where."""
+        """The first check that failed, and `layers` and `update`, which say where."""
         failed = {name: check.reason for name, check in self.checks.items() if check.passed is False}
-        shown = [name for number, name in enumerate(failed) if number == 0 or name == "layers"]
+        shown = [name for number, name in enumerate(failed) if number == 0 or name in ("layers", "update")]
         sentences = [f"{name}: {failed[name]}" for name in shown]
         return ". ".join([*sentences, self.cause] if self.cause else sentences) or None
 

@@ -143,7 +143,7 @@ class Rank:
         if recorder:
             own.module.zeros, self._recorders[program] = recorder.zeros, recorder
         if takes_gradients:
-            own = GivenGradients.instead_of_passes(own, first_names)
+            own = GivenGradients.of(own, first_names, self._device.place)
         whole = dataclasses.replace(step, module=nn.Identity())
         self.programs[program] = RankProgram(whole, own, layouts.Layout(**layout), self.number)
         return self.programs[program].compile(self._device, self._folder)

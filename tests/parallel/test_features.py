@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import runner
 from runner.errors import InvalidInput
 from tests.plugins import plans
-from tests.support import colour_folders, custom, matches, plan, run_job
+from tests.support import colour_folders, custom, failure, matches, plan, run_job
 
 pytestmark = pytest.mark.usefixtures("forked")
 slow = pytest.mark.slow
@@ -24,12 +24,21 @@ RANKS = ("device=cpu", "mode=train", "mode.replicas=2", "batch_size=2", "mode.st
 SGD = {"name": "sgd", "lr": 0.1}
 
 
-def mlp():
+def mlp(num_classes=5):
     blocks = [nn.Sequential(nn.Linear(9, 9), nn.Tanh()) for _ in range(2)]
-    return nn.Sequential(nn.Flatten(), nn.Linear(12, 9), *blocks, nn.Linear(9, 5))
+    return nn.Sequential(nn.Flatten(), nn.Linear(12, 9), *blocks, nn.Linear(9, num_classes))
 
 
 MLP = ("model=custom", f"model.factory={__name__}.mlp", "model.input_shape=[12]", "data=synthetic")
+
+
+def wrong_tanh(graph, inputs):
+    """A compiler. It would pass if the model's layers were left to eager PyTorch."""
+    for node in graph.graph.nodes:
+        if node.target is torch.tanh:
+            node.target = functional.softsign
+    graph.recompile()
+    return graph.forward
 
 
 class Tagger(nn.Module):
@@ -59,7 +68,13 @@ def weights(result):
 @slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp", "tp"])
 def test_batch_norm_dropout_accumulation_and_an_evaluation(parallel):
-    data = "data=images", f"data.path={colour_folders('colours')}", "mode.global_batch_size=8", "mode.steps=12"
+    data = (
+        "data=images",
+        f"data.path={colour_folders('colours')}",
+        "mode.global_batch_size=8",
+        "mode.steps=null",
+        "mode.epochs=8",
+    )
     result = matches(*custom("with_dropout"), *RANKS, *data, "optimizer.max_grad_norm=1", f"mode.parallel={parallel}")
     assert result.checks["randomness"].passed
     assert "the evaluation runs in one process" in result.checks["evaluation"].notes
@@ -67,7 +82,8 @@ def test_batch_norm_dropout_accumulation_and_an_evaluation(parallel):
 
 @slow
 def test_a_checkpoint_goes_on_under_another_plan_and_number_of_ranks():
-    job = (*MLP, *RANKS, "optimizer=adamw", "mode.global_batch_size=12", "mode.repeat_batch=false", "mode.require=ran")
+    data = "model.input_shape=[3,2,2]", "data=images", f"data.path={colour_folders('colours', each=12)}"
+    job = (*MLP, *RANKS, *data, "optimizer=adamw", "mode.global_batch_size=12", "mode.repeat_batch=false")
     whole = run_job(*job, "mode.replicas=1", "mode.steps=6")
     first = run_job(*job, "mode.parallel=fsdp", "mode.steps=2")
     second = run_job(*job, "mode.parallel=tp", "mode.replicas=3", f"mode.resume={first.folder}")
@@ -82,6 +98,7 @@ def test_a_checkpoint_goes_on_under_another_plan_and_number_of_ranks():
 def test_with_a_compiler(parallel):
     job = (*MLP, *RANKS, "device=torch", f"mode.parallel={parallel}")
     assert matches(*job, "device.compiler=aot_eager", "device.allow_fallback=false").checks["layers"].passed
+    assert failure("layers", *job, f"device.compiler={__name__}.wrong_tanh").reason.startswith(("2 (", "3 ("))
 
 
 @slow

@@ -26,7 +26,7 @@ FAULTS = {
     "tp_unties_the_head": "model.embed_tokens.weight",
     "each_rank_takes_the_mean_of_its_tokens": "model.",
     "fsdp_keeps_gathered_weights": f"{FIRST}.",
-    "one_shard_is_gathered_only_once": f"{FIRST}.",
+    "one_shard_is_gathered_only_once": f"{FIRST}.mlp.up_proj.weight",
     "each_rank_loads_the_first_shard": f"{FIRST}.mlp.up_proj.weight",
 }
 

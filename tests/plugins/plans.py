@@ -85,7 +85,8 @@ def scales_first_and_sums(model, mesh):
         logits.register_hook(lambda gradient: gradient / mesh.size())
 
     model.lm_head.register_forward_hook(scale)
-    return _ddp_with(model, dist.all_reduce)
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad))
 
 
 # Wrong ones.

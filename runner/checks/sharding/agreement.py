@@ -78,7 +78,7 @@ def _compare_copies(given: Given, program: ShardedExecutable, before: State, whe
         judge = Judge(
             view.observe({}, other),
             view.observe({}, first),
-            given.rules,
+            dataclasses.replace(given.rules, has_kinks=False),  # no copy has seen other inputs
             slack=view.resolution,
             knows_noise=False,
             when=f"{label} {when}",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from dataclasses import dataclass, field
 from typing import Any, Sequence
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from runner.checks.choices import Choice
 from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.devices.parallel import shards
-from runner.devices.parallel.rank_step import RankStep, plain_name
+from runner.devices.parallel.rank_step import RankStep
 from runner.step import Tensors
 
 VALUE, GRADIENT = "value", "gradient"
@@ -51,18 +51,30 @@ class Recorder(BoundaryHooks):
         return {**values, **gradients}
 
 
-class GivenGradients(nn.Module):
-    """Its arguments become the gradients of the parameters of their names, in whatever shards those lie."""
+class _Keeping(nn.Module):
+    """Keeps its arguments, and does not call the model."""
 
-    def __init__(self, step: RankStep, first_names: dict[str, str]) -> None:
+    def __init__(self, module: nn.Module, place: torch.device) -> None:
         super().__init__()
-        self.module = step.module.module
-        self._parameters_by_name = [(first_names[plain_name(name)], p) for name, p in step.trainable().items()]
-
-    @classmethod
-    def instead_of_passes(cls, step: RankStep, first_names: dict[str, str]) -> RankStep:
-        return dataclasses.replace(step, module=cls(step, first_names))
+        self.module, self.loss = module, nn.Parameter(torch.zeros((), device=place))
 
     def forward(self, **gradients: Tensor) -> Tensors:
-        terms = [(p * shards.laid_out_as(p, gradients[name])).sum() for name, p in self._parameters_by_name]
-        return {"loss": torch.stack([shards.local(each).float() for each in terms]).sum()}
+        self.gradients = gradients
+        return {"loss": self.loss * 0}
+
+
+@dataclass(frozen=True)
+class GivenGradients(RankStep):
+    """Its batch has a whole gradient for each parameter. No backward pass brings them, so no plan reduces them."""
+
+    given_as: dict[str, str] = field(default_factory=dict)  # for each parameter, its name in the batch
+
+    @classmethod
+    def of(cls, step: RankStep, given_as: dict[str, str], place: torch.device) -> RankStep:
+        return cls(**{**vars(step), "module": _Keeping(step.module.get_submodule("module"), place)}, given_as=given_as)
+
+    def clip_gradients(self) -> Tensors:
+        assert isinstance(self.module, _Keeping)
+        for name, parameter in self.trainable().items():
+            parameter.grad = shards.laid_out_as(parameter, self.module.gradients[self.given_as[name]]).clone()
+        return super().clip_gradients()

@@ -6,8 +6,9 @@ Within a block, tensor parallelism leaves each rank only a part of each tensor. 
 from __future__ import annotations
 
 import dataclasses
-from contextlib import closing
-from typing import Any, ContextManager, Sequence
+import math
+from contextlib import closing, nullcontext
+from typing import Sequence
 
 import torch
 from torch import Tensor
@@ -21,20 +22,22 @@ from runner.checks.layers.counterparts import GROSS, counterparts
 from runner.checks.layers.hooks import TapId
 from runner.checks.layers.naming import subjects
 from runner.checks.layers.program import Tapped
-from runner.checks.layers.replay import Replay
 from runner.checks.layers.taps import Key, Nodes, find_taps
 from runner.checks.layers.verdicts import Compared, PartJudge
 from runner.checks.points import Point
 from runner.checks.readings import gradients_behind, with_plain_sgd
 from runner.checks.sharding.instruments import GRADIENT, VALUE
+from runner.checks.sharding.replays import Replays, stacked
 from runner.devices.deterministic import without_randomness
 from runner.devices.parallel.executable import ShardedExecutable
 from runner.devices.parallel.layout import Layout
 from runner.formats import HALF_TYPES
+from runner.measuring import dot, ratio
 from runner.reference import Reference
 from runner.step import State, Step, Tensors, joined, snapshot
 
 AT_THE_FIRST, AT_THE_SECOND = " (sharded)", " (sharded, at the second point)"
+LEAST_LIKENESS = 0.3  # a cosine. Half of a weight that is stale gives about 0.7
 
 
 def check(given: Given) -> Finding:
@@ -58,7 +61,36 @@ def check(given: Given) -> Finding:
                 found += [each.comparison for each in compared]
     merged = len(nodes) - len(kept)
     notes = [f"the plan divides {merged} tensors between blocks, so those were judged together"] if merged else []
-    return name_wrong_layers(step, conclude(found, given.rules)).noting(notes)
+    finding = name_wrong_layers(step, conclude(found, given.rules)).noting(notes)
+    wrong = [
+        source.key
+        for source, each in compared
+        if each.when == AT_THE_SECOND and not (each.passed or source.is_gradient)
+    ]
+    if stale := next((_stale_weight(given, first, kept, device, key) for key in wrong if isinstance(key, TapId)), None):
+        return finding.adding(f"It computes as if {stale} had kept some of its earlier values, so a shard may be stale")
+    return finding
+
+
+def _stale_weight(given: Given, first: Point, nodes: Nodes, device: list[Tapped], tap: TapId) -> str | None:
+    """The weight whose values at the first point move the tap most nearly as the device's error does at the second."""
+    second, taps = given.second, [key for key in nodes if isinstance(key, TapId)]
+    assert second
+    earlier = {**given.reference.step.weights(), **first.weights}
+
+    def replayed(*stale: str) -> Tensor:
+        weights = {**second.weights, **{name: earlier[name] for name in stale}}
+        references = _references(given, Point(second.batch, weights))
+        return Replays(references, device, taps).run(nullcontext()).values[tap].cpu()
+
+    def likeness(name: str) -> float:
+        shift = replayed(name) - right
+        return ratio(dot(shift, error), math.sqrt(dot(shift, shift) * dot(error, error)))
+
+    right = replayed()
+    error = stacked(device).values[tap] - right
+    found = {name: likeness(name) for name in nodes[tap].parents if isinstance(name, str) and name in second.weights}
+    return max((name for name in found if found[name] > LEAST_LIKENESS), key=found.__getitem__, default=None)
 
 
 def _one_turn(step: Step, point: Point, given: Given) -> Step:
@@ -129,42 +161,15 @@ def _compare(
         sides = [
             Tapped(*({k: x for k, x in part.items() if k in kept} for part in vars(each).values())) for each in device
         ]
-        replay = _Replays(references, sides, [key for key in kept if isinstance(key, TapId)])
+        replay = Replays(references, sides, [key for key in kept if isinstance(key, TapId)])
         judged = PartJudge(references[0].step, subjects(step, kept, kept, of_gradients), rules)
-        return judged.compare(replay, _stacked(sides), when, in_float32=in_float32), kept
+        return judged.compare(replay, stacked(sides), when, in_float32=in_float32), kept
 
     whole = {key for key in device[0].values if isinstance(key, TapId)}
-    compared, kept = judge(whole)
-    # A rank may hold one term of a sum that the plan reduces later. A fault of that size would have failed parity.
-    gross = {source.node for source, each in compared if not each.passed and each.errors.l2 > GROSS}
-    return judge(whole - gross) if given.agrees and whole & gross else (compared, kept)
-
-
-class _Replays:
-    """As a Replay, of all shares."""
-
-    def __init__(self, references: list[Reference], device: list[Tapped], taps: list[TapId]) -> None:
-        self._replays = [Replay(reference, share, taps) for reference, share in zip(references, device)]
-
-    @property
-    def chosen_scores(self) -> dict[Key, Tensor]:
-        return _stacked([Tapped(each.chosen_scores, {}) for each in self._replays]).values
-
-    def run(self, arithmetic: ContextManager[Any]) -> Tapped:
-        sides = [each.run(arithmetic) for each in self._replays]
-        found = _stacked(sides)
-        for name in {key for each in sides for key in each.gradients if isinstance(key, str)}:
-            found.gradients[name] = sum(each.gradients.get(name, 0) for each in sides) / len(sides)
-        return found
-
-
-def _stacked(sides: Sequence[Tapped]) -> Tapped:
-    """A tap's first index becomes that of the share. Weights are those of the first."""
-
-    def stack(parts: list[dict[Key, Tensor]]) -> dict[Key, Tensor]:
-        return {
-            key: x if isinstance(key, str) else torch.stack([each[key] for each in parts])
-            for key, x in parts[0].items()
-        }
-
-    return Tapped(stack([each.values for each in sides]), stack([each.gradients for each in sides]))
+    while True:
+        compared, kept = judge(whole)
+        # A rank may hold one term of a sum that the plan reduces later. A fault of that size would have failed parity.
+        gross = {source.node for source, each in compared if not each.passed and each.errors.l2 > GROSS}
+        if not (given.agrees and whole & gross):
+            return compared, kept
+        whole -= gross

@@ -16,6 +16,7 @@ from runner.devices.parallel.layout import Layout
 from runner.devices.parallel.messages import Message
 from runner.devices.parallel.rank_step import RankStep
 from runner.devices.pytorch import Torch
+from runner.devices.pytorch.backends import give_own_frames
 from runner.protocol.optimizer import Schedule
 from runner.step import State, Step, Tensors, joined
 from runner.storage.checkpoint import flat_tensors
@@ -33,6 +34,8 @@ class RankProgram:
         self.step = dataclasses.replace(own, sample=self._own_rows(whole.sample), **sizes)
 
     def compile(self, device: Torch, folder: Path) -> Message:
+        if device.compiler:
+            give_own_frames(self.step.module)
         self.executable = device.compile(self.step, folder)
         self._has_switch = device.is_eager
         return Message({"fallbacks": list(self.executable.fallbacks), "keys": list(self._tensors())}, {})

@@ -60,6 +60,21 @@ def compiled(
     return torch.compile(call, backend=_Unshared(backend, options, watch), dynamic=False)
 
 
+def give_own_frames(root: torch.nn.Module) -> None:
+    """After a graph break, such as DDP and FSDP make, dynamo would leave the modules of torch.nn to eager PyTorch."""
+
+    def in_own_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            return forward(*arguments, **keywords)
+
+        call.__code__ = call.__code__.replace()  # or the shapes of one module would count as another's
+        return call
+
+    for module in root.modules():
+        if (getattr(module.forward, "__module__", None) or "").startswith("torch.nn.modules."):
+            module.forward = in_own_frame(module.forward)
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     with keeping_modes(), ExitStack() as stack:

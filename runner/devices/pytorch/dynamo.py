@@ -25,6 +25,8 @@ from runner.step import State, Step, snapshot
 log = logging.getLogger(__name__)
 
 MOST_RECOMPILES = 8  # torch's own limit, beyond which it runs the code eagerly
+# The graph breaks that DDP and FSDP make by design, around their communication.
+BETWEEN_RANKS = re.compile(r"set_runtime_stats_and_log|DistributedDataParallel\.|skipping FSDP hooks")
 
 
 class CompiledExecutable(EagerExecutable):
@@ -124,7 +126,8 @@ def _graph_count() -> int:
 
 def _graph_breaks() -> Counter[str]:
     """All in this process so far, by their reasons."""
-    return Counter(torch._dynamo.utils.counters["graph_break"])
+    counts = torch._dynamo.utils.counters["graph_break"]
+    return Counter({reason: count for reason, count in counts.items() if not BETWEEN_RANKS.search(reason)})
 
 
 def _cause(error: Exception) -> str:
