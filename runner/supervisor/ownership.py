@@ -30,7 +30,7 @@ def outputs_of(config: Mapping[str, Any]) -> list[str]:
     mode = config.get("mode", {})
     outputs = [*REPORTS, *LOGS, SHARED]
     if mode.get("name") == "train":
-        outputs += [*TRAINED, "replicas"]
+        outputs += TRAINED
     if mode.get("name") == "compile" or mode.get("save_executable") or mode.get("reload"):
         outputs.append(EXECUTABLE)
     if config.get("profile"):

@@ -135,3 +135,14 @@ def test_a_transform_runs_only_on_the_device(wrong):
     sample, optimizer = torch.randn(6, 8, device=BACKEND), Optimizer("sgd", lr=0.01)
     result = runner.check(replacements.net(), sample, transform=patch, optimizer=optimizer)
     assert "blocks.0.norm backward" in repr(result) if wrong else result, result
+
+
+@pytest.mark.skipif(BACKEND == "cuda" and torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
+@pytest.mark.parametrize("plan", ["ddp", "fsdp", "tp"])
+@pytest.mark.parametrize("run", [("cuda", "bf16", "cpu"), ("inductor", "bf16", "cpu")], ids="-".join, indirect=True)
+def test_two_ranks(run, plan):
+    assert run(Mode("train", steps=6, replicas=2, parallel=plan), MODELS["test_vit"]) >= {
+        "sharding",
+        "layers",
+        "update",
+    }

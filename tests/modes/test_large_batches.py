@@ -1,16 +1,13 @@
 """Accumulation, replicas and recomputation each give the updates of one plain large batch."""
 
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from runner.devices import replicas
 from runner.errors import InvalidInput
 from runner.models.bert import BertForPretraining, Size
-from runner.protocol.job import Mode
 from tests.models.test_bert import RECORDS, REQUEST, BertRecords, write_records
 from tests.processes import free_port
 from tests.support import command, custom, finish, matches, passes, plan, read_result, run_job, start
@@ -61,13 +58,6 @@ def test_two_replicas_with_accumulation(large, mlflow):
     assert (done.returncode, result["evidence"]) == (0, "matched"), done.stdout
     assert_same_updates(result["losses"], "out", large)
     assert len(mlflow.get_metric_history(result["mlflow_run_id"], "step_samples_per_s")) == 4
-
-
-def test_replicas_wait_for_a_slow_reference(monkeypatch, tmp_path):
-    limits = []
-    monkeypatch.setattr("torch.distributed.init_process_group", lambda *_, timeout, **__: limits.append(timeout))
-    replicas.join(Mode("train"), 0, tmp_path / "store", False, lambda: None)
-    assert limits[0] > timedelta(days=7)  # torch's own limit is 10 minutes with NCCL
 
 
 @pytest.mark.slow

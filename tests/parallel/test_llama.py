@@ -67,7 +67,6 @@ def test_a_users_right_plan_matches(llama, plan, more):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_plan_fails_and_a_parameter_is_named(llama, fault, precision):
     result = run_job(*llama, f"mode.parallel=tests.plugins.plans.{fault}", f"device.precision={precision}")
-    print("MSG", fault, precision, result.message)
     assert (result.verdict, result.evidence) == ("failed", "ran"), result.message
     named = [word for word in result.message.replace(":", " ").split() if word.rstrip(",;.").endswith(".weight")]
     assert any(word.startswith(FAULTS[fault]) for word in named), result.message

@@ -11,7 +11,7 @@ from tests.support import ROOT, command, plan, read_result
 
 OUT = Path("out")
 TRAINING = ownership.outputs_of({"mode": {"name": "train"}, "profile": True})
-OWN = ["profile/notes.txt", "compile/build.sh", "repro/case/run.py", "replicas/plan", "checkpoint/mine.pt"]
+OWN = ["profile/notes.txt", "compile/build.sh", "repro/case/run.py", "checkpoint/mine.pt"]
 JOB = ("device=cpu", "model=linear", "model.input_shape=[4]", "tracking=false", "hydra.run.dir=out")
 TRAIN = (*JOB, "mode=train", "mode.repeat_batch=false", "optimizer.lr=0.1", "mode.steps=4")
 

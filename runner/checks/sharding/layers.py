@@ -165,7 +165,7 @@ def _compare(
         judged = PartJudge(references[0].step, subjects(step, kept, kept, of_gradients), rules)
         return judged.compare(replay, stacked(sides), when, in_float32=in_float32), kept
 
-    whole = {key for key in device[0].values if isinstance(key, TapId)}
+    whole: set[Key] = {key for key in device[0].values if isinstance(key, TapId)}
     while True:
         compared, kept = judge(whole)
         # A rank may hold one term of a sum that the plan reduces later. A fault of that size would have failed parity.

@@ -28,7 +28,8 @@ class Replays:
         sides = [each.run(arithmetic) for each in self._replays]
         found = stacked(sides)
         for name in {key for each in sides for key in each.gradients if isinstance(key, str)}:
-            found.gradients[name] = sum(each.gradients.get(name, 0) for each in sides) / len(sides)
+            reached = [each.gradients[name] for each in sides if name in each.gradients]
+            found.gradients[name] = torch.stack(reached).sum(0) / len(sides)
         return found
 
 

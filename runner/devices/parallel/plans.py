@@ -6,7 +6,7 @@ import importlib
 from collections import Counter
 from typing import Any, Callable, Iterator, Optional
 
-from torch import nn
+from torch import Tensor, nn
 
 from runner.errors import DeviceUnavailable, InvalidInput, raising
 
@@ -87,7 +87,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+def _uses(module: nn.Module) -> Counter[Tensor]:
     return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 

@@ -58,7 +58,7 @@ class RankStep(Step):
             yield self.numbers[number]
 
     def is_true_everywhere(self, flags: Sequence[Tensor]) -> bool:
-        failures = sum((~shards.local(flag)).float() for flag in flags)
+        failures = torch.stack([~shards.local(flag) for flag in flags]).sum()
         dist.all_reduce(failures)
         return not failures
 

@@ -45,7 +45,7 @@ def following(target: Any, value: Tensor) -> Tensor:
 
 def clip(parameters: Iterable[Any], limit: float) -> Tensor:
     """torch's `clip_grad_norm_`, which itself takes only parameters of one mesh. Returns the norm."""
-    groups: dict[Any, list[Tensor]] = {}
+    groups: dict[Any, list[Any]] = {}
     for parameter in parameters:
         if parameter.grad is not None:
             groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)

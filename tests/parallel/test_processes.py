@@ -1,0 +1,42 @@
+"""With ranks that are new processes, as a user's are."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.processes import wait_for
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import pathlib, runner, sys, time, torch
+from torch.distributed.fsdp import fully_shard
+
+class Net(torch.nn.Sequential):
+    pass
+
+def check(plan):
+    net = Net(torch.nn.Linear(4, 6), torch.nn.Tanh(), torch.nn.Linear(6, 2))
+    optimizer = runner.Optimizer("sgd", lr=0.1)
+    return runner.check(net, torch.randn(4, 4), device="cpu", optimizer=optimizer, replicas=2, parallel=plan)
+
+print(check(lambda model, mesh: fully_shard(model, mesh=mesh)).evidence, torch.distributed.is_initialized(), flush=True)
+check(lambda model, mesh: pathlib.Path("hanging").touch() or time.sleep(600))
+"""
+
+
+def test_a_scripts_own_module_and_plan_and_no_rank_outlives_the_script(tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], env=env, stdout=subprocess.PIPE, text=True) as script:
+        try:
+            assert script.stdout.readline() == "matched False\n"
+            wait_for((tmp_path / "hanging").exists)
+            ranks = psutil.Process(script.pid).children()
+        finally:
+            script.kill()
+    assert len(ranks) == 2
+    wait_for(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in ranks))
