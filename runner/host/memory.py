@@ -37,8 +37,10 @@ def share(x: Tensor) -> Tensor:
     """
     is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.device.type in ("cpu", "cuda")
     if _COPIES_ON_WRITE and is_plain and SMALL_BYTES < _bytes(x) == x.untyped_storage().nbytes():
-        with suppress(RuntimeError):  # torch does not own its memory
-            return torch._lazy_clone(x.detach())
+        # Memory from torch.load has no allocator, and so is not resizable. Writing to a lazy clone of it would crash.
+        if x.untyped_storage().resizable():
+            with suppress(RuntimeError):  # torch does not own its memory
+                return torch._lazy_clone(x.detach())
         if isinstance(x, nn.Parameter):  # as one that was loaded from a mapped file. It will be shared again
             x.data = x.detach().clone()
             return torch._lazy_clone(x.detach())

@@ -98,10 +98,13 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("from_a_file", [False, True])
-def test_a_write_to_a_shared_weight_reaches_no_other_copy(write, from_a_file):
+@pytest.mark.parametrize("library", [None, "safetensors", "torch"])
+def test_a_write_to_a_shared_weight_reaches_no_other_copy(write, library):
     model = nn.Linear(512, 512)
-    if from_a_file:
+    if library == "torch":
+        torch.save(model.state_dict(), "weights")
+        model.load_state_dict(torch.load("weights"), assign=True)
+    if library == "safetensors":
         safetensors.torch.save_file(model.state_dict(), "weights")
         model.load_state_dict(safetensors.torch.load_file("weights"), assign=True)
     expected = model.weight.detach().clone()

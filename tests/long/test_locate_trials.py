@@ -1,4 +1,4 @@
-"""Twenty faults at seeded random places in real models. `make test-locate` runs it; it takes about seven minutes."""
+"""Twenty faults at seeded random places in real models. `make test-locate` runs it; it takes about ten minutes."""
 
 import pytest
 
