@@ -15,14 +15,14 @@ from PIL import Image
 
 from runner.config import command_line, executable_keys
 from runner.config.plan import make_plan
-from runner.modes import timing
+from runner.modes import turns
 from runner.protocol import events
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
 
 # No test depends on a speed.
-REAL_TIMING = {name: getattr(timing, name) for name in ("PAUSE_S", "SHORTEST_TURN_S")}
-timing.MOST_ROUNDS, timing.PAUSE_S, timing.SHORTEST_TURN_S = timing.FEWEST_ROUNDS, 0.0, 0.0
+REAL_TIMING = {name: getattr(turns, name) for name in ("MOST_ROUNDS", "PAUSE_S", "SHORTEST_TURN_S")}
+turns.MOST_ROUNDS, turns.PAUSE_S, turns.SHORTEST_TURN_S = turns.FEWEST_ROUNDS, 0.0, 0.0
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = ROOT / "tests" / "plugins"

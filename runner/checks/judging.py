@@ -191,6 +191,7 @@ class Rules:
     format: Format
     tolerance: float | None = None  # mode.tolerance
     has_kinks: bool = True  # the model may have, as far as is known
+    shares_kernels: bool = True  # Device.runs_torch_kernels
 
     def may_flip(self, kind: Kind) -> bool:
         return self.has_kinks and kind in KINKED_FLOORS

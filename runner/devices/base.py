@@ -157,6 +157,8 @@ class Device(ABC):
     features: frozenset[Feature] = frozenset({"adamw", "resume"})
     eager_on: str | None = None  # the type of torch device, if it is plain float32 PyTorch, as the reference is
     eager_place = torch.device("cpu")  # where a replacement's kernels can run in eager PyTorch
+    computes_on: torch.device | None = None  # its hardware, if eager PyTorch can be timed there too
+    runs_torch_kernels = True  # false if it has none of the reference's kernels, and so none of their faults
     updates_on: str | None = None  # the type of torch device, if the update is torch's own eager optimizer there
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back

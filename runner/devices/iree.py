@@ -14,6 +14,7 @@ import onnx
 import torch
 
 from runner.devices.graph import GraphDevice, Session
+from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, raising
 from runner.export.graph import Array
 from runner.host import machine
@@ -55,6 +56,7 @@ class Iree(GraphDevice):
         self._compiler, self._runtime = (import_sdk(f"iree.{name}", SET_UP) for name in ("compiler", "runtime"))
         self._target = target or "cpu"
         self._driver = "local-task" if self._target in ON_THE_HOST else self._target
+        self.computes_on = HOST if self._target in ON_THE_HOST else None
 
     def open(self) -> None:
         if not self.settings.offline:

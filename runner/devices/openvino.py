@@ -12,6 +12,7 @@ import torch
 from runner.devices.base import Arithmetic
 from runner.devices.graph import GraphDevice, Session
 from runner.devices.graph.executable import empty, named
+from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, InvalidInput
 from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
@@ -43,6 +44,7 @@ class OpenVino(GraphDevice):
         self._openvino = import_sdk("openvino", "pip install openvino")
         self._core = self._openvino.Core()
         self._target = self._board(target or "CPU", settings.index)
+        self.computes_on = HOST if self._target == "CPU" else None
         try:
             self._name = self._core.get_property(self._target, "FULL_DEVICE_NAME").strip()
             capabilities = self._core.get_property(self._target, "OPTIMIZATION_CAPABILITIES")

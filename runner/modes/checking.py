@@ -71,7 +71,9 @@ class Checker:
             work.reference,
             trial.programs.compile_auxiliary(self._step, probe) if self._reasons else executable,
             self._compiled,
-            Rules(format_of(step, device.arithmetic), trial.job.mode.tolerance),
+            Rules(
+                format_of(step, device.arithmetic), trial.job.mode.tolerance, shares_kernels=device.runs_torch_kernels
+            ),
             loss_only=device.trains_with_loss_alone,
             can_reset="resume" in device.features and not is_hidden,
             executable=executable,

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import math
+import logging
 import statistics
-import time
 from typing import Callable, Iterator, Sequence
 
 import numpy as np
+import torch
 
 from runner.data import BatchSource
-from runner.devices.base import Executable, HostDriven, Outcome
+from runner.devices.base import Device, Executable, HostDriven, Outcome
+from runner.devices.pytorch import Torch, places
+from runner.devices.pytorch.executable import EagerExecutable
+from runner.devices.pytorch.peak_memory import peak_bytes
 from runner.modes.trial import Trial
+from runner.modes.turns import FEWEST_ROUNDS, Baseline, take_turns
 from runner.protocol.events import Update
 from runner.protocol.result import Provenance
 from runner.reference import Reference
 from runner.step import Step, Tensors
 
+log = logging.getLogger(__name__)
+
 WARMUP_STEPS = 2  # the first steps pay for allocation and cold caches
-FEWEST_ROUNDS = 3  # few, because a model that needs an accelerator is slow on the host
-ENOUGH_ROUNDS, ENOUGH_PRECISION = 7, 1.05  # it stops after these, if the interval's ends are within this factor
-MOST_ROUNDS, BUDGET_S = 25, 1.5
-SHORTEST_TURN_S = 0.01  # a side's first step after the other's turn finds cold caches
-PAUSE_S = 0.02  # before each turn: OpenMP's threads spin on for several milliseconds after torch's last operator
 
 Watch = Callable[[Tensors], None]
 
@@ -53,22 +54,67 @@ def time_reference(trial: Trial) -> None:
 def time_both(
     trial: Trial, executable: Executable, steps: int = 0, warmup: int = 0, watch: Watch = _ignore
 ) -> list[float]:
-    """The two take turns, so that the machine's drift cancels in their ratio. It changes the device's state.
+    """The device in turns with eager PyTorch. It changes the device's state.
 
     Returns the times of the device's first `warmup` + `steps` steps. `watch` gets the outputs of all its steps.
     """
     step = trial.work.step
     trial.report.progress("Timing")
-    takes_turns = isinstance(executable, HostDriven) and step.has_code
-    if not takes_turns or not _differs_from_eager(trial):
+    if not (isinstance(executable, HostDriven) and step.has_code and _differs_from_eager(trial)):
         outcomes = executable.run(BatchSource.repeating(step.sample), warmup + steps) if steps else ()
         seconds = [_seconds(outcome, watch) for outcome in outcomes]
         time_reference(trial)
         return seconds
-    sides = _step_times(executable, step, watch), _eager_step_times(trial.work.in_float)
-    seconds, metrics = take_turns(*sides, steps, warmup)
-    trial.report.send(Update(metrics=metrics))
+    device_steps, reference = _step_times(executable, step, watch), Baseline(_eager_step_times(trial.work.in_float))
+    same_place = _in_the_same_place(trial, reference)
+    others = [same_place] if same_place and same_place is not reference else []
+    seconds = take_turns(device_steps, [reference, *others], steps, warmup)
+    _report(trial, reference, "reference_step_ms", "speed_up")
+    if same_place:
+        _report(trial, same_place, "same_place_step_ms", "same_place_speed_up")
+    if same_place and isinstance(executable, EagerExecutable):
+        sides = {"step_peak_mb": device_steps, "same_place_peak_mb": same_place.steps}
+        peaks = {name: peak_bytes(trial.device.eager_place, side.__next__) for name, side in sides.items()}
+        trial.report.send(Update(metrics={name: peak / 1e6 for name, peak in peaks.items() if peak is not None}))
     return seconds
+
+
+def _in_the_same_place(trial: Trial, reference: Baseline) -> Baseline | None:
+    """The model as it was built, in eager PyTorch where the device computes, and with its precision and threads."""
+    device, work, place = trial.device, trial.work, trial.device.computes_on
+    is_that_itself = isinstance(device, Torch) and device.is_eager and not (work.original or work.unquantized)
+    if place is None or is_that_itself or device.arithmetic not in places.precisions(place):
+        return None
+    if (place, device.arithmetic, device.settings.threads) == (work.place, "fp32", None):
+        return reference
+    step = work.in_float.step
+    steps = _with_threads(_step_times(EagerExecutable(step.shared(), place, device.arithmetic), step), device)
+    try:
+        next(steps)
+    except RuntimeError:  # as when a second copy does not fit on the GPU
+        log.info("Eager PyTorch cannot run in the device's place", exc_info=True)
+        return None
+    return Baseline(steps)
+
+
+def _with_threads(steps: Iterator[float], device: Device) -> Iterator[float]:
+    while True:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(device.settings.threads or threads)
+        try:
+            seconds = next(steps)
+        finally:
+            torch.set_num_threads(threads)
+        yield seconds
+
+
+def _report(trial: Trial, baseline: Baseline, time_name: str, name: str) -> None:
+    low, high = baseline.interval
+    metrics = {time_name: 1000 * statistics.median(baseline.seconds), f"{name}_low": low, f"{name}_high": high}
+    trial.report.send(Update(metrics={name: baseline.ratio, **metrics} if baseline.ratio else metrics))
+    if not baseline.ratio:
+        reason = f"its rounds gave anything from {low:.3g} to {high:.3g}, as happens on a busy machine"
+        trial.report.provenance(Provenance(withheld=f"There is no {name}, since {reason}"))
 
 
 def _differs_from_eager(trial: Trial) -> bool:
@@ -89,45 +135,3 @@ def _seconds(outcome: Outcome, watch: Watch) -> float:
 def _eager_step_times(reference: Reference) -> Iterator[float]:
     """With its randomness on, as in a user's own loop."""
     return _step_times(reference.executable(randomness=True), reference.step)
-
-
-def take_turns(
-    device: Iterator[float], eager: Iterator[float], steps: int, warmup: int
-) -> tuple[list[float], dict[str, float]]:
-    """Each side takes a step when it is asked for its time. Returns the device's first times, and the speed-up."""
-    seconds = list(itertools.islice(device, warmup))
-    next(eager)
-    ratios: list[float] = []
-    of_eager, started = [], time.perf_counter()
-    while not _is_settled(ratios, time.perf_counter() - started):
-        own = _turn(device, math.ceil((warmup + steps - len(seconds)) / max(FEWEST_ROUNDS - len(ratios), 1)))
-        seconds += own
-        of_eager.append(min(_turn(eager, 1)))
-        ratios.append(of_eager[-1] / min(own))
-    low, high = median_interval(ratios)
-    speed_up = {"speed_up": statistics.median(ratios), "speed_up_low": low, "speed_up_high": high}
-    return seconds[: warmup + steps], {"reference_step_ms": 1000 * statistics.median(of_eager), **speed_up}
-
-
-def median_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Two of the values that enclose their true median with 90% confidence, or all of them if they are too few."""
-    ordered, count = sorted(values), len(values)
-    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
-    outside = max(sum(tail <= 0.05 for tail in tails) - 1, 0)
-    return ordered[outside], ordered[-1 - outside]
-
-
-def _turn(side: Iterator[float], fewest: int) -> list[float]:
-    time.sleep(PAUSE_S)
-    seconds, ends = [next(side)], time.perf_counter() + SHORTEST_TURN_S
-    while len(seconds) < fewest or (seconds[0] < SHORTEST_TURN_S and time.perf_counter() < ends):
-        seconds.append(next(side))
-    return seconds
-
-
-def _is_settled(ratios: Sequence[float], elapsed: float) -> bool:
-    if len(ratios) < FEWEST_ROUNDS:
-        return False
-    low, high = median_interval(ratios)
-    is_precise = len(ratios) >= ENOUGH_ROUNDS and high <= ENOUGH_PRECISION * low
-    return is_precise or len(ratios) >= MOST_ROUNDS or elapsed > BUDGET_S

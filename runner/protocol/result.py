@@ -158,6 +158,7 @@ class Provenance:
     resumed: dict[str, str | int] | None = None  # from which checkpoint, and at which step
     resumable: bool | None = None  # the job's folder has a checkpoint to continue from
     timed_steps: int | None = None
+    withheld: str | None = None  # why there is no speed-up, though it was measured
     beside_other_jobs: bool | None = None
     varied: str | None = None  # its values of the keys that its sweep varies
     command: str | None = None  # that repeats the job

@@ -67,6 +67,8 @@ def summarize(result: Result, folder: Path) -> None:
         figures = [f"{name}={wording.number(value)}" for name, value in result.metrics.items()]
         figures += ["cache_hit"] if result.cache_hit else []
         out.print(*wrapped("  ".join(figures), out.width), "", sep="\n")
+    if withheld := Provenance.of(result).withheld:
+        say(out, f"{withheld}.\n")
     if result.predictions:
         out.print(_predictions(result), "")
     if result.generated:

@@ -155,6 +155,27 @@ def test_speed_is_judged_by_the_ratio_to_eager_pytorch(diff, new, exit_code):
     assert diff([paired(2)], [new])[0] == exit_code
 
 
+def on_a_gpu(over_the_host, in_place=None):
+    result = paired(over_the_host, provenance={"accelerator": "a GPU"})
+    if in_place:
+        own = paired(in_place).metrics
+        result.metrics |= {f"same_place_{name}": own[name] for name in own if name.startswith("speed_up")}
+        result.metrics["same_place_step_ms"] = own["reference_step_ms"]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "exit_code"),
+    [
+        (on_a_gpu(50, 2), on_a_gpu(35, 2), 0),  # the host has become faster
+        (on_a_gpu(50, 2), on_a_gpu(50, 2 / 1.25), 1),
+        (on_a_gpu(50), on_a_gpu(35), 0),
+    ],
+)
+def test_an_accelerator_is_not_judged_by_the_hosts_speed(diff, old, new, exit_code):
+    assert diff([old], [new])[0] == exit_code
+
+
 @pytest.mark.parametrize(("step_ms", "exit_code"), [(9.0, 0), (90.0, 1)])
 def test_after_a_run_on_a_busy_machine_speed_is_judged_by_the_step_time(diff, step_ms, exit_code):
     assert diff([paired(24, step_ms=30.0)], [paired(2.9, step_ms=step_ms)])[0] == exit_code

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from contextlib import nullcontext
 from typing import Any, ContextManager, Iterable, NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ from runner.checks.layers.branches import Branches, GrownBranches, branch_of
 from runner.checks.layers.naming import Source
 from runner.checks.layers.program import Tapped
 from runner.checks.layers.taps import Key
-from runner.reference.rounding import Float64, roundings
+from runner.reference.rounding import RERUNS, Float64, roundings
 from runner.step import Step
 
 # A layer's own sums are long, so their rounding is imitated more coarsely than float32's. The floor is wider still.
@@ -44,7 +45,25 @@ class PartJudge:
 
     def compare(self, replay: Replayed, device: Tapped, when: str, *, in_float32: bool) -> list[Compared]:
         """`when` labels a program that may fuse. `in_float32`: the device is so coarse that it needs no float64."""
-        expected = self._observe(replay.run(nullcontext() if in_float32 else Float64()))
+        rules = self._rules
+        if not (rules.format.is_narrow or rules.shares_kernels):
+            # float64 takes four times as long. It is needed to accuse a device, and to see a fault that torch has too.
+            found = self._compare(replay, device, when, nullcontext(), reruns=1)
+            if all(each.comparison.passed for each in found):
+                return found
+        return self._compare(replay, device, when, nullcontext() if in_float32 else Float64(), in_float32=in_float32)
+
+    def _compare(
+        self,
+        replay: Replayed,
+        device: Tapped,
+        when: str,
+        arithmetic: ContextManager[Any],
+        *,
+        reruns: int = RERUNS,
+        in_float32: bool = False,
+    ) -> list[Compared]:
+        expected = self._observe(replay.run(arithmetic))
         actual = self._observe(Tapped({**device.values, **replay.chosen_scores}, device.gradients))
         branches = Branches(expected, self._rules.floors("layer").l2)
         if when and in_float32:
@@ -54,8 +73,9 @@ class PartJudge:
         judge = Judge(branches.added_to(actual), branches.added_to(expected), self._rules, slack=self._slack, when=when)
         imitated = dataclasses.replace(self._rules.format, bits=min(self._rules.format.bits, FINEST_BITS))
         # Rerun 0 is skipped: the device's tensors are already rounded to its grid, so it would measure no noise.
-        reruns = (branches.added_to(self._observe(replay.run(each))) for each in roundings(imitated, first=1))
-        comparisons = judge.settle(reruns, always_rerun=True)
+        chosen = itertools.islice(roundings(imitated, first=1), reruns)
+        noisy = (branches.added_to(self._observe(replay.run(each))) for each in chosen)
+        comparisons = judge.settle(noisy, always_rerun=self._rules.format.is_narrow)
         return [Compared(self._sources[each.subject], each) for each in comparisons if _counts(each, expected)]
 
     def _observe(self, side: Tapped) -> Observed:

@@ -38,6 +38,7 @@ class GraphDevice(Device):
     rewrites: Collection[Rewrite] = ()
     freezes_weights = True  # in inference the weights are constants of the graph, so that the compiler can fold them
     executable_class = GraphExecutable
+    runs_torch_kernels = False
     shares_kernels_with_onnxruntime = False
 
     @abstractmethod

@@ -72,6 +72,7 @@ class OnnxRuntime(GraphDevice):
             name: execution_providers.configured(name, precision, given.get(name, {})) for name in providers
         }
         self.arithmetic = execution_providers.arithmetic(precision, self._providers)
+        self.computes_on = execution_providers.torch_device(providers[0], settings.index)
 
     def open_graph(self, path: Path, profile_in: Path | None = None) -> BoundSession:
         """With `profile_in`, the session writes its profile and its optimized graph into that folder."""

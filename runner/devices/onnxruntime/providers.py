@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
+import torch
 
 from runner.devices.base import Arithmetic
 from runner.devices.onnxruntime.sessions import CPU, CUDA, TENSORRT
@@ -82,3 +83,10 @@ def arithmetic(precision: str, providers: Mapping[str, Mapping[str, str]]) -> Ar
 
 def _coarsest(names: Iterable[str]) -> Arithmetic:
     return FINEST_FIRST[max(map(FINEST_FIRST.index, names))]  # type: ignore[arg-type]
+
+
+def torch_device(provider: str, index: int | None) -> torch.device | None:
+    """The one that is the same hardware."""
+    if provider in ("CUDAExecutionProvider", "TensorrtExecutionProvider") and torch.cuda.is_available():
+        return torch.device("cuda", index or 0)
+    return torch.device("cpu") if provider == CPU else None

@@ -37,6 +37,7 @@ class Torch(Device):
         self._imported = [import_module(name, missing_package=DeviceUnavailable) for name in self.imports]
         self.place = places.find(type, settings.index)
         self.eager_place = HOST if self.place.type in WITHOUT_ADDRESSES else self.place
+        self.computes_on = None if self.place.type in WITHOUT_ADDRESSES else self.place
         self._backend = backends.find_backend(compiler) if compiler else None
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
         self._is_watched = compiler is not None and watching.needs_watching(compiler, self._backend, self.place)

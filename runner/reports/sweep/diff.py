@@ -30,7 +30,8 @@ SLOWER_SHARE, SLOWER_MS, SPREADS = 0.25, 0.5, 3
 MACHINE_NOISE = 0.9  # between processes on a shared virtual machine, which no single run can measure
 RATIO_NOISE = 0.18  # the same for the speed-up
 FEWEST_TIMED_STEPS = 3
-SPEED_UP_METRICS = ("speed_up", "speed_up_low", "speed_up_high", "reference_step_ms")
+# Each ratio to eager PyTorch, with the time of that eager step. The first is measured on the device's own hardware.
+SPEED_UPS = {"same_place_speed_up": "same_place_step_ms", "speed_up": "reference_step_ms"}
 
 # Parts of a result's provenance, by what a difference in them makes incomparable.
 PROVENANCE = {
@@ -216,16 +217,20 @@ class _Slowdown(NamedTuple):
     detail: str
 
 
-def _speed_ups_compare(old: Result, new: Result) -> bool:
-    """The ratio cancels the machine's drift, unless eager PyTorch itself has changed.
+def _cancels_drift(name: str, old: Result, new: Result) -> bool:
+    """A ratio does so if both its sides ran on the same hardware, unless eager PyTorch itself has changed.
 
     A busy machine slows eager PyTorch far more than a device, so a later, quiet run would seem to have lost speed.
     """
+    eager, places = SPEED_UPS[name], {Provenance.of(result).reference_device or "cpu" for result in (old, new)}
+    is_on_the_host = new.metrics.get("same_place_step_ms") == new.metrics.get(eager)  # as OpenVINO's CPU is
+    is_of_other_hardware = len(places) > 1 or ("accelerator" in new.provenance and not is_on_the_host)
+    needed = (name, f"{name}_low", f"{name}_high", eager)
     return (
-        all(result.metrics.get(name, 0) > 0 for result in (old, new) for name in SPEED_UP_METRICS)
+        all(result.metrics.get(each, 0) > 0 for result in (old, new) for each in needed)
         and old.versions.get("torch") == new.versions.get("torch")
-        and len({Provenance.of(result).reference_device or "cpu" for result in (old, new)}) == 1
-        and old.metrics["reference_step_ms"] <= (1 + MACHINE_NOISE) * new.metrics["reference_step_ms"]
+        and not (name == "speed_up" and is_of_other_hardware)
+        and old.metrics[eager] <= (1 + MACHINE_NOISE) * new.metrics[eager]
     )
 
 
@@ -234,11 +239,11 @@ def _slowdown(old: Result, new: Result, noise: float | None) -> _Slowdown | None
     if not (was and now):
         return None
     steps = f"a step went from {wording.number(was)} to {wording.number(now)} ms"
-    if _speed_ups_compare(old, new):
+    if name := next((each for each in SPEED_UPS if _cancels_drift(each, old, new)), None):
         noise = RATIO_NOISE if noise is None else noise
-        before, after = old.metrics["speed_up"], new.metrics["speed_up"]
+        before, after = old.metrics[name], new.metrics[name]
         share = before / after - 1
-        is_clear = new.metrics["speed_up_high"] < old.metrics["speed_up_low"]
+        is_clear = new.metrics[f"{name}_high"] < old.metrics[f"{name}_low"]
         is_slower = is_clear and share > min(RATIO_NOISE, noise) and share * was > SLOWER_MS
         detail = f"the speed-up over eager PyTorch fell from {before:.3g} to {after:.3g}; {steps}"
     else:

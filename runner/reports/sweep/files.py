@@ -103,4 +103,5 @@ def _record(row: Row) -> dict[str, object]:
         "started_at": result.started_at,
         "finished_at": result.finished_at,
         "tags": wording.variant(result.tags, list(result.tags)),
+        "same_place_speed_up": row.timing("same_place_speed_up") if row.outcome == "passed" else None,
     }

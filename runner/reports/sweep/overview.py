@@ -94,7 +94,7 @@ class Row:
         own, reference = self.timing("step_ms_p50"), self.timing("reference_step_ms")
         if not (own and reference and self.outcome == "passed"):
             return None
-        return self.timing("speed_up") or reference / own
+        return self.timing("speed_up") or (None if Provenance.of(self.result).withheld else reference / own)
 
     @property
     def top1(self) -> float | None:
