@@ -80,6 +80,10 @@ mode:
   eval_batch_size: null
   min_accuracy: null
   tolerance: null
+  shapes:
+    batch: null
+    length: null
+    size: null
   layers: true
   gradients: true
   surrogates: null

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.errors import InvalidInput
 from runner.host import memory
 from runner.host.copying import copy_module
+from runner.host.marks import marked_like
 from runner.host.patches import Patches
 from runner.protocol.optimizer import Optimizer, Schedule
 
@@ -73,6 +74,8 @@ class Step:
     has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
     patches: Patches = field(default_factory=Patches)  # of libraries. They must be applied while its module runs
     graph: Any = None  # an ONNX model from `device.file`. The device runs that, and not what `module` exports to
+    takes_any_shape: bool = False  # given "dynamic_shapes": a batch may have other shapes than the sample
+    varied_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # compile it as if these had varied before
 
     @property
     def training(self) -> bool:
@@ -122,7 +125,7 @@ class Step:
         if self.micro_batches == 1:
             return [batch]
         parts = {key: x.chunk(self.micro_batches) if x.ndim else [x] * self.micro_batches for key, x in batch.items()}
-        return [dict(zip(parts, tensors)) for tensors in zip(*parts.values())]
+        return [{key: marked_like(x, batch[key]) for key, x in zip(parts, xs)} for xs in zip(*parts.values())]
 
     def one_pass(self, batch: Tensors | None = None) -> Step:
         """This step for one replica and one iteration, on `batch` or on the sample's first micro-batch."""
@@ -212,7 +215,7 @@ def tensors_only(batch: Mapping[str, Any], name: str) -> Tensors:
                 f"{name} may hold only tensors, but its {key!r} is of type {type(value).__name__}. "
                 "Stack a list into one tensor or give each item a key, and keep other values in the module"
             )
-    return {key: tensor.detach() for key, tensor in batch.items()}
+    return {key: marked_like(tensor.detach(), tensor) for key, tensor in batch.items()}
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Tensors:

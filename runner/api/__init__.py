@@ -46,7 +46,7 @@ class Compiled:
 
     @outside_callers_modes()
     def __call__(self, *arguments: Sample, **tensors: Tensor) -> Any:
-        """Takes tensors of the sample's shapes, in the sample's form. It returns what the module returns."""
+        """Takes tensors in the sample's form and, unless it is dynamic, of its shapes. Returns what the module does."""
         given = as_batch(arguments[0] if len(arguments) == 1 else cast(Sample, arguments)) | as_batch(tensors)
         lacking = set(self._device.lacks_dtypes) - {x.dtype for x in self._step.sample.values()}
         source = BatchSource.repeating(widened_batch(given, lacking))
@@ -109,6 +109,7 @@ def compile(  # noqa: A001
     with (own := TorchSettings()).applied():
         plugin, found = find_device(device, device_keys, profile=profile)
         step = as_step(module, sample, spec, found)
+        step = dataclasses.replace(step, takes_any_shape=found.is_dynamic_for(step.sample))
         names = output_names(returned_by(Reference(step)))
         if isinstance(sample, Mapping) and isinstance(names, dict) and all(key == name for key, name in names.items()):
             step, names = _unwrapped(step), None

@@ -16,6 +16,7 @@ from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outsi
 from runner.api.checked import Checked
 from runner.api.devices import eager_device, find_device
 from runner.api.pairs import as_arguments, as_callee, check_pair
+from runner.api.shapes import as_shapes, other_arguments, other_batches, titled
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
@@ -51,6 +52,8 @@ def check(
     quantize: str | Callable[..., Any] | None = None,
     file: str | Path | None = None,
     optimizer: Optimizer | Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    other_samples: Sequence[Any] | None = None,
     seed: int = 0,
     steps: int | None = None,
     compare_steps: int | None = None,
@@ -70,7 +73,7 @@ def check(
 
     The keywords are the command line's keys without their group. `folder` keeps the job's files, and `device_keys`
     are those of `runner.compile`. A module that returns no loss is trained towards fixed targets. A failure is also
-    logged in full.
+    logged in full. `other_samples` have other shapes than `sample`, and go through the same program.
 
     `reference` is the original that `module` replaces. Without an optimizer each may be a function, and their outputs
     and gradients are compared on the sample and on hard inputs. With it or with a `transform`, `device` may be left
@@ -84,6 +87,7 @@ def check(
     mode = Mode("train" if spec else "infer", layers=bool(switches["layers"]), gradients=gradients, checkpoint_every=0)
     mode = dataclasses.replace(mode, steps=steps, compare_steps=compare_steps, tolerance=tolerance, require=require)
     mode = dataclasses.replace(mode, surrogates=[surrogates] if isinstance(surrogates, str) else list(surrogates or ()))
+    mode, samples = dataclasses.replace(mode, shapes=as_shapes(shapes)), titled(other_samples)
     _require_valid(mode)
     if quantize and reference is not None:
         raise InvalidInput("quantize changes what both sides compute, so it takes no reference")
@@ -109,13 +113,15 @@ def check(
             return transformed(work, transform, transform_args or {}) if transform else work
 
         if reference is None or spec:
-            checked = _run(job, found, workload)
+            checked = _run(
+                job, found, lambda: dataclasses.replace(workload(), other_samples=other_batches(samples, found))
+            )
         else:
             place = found.eager_place if device else None
             reference_place = find_place(job.reference_device) if reference_device else None
-            pair = Pair(
-                as_callee(module), as_callee(reference), as_arguments(sample, reference), found, place, reference_place
-            )
+            arguments = as_arguments(sample, reference)
+            others = other_arguments(arguments, samples, mode.shapes, reference)
+            pair = Pair(as_callee(module), as_callee(reference), arguments, found, place, reference_place, others)
             checked = check_pair(pair, job, hard_inputs=hard_inputs)
     if not checked:
         log.error("%s", checked)

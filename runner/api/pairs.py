@@ -19,6 +19,7 @@ from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
 from runner.checks.pair.sides import Arguments
 from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
+from runner.host.marks import marked_like
 from runner.modes.run import opened
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
@@ -45,6 +46,7 @@ def as_arguments(sample: Any, reference: Callable[..., Any]) -> Arguments:
 
     tensors = {name: (x.values() if x.is_nested else x).detach() for name, x in given.items()}
     tensors = {name: x.clone() if x.is_inference() else x for name, x in tensors.items()}
+    tensors = {name: x if given[name].is_nested else marked_like(x, given[name]) for name, x in tensors.items()}
     return Arguments(tensors, [name for name, x in given.items() if x.requires_grad], rebuilt)
 
 

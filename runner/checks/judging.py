@@ -54,6 +54,7 @@ ALIGNED_DEVIATIONS = 8  # standard deviations, for `aligned_share`
 UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a limit near that shows nothing
 UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
+DOUBTFUL_SEVERITY = 0.1  # an error over its limit
 NAN_IN_EAGER = "holds a NaN in eager PyTorch itself, so look at the model and its input, not at the device"
 
 _PHRASES: dict[Kind, str] = {
@@ -284,6 +285,12 @@ class Judge:
         element = max(floors.element, NOISE_MULTIPLES.element * noise.element)
         element += ratio(resolution.element + underflow, measured.typical)
         return Comparison(subject, measured, allowed, scale, element, when=self._when)
+
+
+def is_in_doubt(comparisons: Iterable[Comparison]) -> bool:
+    """Whether a tensor of a whole step has come near its limit. Such a step dilutes the fault of one branch."""
+    judged = [each for each in comparisons if each.judged]
+    return not judged or any(max(each.severities) > DOUBTFUL_SEVERITY for each in judged)
 
 
 def aligned_share(shape: Sequence[int]) -> float:

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from runner.checks.blame import OUTSIDE
-from runner.checks.judging import Comparison, Finding
+from runner.checks.judging import Comparison, Finding, is_in_doubt
 from runner.protocol.events import Reporter, Update
 from runner.protocol.result import COMPARISONS, ISOLATED_CHECKS, TENSORS, Check, Culprit, Evidence, missing_comparisons
 from runner.step import Step
 from runner.storage.files import csv_writer, spreadsheet_cell
-
-DOUBTFUL_SEVERITY = 0.1  # an error over its limit
 
 FIGURES = ("norm", "error", "limit", "scale_error", "scale_limit", "element_error", "element_limit")
 NAMES, WORST = ("tensor", "module", "phase"), ("worst_index", "worst_device", "worst_reference")
@@ -46,9 +44,7 @@ class CheckLog:
 
     @property
     def in_doubt(self) -> bool:
-        """Whether a tensor of parity has come near its limit. A whole step dilutes the fault of one branch."""
-        judged = [each for each in self._findings["parity"].comparisons if each.judged] if self.agrees else []
-        return not judged or any(max(each.severities) > DOUBTFUL_SEVERITY for each in judged)
+        return not self.agrees or is_in_doubt(self._findings["parity"].comparisons)
 
     @property
     def failed_step(self) -> Step | None:

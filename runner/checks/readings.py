@@ -34,6 +34,15 @@ def with_plain_sgd(step: Step, number_format: Format) -> Step:
     return dataclasses.replace(step, optimizer=Optimizer("sgd", rate), schedule=Schedule(rate))
 
 
+def in_shape_of(x: Tensor, zeros: Tensor) -> Tensor:
+    """The first elements of a parameter that shows the gradient of `x`.
+
+    A parameter's shape is static. Adding it to `x`, or slicing it, would fix or bound the symbolic sizes of `x` too.
+    """
+    indices = torch.arange(x.numel(), device=x.device) % zeros.numel()
+    return zeros.flatten().index_select(0, indices).reshape(x.shape)
+
+
 def read_steps(
     executable: Executable, step: Step, *, randomness: bool = False, then: Step | None = None, number: int = 0
 ) -> Iterator[Reading]:

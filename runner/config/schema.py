@@ -165,6 +165,7 @@ def validate(values: Any) -> Config:
     groups: dict[str, Any] = {group: (with_declared_keys(group, values.get(group)), ...) for group in PLUGIN_GROUPS}
     config = _parsed(pydantic.create_model("Config", __base__=Config, **groups), values)
     _refuse_contradictions(config.mode)
+    _require_other_shapes_possible(config)
     if config.model.transform_args and not config.model.transform:
         raise InvalidInput("model.transform_args are for a function; name that with model.transform")
     if config.mode.trains:
@@ -186,6 +187,18 @@ def _refuse_contradictions(mode: Mode) -> None:
         raise InvalidInput("mode.reload runs the file alone, which mode.export_weights=false makes impossible")
     if mode.name == "generate" and (mode.save_executable or mode.reload):
         raise InvalidInput("mode=generate has two programs, and an executable holds only one")
+
+
+def _require_other_shapes_possible(config: Config) -> None:
+    if not config.mode.shapes.resizes():
+        return
+    if config.executable or config.mode.name == "compile":
+        raise InvalidInput("an executable holds a program for one shape, so it does not go with mode.shapes")
+    if config.mode.name == "generate":
+        raise InvalidInput(
+            "mode=generate keeps a KV cache of one shape, so it does not go with mode.shapes. "
+            "Sweep over batch_size or model.sequence_length"
+        )
 
 
 def _require_whole_batches(mode: Mode, batch_size: int, optimizer: Optimizer) -> None:

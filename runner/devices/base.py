@@ -15,6 +15,7 @@ import torch
 from runner.data import BatchSource
 from runner.devices.effects import Effects
 from runner.errors import InvalidInput
+from runner.host.marks import marked_axes
 from runner.origins import Origin
 from runner.protocol.job import DeviceSettings
 from runner.protocol.optimizer import Schedule
@@ -36,6 +37,7 @@ Feature = Literal[
     "recompute",  # it takes torch.utils.checkpoint. Its compiler may merge the two passes, and save no memory
     "fp8",  # it computes the emulation in runner/workload/fp8.py exactly, custom gradients included
     "randomness_switch",  # a compiled program can run with its randomness off
+    "dynamic_shapes",  # Step.takes_any_shape. Without it, each further shape gets a program of its own
     "executables",  # Executable.save and Device.load
     "file",  # Step.graph
     "profile",  # Executable.profile
@@ -63,6 +65,7 @@ class Executable(ABC):
     fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
     takes_views = False  # it keeps a batch's strides and overlap, and may change its own copy of an argument in place
     effects: Effects | None = None  # of the latest forward pass, given `takes_views`
+    recompiles = 0  # how many of its steps have compiled again
 
     @abstractmethod
     def run(
@@ -133,7 +136,8 @@ class HostDriven(Executable):
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
     ) -> Iterator[Outcome]:
         schedule = schedule or self.step.schedule
-        for batch in static_batches(source, steps, self.step.sample, as_views=self.takes_views):
+        sample = None if self.step.takes_any_shape else self.step.sample
+        for batch in static_batches(source, steps, sample, as_views=self.takes_views):
             started = time.perf_counter()
             outputs = self.call(batch, schedule.rate(self.step_number), randomness)
             seconds = time.perf_counter() - started
@@ -159,6 +163,7 @@ class Device(ABC):
     updates_on: str | None = None  # the type of torch device, if the update is torch's own eager optimizer there
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back
+    dynamic: bool | None = None  # true if it makes every shape symbolic, also in a job that has only one
     only_lowers = False  # `compile` stops short of a program, so nothing can run
     compiles_elsewhere = False  # the program stays with a cluster, so `mode=compile` writes no file
     lacks_dtypes: Collection[torch.dtype] = ()  # a model's weights and batch of these types are cast to float32
@@ -212,6 +217,11 @@ class Device(ABC):
             types.add({torch.int64: torch.int32, torch.float64: torch.float32}.get(dtype, dtype))
         return types
 
+    def is_dynamic_for(self, sample: Tensors, *, others_follow: bool = False) -> bool:
+        """The value of `Step.takes_any_shape`."""
+        is_asked = others_follow or self.dynamic or any(map(marked_axes, sample.values()))
+        return bool(is_asked) and "dynamic_shapes" in self.features
+
     def choose_precision(self, *supported: str) -> str:
         """The precision that the user asked for, or the first of those supported."""
         precision = self.settings.precision or supported[0]
@@ -220,11 +230,13 @@ class Device(ABC):
         return precision
 
 
-def static_batches(source: BatchSource, steps: int, sample: Tensors, *, as_views: bool = False) -> Iterator[Tensors]:
-    """The batches of a run, contiguous unless `as_views`. One that is not of the sample's shapes is refused."""
-    expected = {key: (x.dtype, x.shape) for key, x in sample.items()}
+def static_batches(
+    source: BatchSource, steps: int, sample: Tensors | None, *, as_views: bool = False
+) -> Iterator[Tensors]:
+    """The batches of a run, contiguous unless `as_views`. Given a sample, one of other shapes is refused."""
+    expected = {key: (x.dtype, x.shape) for key, x in (sample or {}).items()}
     for batch in itertools.islice(source.open(), steps):
-        if batch is not sample and {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
+        if sample and batch is not sample and {key: (x.dtype, x.shape) for key, x in batch.items()} != expected:
             raise InvalidInput(f"the step was compiled for {signature(sample)}, but a batch has {signature(batch)}")
         yield batch if as_views else {key: _contiguous(x) for key, x in batch.items()}
 

@@ -10,12 +10,13 @@ from runner.protocol.job import DeviceSettings
 
 
 class Inductor(Torch):
-    def __init__(self, settings: DeviceSettings, backend: str | None = None) -> None:
+    def __init__(
+        self, settings: DeviceSettings, backend: str | None = None, dynamic: bool | None = None, mode: str | None = None
+    ) -> None:
         if backend not in (None, "cpu", "cuda"):
             raise InvalidInput(f"device.backend={backend} is neither cpu nor cuda; device=torch takes other types")
-        super().__init__(
-            settings, type=backend or ("cuda" if torch.cuda.is_available() else "cpu"), compiler="inductor"
-        )
+        backend = backend or ("cuda" if torch.cuda.is_available() else "cpu")
+        super().__init__(settings, type=backend, compiler="inductor", dynamic=dynamic, mode=mode)
 
     def details(self) -> dict[str, str]:
         return {**super().details(), "backend": self.place.type}

@@ -37,6 +37,7 @@ from runner.executables import archive
 from runner.executables.manifest import DeviceFacts
 from runner.executables.skeleton import specs_of, weight_specs
 from runner.host.imports import is_installed, source_file
+from runner.host.marks import marks_of
 from runner.protocol.job import Job
 from runner.protocol.result import flattened
 from runner.reference import Reference
@@ -121,6 +122,7 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts, job: Job, derivati
         "model": [job.model, job.transform],
         "tensors": [specs_of(step.sample), weight_specs(step)],
         "step": [step.root, step.micro_batches, step.replicas, step.device_iterations],
+        "shapes": [step.takes_any_shape, step.varied_axes, {key: marks_of(x) for key, x in step.sample.items()}],
         "optimizer": optimizer if rate_is_input else step.optimizer,
         "device": [facts.name, type(device), facts.exporter, facts.versions, device.settings.profile, compiled_in],
         "options": [options, job.env, _digests(value for _, value in flattened(options))],

@@ -7,18 +7,24 @@ from typing import Mapping
 import torch
 from torch import Tensor, nn
 
+from runner.host.marks import marked_like
+
 WITHOUT_ADDRESSES = ("lazy", "xla", "meta")  # device types whose tensors have no strides or memory of their own
 LARGEST_OFFSET = 1 << 16  # in bytes. Of a larger one the remainder is kept, or a slice would cost all that precedes it
 
 
 def copy_together(tensors: Mapping[str, Tensor], place: torch.device) -> dict[str, Tensor]:
-    """Copies in `place` with the same strides, offsets and overlap, as far as that device type has such things."""
+    """Copies in `place` with the same strides, offsets and overlap, as far as that device type has such things.
+
+    They keep their marks for torch.compile.
+    """
     copies: dict[str, Tensor] = {}
     for group in _by_memory(tensors) if place.type not in WITHOUT_ADDRESSES else ():
         first, *others = group.values()
         if others or first.storage_offset() or not first.is_contiguous():
             copies.update(_copy_views(group, place))
-    return {key: copies[key] if key in copies else x.to(place, copy=True) for key, x in tensors.items()}
+    copies.update({key: x.to(place, copy=True) for key, x in tensors.items() if key not in copies})
+    return {key: marked_like(copies[key], x) for key, x in tensors.items()}
 
 
 def copy_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

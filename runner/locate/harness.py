@@ -28,10 +28,12 @@ class ModuleHarness(nn.Module):
         offsets: dict[str, list[int]],
         weights: dict[str, float],
         in_training: bool,
+        is_symbolic: bool = False,
     ) -> None:
         """`call` holds the arguments and keywords. Without it the parameters are the outputs: an update alone."""
         super().__init__()
         self._path, self._call, self._weights, self._in_training = path, call, weights, in_training
+        self._is_symbolic = is_symbolic
         self._offsets = nn.ParameterDict({key: _next_to_zero(shape) for key, shape in offsets.items()})
         owner, (*containers, name) = self, path.split(".")
         for container in containers:  # so that its tensors keep their names
@@ -50,7 +52,12 @@ class ModuleHarness(nn.Module):
             if not (isinstance(leaf, str) and leaf.startswith(SLOT)):
                 return leaf
             key = leaf[len(SLOT) :]
-            return batch[key] + self._offsets[key].to(batch[key].dtype) if key in self._offsets else batch[key].clone()
+            if key not in self._offsets:
+                return batch[key].clone()
+            x, offset = batch[key], self._offsets[key]
+            if self._is_symbolic:  # a parameter's shape is static, and would fix the sizes of `x` too
+                offset = offset.flatten().index_select(0, torch.arange(x.numel(), device=x.device)).reshape(x.shape)
+            return x + offset.to(x.dtype)
 
         module = self.get_submodule(self._path)
         if self._call is None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import switched_off
 from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
+from runner.locate.symbolic import varied_axes
 from runner.origins import calling_line, watching_modules
 from runner.reference import Reference
 from runner.step import Step, Tensors, snapshot
@@ -122,7 +123,10 @@ def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
     # Clipping ties each module's update to all the others.
     optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
     sample = snapshot({**call.inputs, **targets})
+    if around.takes_any_shape:
+        harness["is_symbolic"] = True
     step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed)
+    step = dataclasses.replace(step, takes_any_shape=around.takes_any_shape, varied_axes=varied_axes(around, sample))
     return Part(name, module, step, harness, call.source)
 
 

@@ -53,6 +53,7 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
     case = {"format": FORMAT, **dataclasses.asdict(located), "versions": device.versions}
     case.update(message=ABSOLUTE_FOLDERS.sub("", located.message), overrides=overrides, left_out=left_out)
     case["symptom"] = examiner.symptom.kind
+    case["varied_axes"] = {key: axes for key, axes in step.varied_axes.items() if axes}
     del case["tried"]
     with atomically(folder) as partial:
         partial.mkdir()

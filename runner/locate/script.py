@@ -28,7 +28,10 @@ def make() -> tuple[Any, Any]:
 
     sys.path.append(str(HERE / "source"))
     harness = importlib.import_module("alone").ModuleHarness(**torch.load(HERE / "module.pt", weights_only=False))
-    return harness, safetensors.torch.load_file(str(HERE / "inputs.safetensors"))
+    inputs = safetensors.torch.load_file(str(HERE / "inputs.safetensors"))
+    for key, axes in json.loads((HERE / "case.json").read_text(encoding="utf-8"))["varied_axes"].items():
+        importlib.import_module("torch._dynamo").maybe_mark_dynamic(inputs[key], axes)
+    return harness, inputs
 
 
 def main() -> int:

@@ -41,8 +41,12 @@ def results(function, place, dtype, autocast=None):
     inputs = [x.to(place) if torch.is_tensor(x) else x for x in data["inputs"]]
     inputs = [x.to(dtype) if getattr(x, "dtype", None) == torch.float32 else x for x in inputs]
     leaves = {f"gradient {n}": x.requires_grad_() for n, x in enumerate(inputs) if data["differentiated"][n]}
+    arguments = [x.clone() if torch.is_tensor(x) else x for x in inputs]
+    for x, axes in zip(arguments, data["varied_axes"]):  # the model had been given other lengths there
+        for axis in axes:
+            torch._dynamo.maybe_mark_dynamic(x, axis)
     with torch.autocast(place, autocast) if autocast else contextlib.nullcontext():
-        outputs = function(*(x.clone() if torch.is_tensor(x) else x for x in inputs))
+        outputs = function(*arguments)
     terms = [(y * g.to(place)).sum() for y, g in zip(outputs, data["incoming"]) if g is not None and y.requires_grad]
     if terms:
         sum(terms[1:], terms[0]).backward()
@@ -90,6 +94,7 @@ def torch_set_up(device: Torch, options: dict[str, Any]) -> str:
         lines += [f"torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {tf32}"]
     backend = f"{module}.{attribute}" if module else repr(attribute)
     options = backends.backend_options(attribute, options)
-    call = f"torch.compile(function, backend={backend}, dynamic=False, options={options or None})"
+    tuning = f"mode={device.mode!r}" if device.mode else f"options={options or None}"
+    call = f"torch.compile(function, backend={backend}, dynamic={bool(device.dynamic)}, {tuning})"
     lines += ["", f"PLACE, AUTOCAST = {device.place.type!r}, {AUTOCAST.get(device.arithmetic)}", "", ""]
     return "\n".join([*lines, "def compiled(function):", f"    return {call if device.compiler else 'function'}", ""])

@@ -71,6 +71,8 @@ class TorchCalls:
         step = parts.make_part(self._part.step, "", function, call).step
         differentiated = [step.training and node in self._differentiated for node in inputs]
         data = {"inputs": values, "incoming": incoming, "differentiated": differentiated}
+        keys = [slot[len(SLOT) :] if isinstance(slot, str) else "" for slot in call.structure[0]]
+        data["varied_axes"] = [step.varied_axes.get(key, []) for key in keys]
         return TorchCase(step, function.source, data)
 
     def _note(self, node: fx.Node, value: Any) -> None:
@@ -100,7 +102,8 @@ class TorchCase:
     def write(self, folder: Path, device: Device, options: dict[str, Any], symptom: Symptom) -> None:
         if not isinstance(device, Torch):  # a vendor's SDK needs our adapter
             return
-        torch.save(self.data, folder / "inputs.pt")
+        data = {**self.data, "varied_axes": []} if device.dynamic is False else self.data
+        torch.save(data, folder / "inputs.pt")
         floors = Rules(FORMATS[device.arithmetic]).floors("layer")
         script = standalone.torch_set_up(device, options) + "\n\n" + textwrap.dedent(self.source)
         standalone.write_script(folder, script, standalone.TORCH_MAIN, (floors.l2, floors.element))

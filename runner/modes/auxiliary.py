@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Iterator
 
+import torch
+
 from runner.checks.given import ProgramFails
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
@@ -16,6 +18,8 @@ from runner.step import State
 class Auxiliary(Executable):
     def __init__(self, program: Executable) -> None:
         self._program = program
+        self.takes_views, self.fallbacks = program.takes_views, program.fallbacks
+        self.effects = program.effects
 
     def run(
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
@@ -23,6 +27,9 @@ class Auxiliary(Executable):
         with on_the_device():
             yield from self._program.run(source, steps, schedule=schedule, randomness=randomness)
         self.effects = self._program.effects
+
+    def last_output_types(self) -> dict[str, torch.dtype] | None:
+        return self._program.last_output_types()
 
     def read_state(self) -> State:
         with on_the_device():

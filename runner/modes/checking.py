@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator
 
-from runner.checks import arguments, end_of_run, repeatable, replacement
+from runner.checks import arguments, end_of_run, repeatable, replacement, shapes
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding, Rules
 from runner.checks.points import second_point
@@ -16,6 +17,7 @@ from runner.devices.deterministic import without_randomness
 from runner.errors import JobError, describe, listing
 from runner.host.imports import resolve
 from runner.modes.auxiliary import Auxiliary, on_the_device
+from runner.modes.shapes import check_shapes
 from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import ISOLATED_CHECKS, ON_A_SECOND_PROGRAM
@@ -29,6 +31,7 @@ SAME_OPTIMIZER = "both sides would be torch's own optimizer, so it could not fai
 STAYS_RANDOM = "the model draws random numbers that cannot be switched off"
 DRIFTS = "the model keeps state in Python: a second call with the same tensors gives other outputs. Use a buffer"
 NO_REFERENCE = "there is no reference without the model's code; name it with model="
+FAILS_ALREADY = "parity fails at the sample's own shape"
 NO_MATCH_SO_FAR = "the program did not match before the run"
 FROM_A_FILE = "it needs a program of its own, which would say nothing about the one in the executable"
 WITHOUT_MODULES = "the nodes of device.file do not say which of the model's modules they compute"
@@ -134,6 +137,18 @@ class Checker:
         else:
             self.record("end_of_run", check(given))
 
+    def check_shapes(self) -> None:
+        """After parity, and before `layers`, which follows it."""
+        checks = self._trial.checks
+        if not self._trial.work.other_samples:
+            return
+        if uncompared := self.uncompared():
+            checks.record("shapes", uncompared)
+        elif checks.checks["parity"].passed is False:
+            checks.record("shapes", Finding.not_due(FAILS_ALREADY))
+        else:
+            self.record("shapes", check_shapes(self._trial, self.given, self._step))
+
     def check_isolated(self) -> None:
         """Run the mode's checks that compile a program of their own."""
         for name, finding in self.isolated_findings():
@@ -181,6 +196,8 @@ class Checker:
         self._fallbacks.clear()
         try:
             check: Any = resolve(f"runner.checks.{'nodes' if name == 'layers' and step.graph else name}.check")
+            if name == "layers" and isinstance(at_shapes := checks.findings.get("shapes"), shapes.AtShapes):
+                check = functools.partial(shapes.follow, check, at_shapes)
             finding: Finding = check(given)
         except ProgramFails as error:
             log.info("The check %s stopped", name, exc_info=True)
@@ -191,7 +208,7 @@ class Checker:
         except Exception as error:
             raise JobError(f"the check {name} stopped: {describe(error)}") from error
         if finding.check.passed is False:
-            finding = dataclasses.replace(finding, failed_step=step)
+            finding = dataclasses.replace(finding, failed_step=finding.failed_step or step)
         assert self.given.executable
         if fallbacks := self._fallbacks - set(self.given.executable.fallbacks):
             return finding.noting([f"part of its program does not run on the device: {listing(fallbacks)}"])

@@ -55,6 +55,7 @@ def infer(trial: Trial) -> None:
     if work.classes:
         trial.checks.record("top5", uncompared or parity.top5)
     check_accuracy(trial, metrics)
+    checker.check_shapes()
     checker.check_isolated()
     is_warm = checker.check_repeatable() is not None and program is executable
     # On one batch in memory, with no decoder competing for the cores.

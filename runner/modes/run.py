@@ -27,6 +27,7 @@ from runner.protocol.job import Job, Plugin
 from runner.protocol.result import Provenance
 from runner.step import signature
 from runner.workload.base import Workload
+from runner.workload.shapes import with_shapes
 from runner.workload.transform import tried_on
 
 MODES = {"infer": infer, "train": train, "generate": generate, "compile": compile_only}
@@ -35,6 +36,7 @@ MODES = {"infer": infer, "train": train, "generate": generate, "compile": compil
 @float32.declared()
 def run_job(job: Job, work: Workload, plugin: Plugin, device: Device, report: Reporter, checks: CheckLog) -> None:
     """What both the command line and `runner.check` call. `plugin` is the job's device, or its stand-in."""
+    work = with_shapes(work, job.mode.shapes, device)
     if job.graph_file:
         features.require(device, job.device.name, ["file"])
         report.stage("setup", "Reading the file")

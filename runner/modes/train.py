@@ -47,6 +47,7 @@ def train(trial: Trial) -> None:
         trial.checks.record("parity", uncompared)
     else:
         checker.record("parity", training.check(checker.given))
+    checker.check_shapes()
     checker.check_isolated()
     first_outputs = checker.check_repeatable()
     _predict_first_batch(trial, checker, first_outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Iterable
 
 from runner.checks.log import CheckLog
 from runner.devices import features
@@ -56,6 +57,12 @@ class Trial:
         self.checks.reach("lowered" if self.device.only_lowers else "compiled")
         self._report_fallbacks(self.programs.fallbacks)
         return executable
+
+    def add_fallbacks(self, found: Iterable[str]) -> None:
+        """Those that the job's step has at another shape."""
+        if new := [each for each in dict.fromkeys(found) if each not in self.programs.fallbacks]:
+            self.programs.fallbacks += new
+            self._report_fallbacks(self.programs.fallbacks)
 
     def _report_fallbacks(self, fallbacks: list[str]) -> None:
         reason = f"part of the step does not run on the device: {listing(fallbacks)}" if fallbacks else None

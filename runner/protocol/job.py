@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from runner.protocol.optimizer import Optimizer
+from runner.protocol.shapes import Shapes
 
 Exporter = Literal["fx2onnx", "legacy"]
 Target = Literal["infer", "train"]
@@ -81,6 +82,7 @@ class Mode:
     eval_batch_size: int | None = field(default=None, metadata={"gt": 0})
     min_accuracy: float | None = field(default=None, metadata={"ge": 0, "lt": 1})
     tolerance: float | None = field(default=None, metadata={"ge": 0, "lt": 1})  # a tensor of zeros is off by 1
+    shapes: Shapes = field(default_factory=Shapes)
     layers: bool = True
     gradients: bool = True
     surrogates: list[str] | None = None  # the functions whose backward pass is not meant to be their slope
@@ -168,6 +170,7 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Job:
         fields = json.loads(text)
+        fields["mode"]["shapes"] = Shapes(**fields["mode"]["shapes"])
         parts: dict[str, type] = dict.fromkeys(("device", "stand_in", "model", "transform", "data"), Plugin)
         parts.update(settings=DeviceSettings, mode=Mode, optimizer=Optimizer)
         parts.update(weights=WeightsSource, fp8=Fp8, symptom=Symptom)

@@ -23,8 +23,9 @@ ISOLATED_CHECKS = {
     "arguments": ("infer", "train", "generate"),
 }
 # `matched` needs each of these that is due.
-COMPARISONS = ("replacement", "parity", *ISOLATED_CHECKS, "hard_inputs", "quantizer", "end_of_run", "evaluation")
-LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
+COMPARISONS: tuple[str, ...] = ("replacement", "parity", "shapes", *ISOLATED_CHECKS, "hard_inputs", "quantizer")
+COMPARISONS += ("end_of_run", "evaluation")
+LOCATABLE = ("parity", "shapes", "layers", "update", "loss_curve")  # after their failure `locate=true` searches
 ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
@@ -139,6 +140,7 @@ class Provenance:
     weights: WeightsProvenance | None = None
     data: DataProvenance | None = None
     inputs: dict[str, str] | None = None  # the type and shape of each tensor of the batch
+    shapes: dict[str, dict[str, str]] | None = None  # the same for each further shape, by its title
     seed: int | None = None
     asked_batch_size: int | None = None  # if the data has a batch size of its own
     fp8_layers: int | None = None

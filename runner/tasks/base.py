@@ -82,6 +82,14 @@ class Task:
     def synthetic_example(self, generator: np.random.RandomState) -> Tensors:
         return {"input": torch.tensor(generator.standard_normal(self.inputs.shape), dtype=torch.float32)}
 
+    def full_example(self, generator: np.random.RandomState) -> Tensors:
+        """A synthetic one without padding, so that the last position counts too."""
+        return self.synthetic_example(generator)
+
+    def at_length(self, length: int) -> Task | None:
+        """The same task for sequences of another length. None if its batch can simply be cut or continued."""
+        return None
+
     def finish_batch(self, batch: Tensors) -> Tensors:
         """Add the tensors that depend on all examples of the batch."""
         return batch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -63,6 +64,17 @@ class BertPretraining(Task):
         }
         positions = generator.choice(range(1, len(features["input_mask"])), spec.mask_tokens, replace=False)
         return as_example({**features, "masked_lm_positions": sorted(positions.tolist())}, spec)
+
+    def at_length(self, length: int) -> Task:
+        spec = text_spec(self.inputs)
+        if length <= spec.mask_tokens:
+            raise InvalidInput(f"a sequence must be longer than model.mask_tokens={spec.mask_tokens}")
+        text = dataclasses.replace(spec, sequence_length=length)
+        return BertPretraining(dataclasses.replace(self.inputs, text=text))
+
+    def full_example(self, generator: np.random.RandomState) -> Tensors:
+        example = self.synthetic_example(generator)
+        return {**example, "input_mask": torch.ones_like(example["input_mask"])}
 
     def finish_batch(self, batch: Tensors) -> Tensors:
         return with_mask_weights(batch)

@@ -72,9 +72,17 @@ class TextTask(Task):
 
     def synthetic_example(self, generator: np.random.RandomState) -> Tensors:
         longest = self.spec.sequence_length
-        lengths = np.maximum(longest - 1 - generator.randint(max(longest // 4, 1), size=2), 2)
+        lengths = np.maximum(longest - 1 - generator.randint(max(longest // 4, 1), size=2), min(longest, 2))
         tokens, target = (generator.randint(self.spec.vocabulary_size, size=n).tolist() for n in lengths)
         return self.example(Encoded(tokens, target), generator)
+
+    def full_example(self, generator: np.random.RandomState) -> Tensors:
+        tokens, target = generator.randint(self.spec.vocabulary_size, size=(2, self.spec.sequence_length)).tolist()
+        return self.example(Encoded(tokens, target), generator)
+
+    def at_length(self, length: int) -> Task:
+        tokens = dataclasses.replace(self.spec, sequence_length=length)
+        return type(self)(dataclasses.replace(self.inputs, tokens=tokens))
 
     def fitted(self, text: str, *, as_target: bool = False) -> tuple[list[int], bool]:
         """The tokens that fit into the sequence, and whether there were more."""

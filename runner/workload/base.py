@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Callable, Mapping, Sequence
 
 import torch
@@ -17,7 +17,7 @@ from runner.executables.model_exec import ExecutableFile
 from runner.model import Model
 from runner.reference import Reference
 from runner.reference.weight_map import WeightMap
-from runner.step import State, Step
+from runner.step import State, Step, Tensors
 from runner.tasks.base import Classes, Task
 
 NEW_RUN = State({})
@@ -51,6 +51,7 @@ class Workload:
     original: Original | None = None
     replacement: Reference | None = None  # given `original`: `step` in eager PyTorch, once the device is open
     unquantized: Step | None = None  # the float model, to measure what a format costs
+    other_samples: Mapping[str, Tensors] = field(default_factory=dict)  # of further shapes, by their titles
 
     @functools.cached_property
     def reference(self) -> Reference:
@@ -71,11 +72,17 @@ class Workload:
     def changed(self, change: Callable[[Reference], Step]) -> Workload:
         """With other steps, which `change` derives from each side."""
         work = dataclasses.replace(self, unquantized=self.unquantized and change(Reference(self.unquantized)))
-        if not (self.original and self.replacement):
+        if self.original:
+            original = dataclasses.replace(self.original, followed=change(Reference(self.original.followed)))
+            work = dataclasses.replace(work, original=original)
+        if not self.replacement:
             return dataclasses.replace(work, step=change(Reference(self.step)))
-        original = dataclasses.replace(self.original, followed=change(Reference(self.original.followed)))
         replacement = dataclasses.replace(self.replacement, step=change(self.replacement))
-        return dataclasses.replace(work, step=replacement.step, original=original, replacement=replacement)
+        return dataclasses.replace(work, step=replacement.step, replacement=replacement)
+
+    def at(self, sample: Tensors) -> Workload:
+        """With another sample on each side."""
+        return self.changed(lambda side: dataclasses.replace(side.step, sample=sample))
 
     def network_with(self, weights: Mapping[str, Tensor]) -> nn.Module:
         """The model as it was built, with weights from the device. So they load without the transform."""

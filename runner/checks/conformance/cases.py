@@ -10,7 +10,6 @@ from torch import nn
 from runner.checks.conformance.harness import SGD, STEPS, Harness, classifier, expect, pictures, tied, words
 from runner.data import BatchSource
 from runner.devices.base import Feature
-from runner.errors import JobError
 from runner.executables import skeleton
 from runner.protocol.optimizer import Optimizer, Schedule
 from runner.step import State, snapshot
@@ -51,14 +50,25 @@ def unusual_tensors(harness: Harness) -> None:
 
 @case()
 def static_shapes(harness: Harness) -> None:
-    """refuses a batch of another shape"""
+    """refuses a batch of another shape, or computes it correctly"""
     step = classifier()
     executable = harness.compile(step)
     try:
-        list(executable.run(BatchSource.repeating({key: x[:2] for key, x in step.sample.items()}), 1))
+        outcomes = list(executable.run(pictures(rows=2), STEPS))
     except Exception:
         return
-    raise JobError("it ran a batch of another shape")
+    harness.judge(step, pictures(rows=2), outcomes, executable)
+
+
+@case("dynamic_shapes")
+def dynamic_shapes(harness: Harness) -> None:
+    """takes batches of other shapes in one program, in inference and in training"""
+    for optimizer in (None, PLAIN_SGD):
+        step = classifier(optimizer, takes_any_shape=True)
+        executable = harness.compile(step)
+        for rows in (5, 11, 5):
+            executable.write_state(step.initial_state())
+            harness.follows_torch(step, pictures(rows=rows), executable)
 
 
 @case()

@@ -146,8 +146,8 @@ def tied() -> Step:
     return _step(Tied(), words(), SGD)
 
 
-def pictures(start: int = 0) -> BatchSource:
-    return BatchSource(_batches, {"of_words": False}, start)
+def pictures(start: int = 0, rows: int = BATCH) -> BatchSource:
+    return BatchSource(_batches, {"of_words": False, "rows": rows}, start)
 
 
 def words() -> BatchSource:
@@ -159,8 +159,8 @@ def _step(module: nn.Module, source: BatchSource, optimizer: Optimizer | None, *
     return dataclasses.replace(step, **fields).copy()
 
 
-def _batches(of_words: bool, start: int) -> Iterator[Tensors]:
+def _batches(of_words: bool, start: int, rows: int = BATCH) -> Iterator[Tensors]:
     for number in itertools.count(start):
         seeded: dict[str, Any] = {"generator": torch.Generator().manual_seed(number)}
-        x = torch.randint(10, (BATCH, 3), **seeded) if of_words else torch.randn(BATCH, 2, 4, 4, **seeded)
-        yield {"input": x, "label": torch.randint(5, (BATCH,), **seeded)}
+        x = torch.randint(10, (rows, 3), **seeded) if of_words else torch.randn(rows, 2, 4, 4, **seeded)
+        yield {"input": x, "label": torch.randint(5, (rows,), **seeded)}

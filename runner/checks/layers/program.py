@@ -14,7 +14,7 @@ from runner.checks.choices import Choice
 from runner.checks.given import ProgramFails
 from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.checks.layers.parts import Part
-from runner.checks.readings import Reading
+from runner.checks.readings import Reading, in_shape_of
 from runner.step import Step, Tensors
 
 
@@ -33,6 +33,7 @@ class TappedProgram(BoundaryHooks):
         """`loss_only`: the device returns no other output, so values too must be read as gradients."""
         super().__init__(step.module, part.ids)
         self._model, self._loss_alone = step.model, loss_only
+        self._is_symbolic = step.takes_any_shape  # so nothing here may tie a tensor to the sizes that it has now
         self._outputs: Tensors = {}
         self._shapes = {each: tuple(node.shape) for tap, node in part.taps.items() for each in (tap, *node.branches)}
         self._values = {tap: f"runner_value_{number}" for number, tap in enumerate(part.taps)}
@@ -50,14 +51,17 @@ class TappedProgram(BoundaryHooks):
         self._outputs = {}
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
+        if not self.running or tap not in self._shapes:
+            return x
         # A model whose shapes depend on its values may have others in the step before the one that is read.
-        if not self.running or tap not in self._shapes or tuple(x.shape) != self._shapes[tap]:
+        if not self._is_symbolic and tuple(x.shape) != self._shapes[tap]:
             return x
         if tap in self._values:
             with torch.no_grad():
                 self._outputs[self._values[tap]] = x.clone()  # the model may overwrite it later
         if tap in self._gradients:
-            return x + getattr(self._model, self._gradients[tap]).to(x.dtype)
+            zeros = getattr(self._model, self._gradients[tap])
+            return x + (in_shape_of(x, zeros) if self._is_symbolic else zeros).to(x.dtype)
         return x.clone() if tap in self._values else x  # as in the replay, a write to it does not reach `x`
 
     def choose(self, tap: TapId, choice: Choice) -> Tensor:
@@ -77,7 +81,7 @@ class TappedProgram(BoundaryHooks):
 
     def decode(self, reading: Reading) -> Tapped:
         values = reading.gradients if self._loss_alone else reading.outputs
-        if missing := [name for name in self._values.values() if name not in values]:
+        if missing := [name for tap, name in self._values.items() if not self._fits(tap, values.get(name))]:
             raise ProgramFails(f"the device does not return {len(missing)} of the {len(self._values)} tapped tensors")
         if not reading.gradients.keys() >= set(self._gradients.values()):
             raise ProgramFails("the device cannot read back the parameters that show the gradients")
@@ -88,3 +92,6 @@ class TappedProgram(BoundaryHooks):
         tapped.values.update(reading.buffers.items())
         tapped.gradients.update(reading.gradients.items())
         return tapped
+
+    def _fits(self, tap: TapId, value: Tensor | None) -> bool:
+        return value is not None and (not self._is_symbolic or tuple(value.shape) == self._shapes[tap])

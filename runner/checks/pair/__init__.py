@@ -2,7 +2,7 @@
 
 `sides` calls each, and `probing` finds what to compare. `original` makes a reference of the one, and `compiled`
 puts the other on a device. `hard_inputs` makes further inputs, and `judging` compares the two on each.
-`systematic` looks for errors below the rounding of 16 bits.
+`systematic` looks for errors below the rounding of 16 bits, and `shapes` goes through further samples.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from runner.checks.pair.hard_inputs import hard_cases
 from runner.checks.pair.judging import PairJudge
 from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, Probed, probe
+from runner.checks.pair.shapes import PairShapes
 from runner.checks.pair.systematic import systematic_errors
+from runner.devices.pytorch.backends import never_giving_up
 from runner.formats import FORMATS, HALF_TYPES, Format
 from runner.reference.rounding import WIDENED
 
@@ -27,19 +29,26 @@ from runner.reference.rounding import WIDENED
 def check(
     pair: Pair, checks: CheckLog, folder: Path, *, seed: int, tolerance: float | None, hard_inputs: bool
 ) -> list[str]:
-    """Records `replacement`, `parity` and `hard_inputs`. Returns what a compiler has left to something else."""
+    """Records `replacement`, `parity`, `shapes` and `hard_inputs`. Returns what a compiler has left to others."""
     checks.record("replacement", (probed := probe(pair)).finding)
     if not probed.finding.check.passed:
         return []
     original, rules = Original(probed.original, pair.sample), Rules(_format_of(pair, probed), tolerance)
     with ExitStack() as stack:
-        run, fallbacks = probed.candidate.results, []
+        run, compiled = probed.candidate.results, None
         if not pair.is_eager:
-            compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair.arguments, seed)))
-            compiled.compile(pair.device, {key: original.first.outputs[key] for key in probed.returned}, rules, folder)
-            run, fallbacks = compiled.results, compiled.fallbacks
+            compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair, seed)))
+            compiled.compile(outputs := {key: original.first.outputs[key] for key in probed.returned}, rules, folder)
+            run = compiled.runner(pair.arguments, outputs)
+        fallbacks = compiled.fallbacks if compiled else []
         judge = PairJudge(original, run, probed.keys, rules, seed)
         checks.record("parity", parity := judge.on_sample(pair.sample).noting(_on_precision(original)))
+        if pair.others and parity.check.passed is False:
+            checks.record("shapes", Finding.not_due("the sample itself fails"))
+        elif pair.others:
+            stack.enter_context(never_giving_up())  # to the end, since the hard inputs may compile again too
+            checks.record("shapes", (shapes := PairShapes(pair, judge, compiled, folder)).check(rules))
+            fallbacks = list(dict.fromkeys([*fallbacks, *shapes.fallbacks]))
         if not hard_inputs:
             finding = Finding.not_due("hard_inputs=False")
         elif parity.check.passed is False:

@@ -24,10 +24,13 @@ CONFIDENCE = 7.0  # the logarithm of the odds of the right label
 GAP = 3  # elements between two rows
 
 
-def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
-    """`weights` are those that both sides can be given."""
+def with_other_values(arguments: Arguments, seed: int) -> Case | None:
+    """None if no argument can be changed."""
+    return _other_values(arguments, {}, torch.Generator().manual_seed(seed))
+
+
+def _other_values(arguments: Arguments, weights: Mapping[str, Tensor], generator: torch.Generator) -> Case | None:
     tensors, changeable = arguments.tensors, _changeable(arguments)
-    generator = torch.Generator().manual_seed(seed)
 
     def moved(x: Tensor) -> Tensor:
         """A tensor of one value, such as a new norm's weight, gets many."""
@@ -44,8 +47,16 @@ def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_forma
             {name: _other_indices(x) for name, x in tensors.items() if _is_by_token(x, tensors[changeable[0]])}
         )
         others.update({name: moved(x) for name, x in tensors.items() if _is_new_weight(x, tensors[changeable[0]])})
-    if others or weights:
-        yield Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
+    if not (others or weights):
+        return None
+    return Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
+
+
+def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
+    """`weights` are those that both sides can be given."""
+    tensors, changeable = arguments.tensors, _changeable(arguments)
+    if case := _other_values(arguments, weights, torch.Generator().manual_seed(seed)):
+        yield case
 
     offset = 2 ** round(MEAN_BITS * number_format.bits)
     changes: dict[str, Callable[[Tensor], Tensor]] = {

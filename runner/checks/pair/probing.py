@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Callable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class Pair:
     device: Device  # which is open
     place: torch.device | None = None  # of the candidate in eager PyTorch. None leaves each tensor where it lies
     reference_place: torch.device | None = None  # likewise
+    others: Mapping[str, Arguments] = field(default_factory=dict)  # further samples, by their titles
 
     @property
     def sample(self) -> Case:

@@ -63,13 +63,13 @@ class Side(nn.Module):
         self.module = callee if isinstance(callee, nn.Module) else nn.Identity()
         # In closures, since a copy of a method or of a partial would hold copies of the caller's tensors.
         self._function = None if isinstance(callee, nn.Module) else lambda *xs, **named: callee(*xs, **named)
-        self._rebuilt = lambda tensors: arguments.rebuilt(tensors)
+        self.rebuilt = lambda tensors: arguments.rebuilt(tensors)
         self.written: Sequence[str] = ()  # the arguments that count as outputs too
         self.changing_buffers: Sequence[str] = ()
         self.is_random = False
 
     def forward(self, tensors: Tensors) -> Tensors:
-        arguments, keywords = self._rebuilt(tensors)
+        arguments, keywords = self.rebuilt(tensors)
         with switched_off(self.module) if self.is_random else nullcontext():
             returned = (self._function or self.module)(*arguments, **keywords)
         returned = tree_map(_number_as_tensor, returned)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 class Torch(Device):
     features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads"}
+    features |= {"dynamic_shapes"}
 
     def __init__(
         self,
@@ -31,6 +32,8 @@ class Torch(Device):
         type: str = "cpu",  # noqa: A002
         compiler: str | None = None,
         imports: Sequence[str] | None = None,
+        dynamic: bool | None = None,
+        mode: str | None = None,
     ) -> None:
         super().__init__(settings)
         self.compiler, self.imports = compiler, list(imports or ())
@@ -38,12 +41,16 @@ class Torch(Device):
         self.place = places.find(type, settings.index)
         self.eager_place = HOST if self.place.type in WITHOUT_ADDRESSES else self.place
         self._backend = backends.find_backend(compiler) if compiler else None
+        backends.require_valid(compiler, dynamic, mode, settings.options)
+        self.dynamic, self.mode = dynamic, mode
         self.arithmetic = cast(Arithmetic, self.choose_precision(*places.precisions(self.place)))
         self._is_watched = compiler is not None and watching.needs_watching(compiler, self._backend, self.place)
         is_plain = self.__class__.compile is Torch.compile  # a subclass may compile anything in its own way
         self.is_eager = is_plain and compiler is None
         if is_plain:
             self.updates_on = self.place.type
+        else:
+            self.features -= {"dynamic_shapes"}
         if self.is_eager and self.arithmetic == "fp32":
             self.eager_on = self.place.type
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
@@ -60,7 +67,7 @@ class Torch(Device):
             return EagerExecutable(step, self.place, self.arithmetic)
         executable = dynamo.CompiledExecutable(step, self.place, self.arithmetic)
         watch = watching.Watch(self.compiler, self._backend, step) if self._is_watched else None
-        executable.compile(self.compiler, self._backend, self.settings.options, watch)
+        executable.compile(self.compiler, self._backend, self.settings.options, watch, self.dynamic, self.mode)
         if watch and watch.is_graph_pass:
             log.warning(f"{self.compiler} returns a graph, which torch's own kernels run. It counts as a graph pass.")
             self._is_watched = False  # it may find nothing to rewrite in a check's program

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import uuid
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Callable, ContextManager, Iterator
+from unittest import mock
 
 import torch
 
@@ -44,8 +47,27 @@ def find_backend(name: str) -> Any:
     return name
 
 
+def require_valid(compiler: str | None, dynamic: object, mode: object, options: dict[str, Any]) -> None:
+    if not (dynamic is None or isinstance(dynamic, bool)):
+        raise InvalidInput(f"device.dynamic must be true, false or null, and not {dynamic!r}")
+    if compiler is None and (dynamic or mode):
+        raise InvalidInput("device.dynamic and device.mode are for torch.compile; name a backend with device.compiler")
+    if mode and options:
+        raise InvalidInput("torch.compile takes either device.mode or device.options, and not both")
+    if not (mode and compiler == "inductor"):
+        return
+    if mode not in (known := importlib.import_module("torch._inductor").list_mode_options()):
+        raise InvalidInput(f"device.mode: inductor has no mode {mode!r}. {suggest(str(mode), known)}")
+
+
 def compiled(
-    function: Callable[..., Any], backend: Any, options: dict[str, Any] | None = None, watch: Watch | None = None
+    function: Callable[..., Any],
+    backend: Any,
+    options: dict[str, Any] | None = None,
+    watch: Watch | None = None,
+    *,
+    dynamic: bool | None = False,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """Call the result only within `compiling`."""
 
@@ -53,11 +75,11 @@ def compiled(
         return function(*arguments, **keywords)
 
     # After a graph break dynamo would compile a mode's handler by itself, and reuse that for other functions.
-    for mode in RecomputedMode.__subclasses__():
-        torch._dynamo.eval_frame.skip_code(mode.__torch_function__.__code__)
+    for each in RecomputedMode.__subclasses__():
+        torch._dynamo.eval_frame.skip_code(each.__torch_function__.__code__)
     # Dynamo remembers by code object that a frame could not be compiled.
     call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=_Unshared(backend, options, watch), dynamic=False)
+    return torch.compile(call, backend=_Unshared(backend, options, watch, dynamic, mode), dynamic=dynamic)
 
 
 @contextmanager
@@ -73,6 +95,25 @@ def compiling() -> Iterator[None]:
         yield
 
 
+class SeenShapes:
+    """Dynamo makes a size symbolic once a line of code has had two. This keeps one program's sizes from all others."""
+
+    def __init__(self) -> None:
+        self._owner = sys.modules.get("torch._dynamo.pgo")  # before torch 2.6, each code object keeps its own
+        self._by_code = defaultdict(self._owner.CodeState) if self._owner else None
+
+    def in_force(self) -> ContextManager[Any]:
+        return mock.patch.object(self._owner, "_CODE_STATE", self._by_code) if self._owner else nullcontext()
+
+
+def never_giving_up() -> ContextManager[Any]:
+    """For code that its user has compiled. At dynamo's limit of recompiles it raises, and does not go on eagerly."""
+    config = sys.modules.get("torch._dynamo.config")
+    if not (config and hasattr(config, "fail_on_recompile_limit_hit")):
+        return nullcontext()
+    return config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False)
+
+
 def backend_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if name != "inductor":
         return options
@@ -82,20 +123,36 @@ def backend_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
 class _Unshared:
     """A backend that equals no other. Dynamo gives a frame the graphs that an equal backend has made for it."""
 
-    def __init__(self, backend: Any, options: dict[str, Any] | None, watch: Watch | None) -> None:
+    graphs_run = 0  # by all of them
+
+    def __init__(
+        self, backend: Any, options: dict[str, Any] | None, watch: Watch | None, dynamic: bool | None, mode: str | None
+    ) -> None:
         self._compile: Callable[..., Any]
         if backend == "inductor":
-            self._compile = function = torch._TorchCompileInductorWrapper(None, options, False)
+            self._compile = function = torch._TorchCompileInductorWrapper(mode, options, dynamic)
         else:
             function = importlib.import_module("torch._dynamo.backends.registry").lookup_backend(backend)
-            self._compile = functools.partial(function, options=options) if options else function
+            keywords = {"options": options, "mode": None if mode == "default" else mode}
+            self._compile = functools.partial(function, **{key: value for key, value in keywords.items() if value})
         if watch:
             self._compile = functools.partial(watch.compile, self._compile)
         self.__name__ = getattr(backend, "__name__", str(backend))
         self.reset = getattr(function, "reset", lambda: None)  # for torch.compiler.reset
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        return self._compile(graph, inputs)
+        program = self._compile(graph, inputs)
+
+        def counted(*arguments: Any) -> Any:
+            _Unshared.graphs_run += 1
+            return program(*arguments)
+
+        return counted if callable(program) else program
+
+
+def graphs_run() -> int:
+    """In this process so far."""
+    return _Unshared.graphs_run
 
 
 def _dotted(options: dict[str, Any], known: list[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

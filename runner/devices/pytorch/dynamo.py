@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import re
 from collections import Counter, deque
 from pathlib import Path
-from typing import Any, ContextManager, Iterator
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from runner.data import BatchSource
@@ -18,9 +20,10 @@ from runner.devices.pytorch import backends
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.watching import Watch
 from runner.errors import CompileError, JobError, describe
+from runner.host.marks import mark_varied
 from runner.origins import Origin, OriginTracker, is_user_code
 from runner.protocol.optimizer import Schedule
-from runner.step import State, Step, snapshot
+from runner.step import State, Step, Tensors, signature, snapshot
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +31,28 @@ MOST_RECOMPILES = 8  # torch's own limit, beyond which it runs the code eagerly
 
 
 class CompiledExecutable(EagerExecutable):
-    def compile(self, name: str, backend: Any, options: dict[str, Any], watch: Watch | None = None) -> None:
-        self.forward = backends.compiled(self.step.module, backend, backends.backend_options(name, options), watch)
-        self._recompiles, self._watch = 0, watch
+    _is_reset = False
+
+    def compile(
+        self,
+        name: str,
+        backend: Any,
+        options: dict[str, Any],
+        watch: Watch | None = None,
+        dynamic: bool | None = None,
+        mode: str | None = None,
+    ) -> None:
+        if dynamic is None and not self.step.takes_any_shape:
+            dynamic = False
+        options = backends.backend_options(name, options)
+        compiled = backends.compiled(self.step.module, backend, options, watch, dynamic=dynamic, mode=mode)
+        self.forward = functools.partial(_call_marked, compiled, {} if dynamic is False else self.step.varied_axes)
+        self._name, self._watch, self._seen = name, watch, backends.SeenShapes()
+        self._signatures = [signature(self.step.sample)]
         graphs, breaks = _graph_count(), _graph_breaks()
         initial = self.step.initial_state()
         try:
-            with backends.compiling():  # torch.compile does its work in the first call
+            with backends.compiling(), self._seen.in_force():  # torch.compile does its work in the first call
                 self.call(self.step.sample, rate=0.0, randomness=True)
                 if watch:
                     with watch.observing():
@@ -43,11 +61,21 @@ class CompiledExecutable(EagerExecutable):
         except (JobError, MemoryError):
             raise
         except Exception as error:
-            raise CompileError(f"{name} cannot compile {self._failed_operator(error)}: {_cause(error)}") from error
+            raise self._compile_error(error) from error
         if _graph_count() == graphs:
             raise JobError("torch.compile compiled no part of the step, so eager PyTorch would run in its place")
-        fallbacks = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - breaks]
-        self.fallbacks = fallbacks + watch.fallbacks() if watch else fallbacks
+        self._note_fallbacks(breaks)
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        """A compiler may give up in any step. One from a restored state, without randomness, is a check's."""
+        is_checks, self._is_reset = self._is_reset and not randomness, False
+        if not (self._watch and is_checks):
+            return super().call(batch, rate, randomness)
+        if signature(batch) not in self._signatures:  # a compiler may use torch in its first step at a shape
+            self._signatures.append(signature(batch))
+            return super().call(batch, rate, randomness)
+        with self._watch.observing():
+            return super().call(batch, rate, randomness)
 
     def write_state(self, state: State) -> None:
         super().write_state(state)
@@ -59,17 +87,24 @@ class CompiledExecutable(EagerExecutable):
         """Any step may compile again, if something that the compiler has assumed no longer holds."""
         outcomes = super().run(source, steps, schedule=schedule, randomness=randomness)
         while True:
-            graphs = _graph_count()
-            with backends.compiling(), self._observing_again(randomness):
-                outcome = next(outcomes, None)
+            graphs, breaks, graphs_run = _graph_count(), _graph_breaks(), backends.graphs_run()
+            try:
+                with backends.compiling(), self._seen.in_force():
+                    outcome = next(outcomes, None)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                raise self._compile_error(error) from error
             if outcome is None:
                 return
+            if backends.graphs_run() == graphs_run:
+                raise JobError("torch.compile has given the step up, so eager PyTorch ran in its place")
+            self._note_fallbacks(breaks)
             if _graph_count() > graphs:
-                self._recompiles += 1
-            if self._recompiles >= MOST_RECOMPILES:
+                self.recompiles += 1
+            if self.recompiles >= MOST_RECOMPILES:
                 raise JobError(
                     f"torch.compile has compiled the step again {MOST_RECOMPILES} times, and would now run it eagerly. "
-                    "The model may keep state in Python. TORCH_LOGS=recompiles shows what changes"
+                    "The model may keep state in Python, or need a program for each shape. "
+                    "TORCH_LOGS=recompiles shows what changes"
                 )
             yield outcome
 
@@ -79,10 +114,13 @@ class CompiledExecutable(EagerExecutable):
             parameter.grad, parameter.data = None, parameter.new_empty(0)
         super().close()
 
-    def _observing_again(self, randomness: bool) -> ContextManager[None]:
-        """A compiler may give up in any step. One from a restored state, without randomness, is a check's."""
-        is_untimed, self._is_reset = self._is_reset and not randomness, False
-        return self._watch.observing() if self._watch and is_untimed else contextlib.nullcontext()
+    def _note_fallbacks(self, earlier_breaks: Counter[str]) -> None:
+        found = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - earlier_breaks]
+        found += self._watch.fallbacks() if self._watch else []
+        self.fallbacks = [*self.fallbacks, *(each for each in found if each not in self.fallbacks)]
+
+    def _compile_error(self, error: Exception) -> CompileError:
+        return CompileError(f"{self._name} cannot compile {self._failed_operator(error)}: {_cause(error)}")
 
     def _backward(self, loss: torch.Tensor, gradient: torch.Tensor) -> None:
         """A first gradient may lie in the compiler's own memory, which CUDA graphs reuse for the next micro-batch."""
@@ -116,6 +154,11 @@ class CompiledExecutable(EagerExecutable):
         sources = [f"{file}:{line}" for file, line in frames if is_user_code(file)]
         origin = _first_call(self.step, self._place, operator[1], sources[-1] if sources else None)
         return f"{operator[1]} in {origin}" if origin else operator[1]
+
+
+def _call_marked(compiled: Callable[..., Tensors], axes: Mapping[str, Sequence[int]], /, **batch: Tensor) -> Tensors:
+    mark_varied(batch, axes)
+    return compiled(**batch)
 
 
 def _graph_count() -> int:
