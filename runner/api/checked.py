@@ -56,7 +56,8 @@ class Checked:
             layer = f"{UNNAMED.get(row['module'], row['module'])} {row['phase']}"
             error = math.inf if row["error"] is None or math.isnan(row["error"]) else row["error"]
             wrong[layer] = max(wrong.get(layer, 0.0), error)
-        if not wrong or math.inf in wrong.values():  # only the message can say what is wrong with such a tensor
+        # Only the message can name a further shape, or say what is wrong with a tensor that is not finite.
+        if not wrong or "shapes" in self.checks or math.inf in wrong.values():
             return f"<failed: {self.message}>"
         return f"<failed: {', '.join(f'{layer} is off by {x:.3g}' for layer, x in wrong.items())}>"
 

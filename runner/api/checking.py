@@ -16,7 +16,7 @@ from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outsi
 from runner.api.checked import Checked
 from runner.api.devices import eager_device, find_device
 from runner.api.pairs import as_arguments, as_callee, check_pair
-from runner.api.shapes import as_shapes, other_arguments, other_batches, titled
+from runner.api.shapes import as_shapes, other_arguments, titled, with_other_samples
 from runner.api.torch_settings import TorchSettings
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
@@ -113,9 +113,7 @@ def check(
             return transformed(work, transform, transform_args or {}) if transform else work
 
         if reference is None or spec:
-            checked = _run(
-                job, found, lambda: dataclasses.replace(workload(), other_samples=other_batches(samples, found))
-            )
+            checked = _run(job, found, lambda: with_other_samples(workload(), samples, found))
         else:
             place = found.eager_place if device else None
             reference_place = find_place(job.reference_device) if reference_device else None

@@ -15,7 +15,8 @@ from runner.devices.pytorch.places import HOST
 from runner.errors import InvalidInput, listing
 from runner.host.layouts import copy_together
 from runner.protocol.shapes import Shapes
-from runner.step import Tensors, signature
+from runner.step import signature
+from runner.workload.base import Workload
 from runner.workload.resizing import resized
 from runner.workload.shapes import naming
 
@@ -35,12 +36,12 @@ def titled(other_samples: Sequence[Any] | None) -> dict[str, Any]:
     return {f"other sample {number}": sample for number, sample in enumerate(other_samples or (), start=1)}
 
 
-def other_batches(samples: Mapping[str, Any], device: Device) -> dict[str, Tensors]:
+def with_other_samples(work: Workload, samples: Mapping[str, Any], device: Device) -> Workload:
     batches = {}
     for title, sample in samples.items():
         with naming(title):
             batches[title] = widened_batch(copy_together(as_batch(sample), HOST), device.lacks_dtypes)
-    return batches
+    return dataclasses.replace(work, other_samples=batches)
 
 
 def other_arguments(

@@ -62,9 +62,10 @@ def visit(shape: Shape, *, is_repeated: bool) -> Visit:
     first = Point(step.sample, zero_init_replacements(step) if step.training else {})
     point = given.second if is_repeated and given.second else first
     with given.program.restoring_state(like=step):
-        comparisons = compare_steps(given, ReferenceState({}), [point])
+        found = compare_steps(given, ReferenceState({}), [point])
     # In inference every weight is among them, and has not moved.
-    comparisons = [each for each in comparisons if step.training or each.measured.size or not each.passed]
+    found = [each for each in found if step.training or each.measured.size or not each.passed]
+    comparisons = [dataclasses.replace(each, when="") for each in found]  # the step's number says nothing here
     return Visit(shape.title, point.batch, _with_arguments(given, conclude(comparisons, given.rules)), is_repeated)
 
 
@@ -90,8 +91,8 @@ def concluded(visits: Iterable[Visit], rules: Rules) -> Finding:
         check = each.finding.check
         comparisons += _labelled(each.finding.comparisons, each.where)
         if check.passed is False:
-            inputs = ", ".join(f"{key} {kind}" for key, kind in signature(each.sample).items())
-            failed = Finding(dataclasses.replace(check, reason=f"{each.where} ({inputs}): {check.reason}"), comparisons)
+            reason = f"{each.where} ({described(each.sample)}): {check.reason}"
+            failed = Finding(dataclasses.replace(check, reason=reason), comparisons)
             return failed.adding(RIGHT_AT_FIRST) if each.is_repeated else failed
         if check.passed or each.title not in verdicts:
             verdicts[each.title] = check
@@ -100,6 +101,10 @@ def concluded(visits: Iterable[Visit], rules: Rules) -> Finding:
             return Finding(Check.not_run(f"at {title}, {check.reason}"), comparisons)
     further = [title for title in verdicts if title != OWN]
     return conclude(comparisons, rules).noting([f"compared at {', '.join(further)}"])
+
+
+def described(sample: Tensors) -> str:
+    return ", ".join(f"{key} {kind}" for key, kind in signature(sample).items())
 
 
 def compiled_note(titles: Sequence[str] | None) -> str:

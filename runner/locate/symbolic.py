@@ -8,7 +8,8 @@ from runner.step import Step, Tensors
 
 def varied_axes(around: Step, tensors: Tensors) -> dict[str, list[int]]:
     """An axis is static if its length is known as static in `around`. Any other may come from a length that varies."""
-    varying, static = set(), {length for x in around.model.parameters() for length in x.shape}
+    varying: set[int] = set()
+    static = {length for x in around.model.parameters() for length in x.shape}
     for key, x in around.sample.items():
         axes = marked_axes(x).union(around.varied_axes.get(key, ()))
         varying.update(x.shape[axis] for axis in axes)

@@ -10,6 +10,7 @@ from typing import Iterator, Sequence
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import worst_first
+from runner.checks.shapes import described
 from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
@@ -42,7 +43,8 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     symptom = Symptom("error", message=describe(error)) if error else Symptom("check", failed)
     step = (trial.programs.main_step if error else checks.failed_step) or trial.work.step
     examiner = Examiner(trial.job, trial.device, symptom)
-    locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules())
+    where = f"at {described(step.sample)}, " if trial.work.other_samples else ""
+    locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules(), where)
 
 
 def _in_the_replacement(trial: Trial) -> Located:
@@ -62,9 +64,18 @@ def _in_the_replacement(trial: Trial) -> Located:
 
 
 def locate_fault(
-    job: Job, step: Step, facts: DeviceFacts, examiner: Examiner, report: Reporter, named: Sequence[str] = ()
+    job: Job,
+    step: Step,
+    facts: DeviceFacts,
+    examiner: Examiner,
+    report: Reporter,
+    named: Sequence[str] = (),
+    where: str = "",
 ) -> None:
-    """`step` has the batch that failed as its sample, and `named` are the modules that the checks have named."""
+    """`step` has the batch that failed as its sample, and `named` are the modules that the checks have named.
+
+    `where` begins the message.
+    """
     if not step.has_code:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
@@ -76,6 +87,7 @@ def locate_fault(
     with step.patches.applied(), _only_warning("Nothing is located"):
         search = ModuleSearch(parts.whole(step), examiner, report.progress)
         located, smallest = search.run(named)
+        located = dataclasses.replace(located, message=where + located.message)
         report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))
         case = None
         if smallest:

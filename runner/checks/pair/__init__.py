@@ -20,6 +20,7 @@ from runner.checks.pair.judging import PairJudge
 from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, Probed, probe
 from runner.checks.pair.shapes import PairShapes
+from runner.checks.pair.sides import Run
 from runner.checks.pair.systematic import systematic_errors
 from runner.devices.pytorch.backends import never_giving_up
 from runner.formats import FORMATS, HALF_TYPES, Format
@@ -35,7 +36,8 @@ def check(
         return []
     original, rules = Original(probed.original, pair.sample), Rules(_format_of(pair, probed), tolerance)
     with ExitStack() as stack:
-        run, compiled = probed.candidate.results, None
+        run: Run = probed.candidate.results
+        compiled = None
         if not pair.is_eager:
             compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair, seed)))
             compiled.compile(outputs := {key: original.first.outputs[key] for key in probed.returned}, rules, folder)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Callable, Collection, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from runner.checks.judging import Rules
 from runner.checks.pair.probing import Pair
-from runner.checks.pair.sides import Arguments, Caller, Case, Results, Side, as_results, incoming_gradient
+from runner.checks.pair.sides import Arguments, Caller, Case, Results, Run, Side, as_results, incoming_gradient
 from runner.checks.readings import Reading, in_shape_of, read_steps, with_plain_sgd
 from runner.devices.base import Executable
 from runner.devices.pytorch import places
@@ -76,9 +76,8 @@ class CompiledCandidate:
         self._keys, incoming = list(outputs), self._incoming(outputs)
         samples = [pair.arguments, *(pair.others.values() if self.takes_any_shape else ())]
         module = places.move(_AsStep(side, samples, self._keys, self.takes_any_shape), places.HOST)
-        steps = [
-            Step(module, self._batch(pair.sample, incoming), seed=self._seed, takes_any_shape=self.takes_any_shape)
-        ]
+        batch = self._batch(pair.sample, incoming)
+        steps = [Step(module, batch, seed=self._seed, takes_any_shape=self.takes_any_shape)]
         if incoming:
             training = with_plain_sgd(dataclasses.replace(steps[0], optimizer=Optimizer("sgd", 1.0)), rules.format)
             steps = [*steps, training] if pair.device.trains_with_loss_alone else [training]
@@ -90,7 +89,7 @@ class CompiledCandidate:
         for _, program in self._programs:
             program.close()
 
-    def runner(self, arguments: Arguments, outputs: Tensors) -> Callable[[Case, Collection[str], int], Results]:
+    def runner(self, arguments: Arguments, outputs: Tensors) -> Run:
         """As `Caller.results`, for the cases of one sample. `outputs` are the original's for it."""
         incoming = self._incoming(outputs)
         return lambda case, keys, seed: self._results(arguments, incoming, case)

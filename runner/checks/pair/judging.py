@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import math
 from dataclasses import dataclass
-from typing import Callable, Collection, Iterable
+from typing import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from runner.checks.judging import (
     conclude,
 )
 from runner.checks.pair.original import Original
-from runner.checks.pair.sides import Case, Results
+from runner.checks.pair.sides import Case, Results, Run
 from runner.errors import InvalidInput, describe, listing, raising
 from runner.measuring import Measurement, measure, norm
 from runner.protocol.result import Check
@@ -43,7 +43,7 @@ class _Skipped(Exception):
 @dataclass
 class PairJudge:
     original: Original
-    candidate: Callable[[Case, Collection[str], int], Results]
+    candidate: Run
     keys: Collection[str]  # of the outputs to compare
     rules: Rules
     seed: int

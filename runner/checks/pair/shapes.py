@@ -13,6 +13,7 @@ from runner.checks.pair.hard_inputs import with_other_values
 from runner.checks.pair.judging import PairJudge
 from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, probe
+from runner.checks.pair.sides import Run
 from runner.checks.shapes import OWN, Visit, compiled_note, concluded, in_two_orders
 from runner.errors import InvalidInput, JobError, describe, listing
 
@@ -69,7 +70,7 @@ class PairShapes:
             if probed.keys != list(own.keys):
                 raise InvalidInput(f"its outputs are {listing(probed.keys)}, and the sample's are {listing(own.keys)}")
             outputs = {key: original.first.outputs[key] for key in probed.returned}
-            run = probed.candidate.results
+            run: Run = probed.candidate.results
             if stack:
                 compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair, own.seed)))
                 compiled.compile(outputs, own.rules, self._folder / title.replace(" ", "_"))

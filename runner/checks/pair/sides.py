@@ -55,6 +55,9 @@ class Case:
         return self.layout(values) if self.layout else values
 
 
+Run = Callable[[Case, Collection[str], int], Results]  # as `Caller.results`
+
+
 class Side(nn.Module):
     """A function or a module, from named tensors to named tensors."""
 

@@ -100,7 +100,7 @@ class SeenShapes:
 
     def __init__(self) -> None:
         self._owner = sys.modules.get("torch._dynamo.pgo")  # before torch 2.6, each code object keeps its own
-        self._by_code = defaultdict(self._owner.CodeState) if self._owner else None
+        self._by_code: Any = defaultdict(self._owner.CodeState) if self._owner else None
 
     def in_force(self) -> ContextManager[Any]:
         return mock.patch.object(self._owner, "_CODE_STATE", self._by_code) if self._owner else nullcontext()
