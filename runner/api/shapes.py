@@ -9,6 +9,7 @@ from typing import Any
 from runner.api.arguments import as_batch
 from runner.api.pairs import as_arguments
 from runner.checks.pair.sides import Arguments
+from runner.checks.shapes import naming
 from runner.devices.base import Device
 from runner.devices.casting import widened_batch
 from runner.devices.pytorch.places import HOST
@@ -18,7 +19,6 @@ from runner.protocol.shapes import Shapes
 from runner.step import signature
 from runner.workload.base import Workload
 from runner.workload.resizing import resized
-from runner.workload.shapes import naming
 
 
 def as_shapes(given: Mapping[str, Any] | None) -> Shapes:

@@ -7,6 +7,7 @@ static shapes compiles a program for each.
 from __future__ import annotations
 
 import dataclasses
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
@@ -16,10 +17,13 @@ from runner.checks.judging import Comparison, Finding, Rules, conclude, is_in_do
 from runner.checks.parity.training import compare_steps
 from runner.checks.points import Point
 from runner.checks.zero_init import zero_init_replacements
-from runner.errors import listing
+from runner.data import BatchSource
+from runner.devices.base import Executable
+from runner.errors import JobError, listing
+from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
-from runner.step import Tensors, signature
+from runner.step import Step, Tensors, signature
 
 OWN = "the sample's own shape"
 AGAIN = ", the second time"
@@ -50,6 +54,15 @@ class AtShapes(Finding):
     suspects: Sequence[Shape] = ()  # the shape that has failed, or those at which a tensor is near its limit
 
 
+@contextmanager
+def naming(title: str) -> Iterator[None]:
+    """An error of ours within the block names the shape."""
+    try:
+        yield
+    except JobError as error:
+        raise type(error)(f"at {title}: {error}") from error
+
+
 def in_two_orders(own: T, further: Sequence[T]) -> Iterator[tuple[T, bool]]:
     """Each shape, and whether it has been visited. `own` has been, and in the second round each follows another one."""
     yield from ((each, False) for each in further)
@@ -67,6 +80,18 @@ def visit(shape: Shape, *, is_repeated: bool) -> Visit:
     found = [each for each in found if step.training or each.measured.size or not each.passed]
     comparisons = [dataclasses.replace(each, when="") for each in found]  # the step's number says nothing here
     return Visit(shape.title, point.batch, _with_arguments(given, conclude(comparisons, given.rules)), is_repeated)
+
+
+def fault_with_randomness(shape: Shape, executable: Executable) -> Visit | None:
+    """The reference cannot follow the job's own program, if a second one is compared. But it must give numbers."""
+    step, expected = shape.given.step, shape.given.reference.traits.outputs
+    with executable.restoring_state(like=step):
+        outcome, *_ = executable.run(BatchSource.repeating(step.sample), step.device_iterations, schedule=Schedule(0.0))
+        tensors = {**outcome.outputs, **executable.live_state().weights}
+        wrong = [key for key, x in tensors.items() if x.isnan().any()]
+    wrong += [key for key, x in outcome.outputs.items() if key in expected and x.shape != expected[key].shape]
+    reason = f"the job's own program leaves a NaN or a wrong shape in {listing(wrong)}"
+    return Visit(shape.title, step.sample, Finding(Check(False, reason=reason))) if wrong else None
 
 
 def visit_alone(shape: Shape) -> Visit:
@@ -123,8 +148,7 @@ def suspects_among(shapes: Mapping[str, Shape], visits: Sequence[Visit]) -> list
     for each in visits:
         samples.append(each.sample)
         given = shapes[each.title].given
-        axes = varied_axes(samples) if given.step.takes_any_shape else {}
-        step = dataclasses.replace(given.step, sample=each.sample, varied_axes=axes)
+        step = after_shapes(given.step, samples)
         has_failed = each.finding.check.passed is False
         suspect = Shape(each.title, dataclasses.replace(given, step=step, agrees=not has_failed, in_doubt=True))
         if has_failed:
@@ -134,13 +158,13 @@ def suspects_among(shapes: Mapping[str, Shape], visits: Sequence[Visit]) -> list
     return list(found.values())
 
 
-def varied_axes(samples: Sequence[Tensors]) -> dict[str, list[int]]:
-    """Of each tensor of the last sample: those whose length is not the same in all."""
+def after_shapes(step: Step, samples: Sequence[Tensors]) -> Step:
+    """On the last sample. A program of it is like one that has been given the earlier ones."""
     axes = {}
-    for key, x in samples[-1].items():
+    for key, x in samples[-1].items() if step.takes_any_shape else ():
         shapes = [each[key].shape for each in samples if each[key].ndim == x.ndim]
         axes[key] = [axis for axis, lengths in enumerate(zip(*shapes)) if len(set(lengths)) > 1]
-    return axes
+    return dataclasses.replace(step, sample=samples[-1], varied_axes=axes)
 
 
 def follow(check: Callable[[Given], Finding], found: AtShapes, given: Given) -> Finding:

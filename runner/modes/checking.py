@@ -148,6 +148,8 @@ class Checker:
             checks.record("shapes", Finding.not_due(FAILS_ALREADY))
         else:
             self.record("shapes", check_shapes(self._trial, self.given, self._step))
+            if self._first_outputs:  # the job's program may now be another one, with other masks
+                self._first_outputs = end_of_run.first_outputs(self.given)
 
     def check_isolated(self) -> None:
         """Run the mode's checks that compile a program of their own."""

@@ -10,7 +10,7 @@ from typing import Iterator, Sequence
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import worst_first
-from runner.checks.shapes import described
+from runner.checks.shapes import after_shapes, described
 from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
 from runner.host.machine import library_versions
@@ -23,6 +23,7 @@ from runner.protocol.events import Locating, Reporter, Update
 from runner.protocol.job import Job, Symptom
 from runner.protocol.result import LOCATABLE, Located
 from runner.step import Step
+from runner.workload.base import Workload
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,17 @@ def _in_the_replacement(trial: Trial) -> Located:
     others = [each for each in trial.checks.wrong_modules() if each != name]
     kind = type(model.get_submodule(name)).__name__
     return Located(name, kind, worst.subject.phase, worst.errors.l2, True, message, others=others)
+
+
+def locate_death(job: Job, work: Workload, facts: DeviceFacts, examiner: Examiner, report: Reporter) -> None:
+    """The worker has died without saying at which shape. So each is tried, in the order of the check `shapes`."""
+    step, where = work.step, ""
+    if work.other_samples:
+        samples = [step.sample, *work.other_samples.values()]
+        steps = (after_shapes(work.step, samples[: number + 1]) for number in range(len(samples)))
+        step = next((each for each in steps if examiner.examine(each).wrong), step)
+        where = f"at {described(step.sample)}, "
+    locate_fault(job, step, facts, examiner, report, where=where)
 
 
 def locate_fault(

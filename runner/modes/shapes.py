@@ -10,7 +10,7 @@ from runner.checks import arguments, shapes
 from runner.checks.given import Given, ProgramFails
 from runner.checks.judging import Finding
 from runner.checks.points import second_point
-from runner.checks.shapes import OWN, AtShapes, Shape, Visit
+from runner.checks.shapes import OWN, AtShapes, Shape, Visit, naming
 from runner.devices.pytorch.backends import never_giving_up
 from runner.errors import CompileError
 from runner.host.imports import resolve
@@ -19,7 +19,6 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Update
 from runner.protocol.result import Check, Provenance
 from runner.step import Step, Tensors, lacks_optimizer_state, signature
-from runner.workload.shapes import naming
 
 CANNOT_RESET = "the device cannot reset its optimizer between two shapes"
 
@@ -70,13 +69,17 @@ class _Visitor:
 
     def in_one_program(self) -> Iterator[Visit]:
         program = self._own.given.program
+        shipped = self._own.given.executable or program
         for shape, is_repeated in shapes.in_two_orders(self._own, self._further):
-            before = program.recompiles
+            before = shipped.recompiles
             with self._at(shape):
                 given = dataclasses.replace(shape.given, program=Auxiliary(program))
-                self.visits.append(shapes.visit(Shape(shape.title, given), is_repeated=is_repeated))
-            self.compiled_at += [shape.title] * (program.recompiles - before)
-            self.fallbacks += program.fallbacks
+                visit = shapes.visit(Shape(shape.title, given), is_repeated=is_repeated)
+                if shipped is not program and visit.finding.check.passed:
+                    visit = shapes.fault_with_randomness(shape, Auxiliary(shipped)) or visit
+            self.visits.append(visit)
+            self.compiled_at += [shape.title] * (shipped.recompiles - before)
+            self.fallbacks += shipped.fallbacks
             yield self.visits[-1]
 
     def in_a_program_each(self, compared: Step) -> Iterator[Visit]:

@@ -19,7 +19,7 @@ from runner.host.seeding import seed_everything
 from runner.locate import isolation
 from runner.locate.examiner import Examiner
 from runner.modes.compile_only import install_check
-from runner.modes.locating import locate_fault
+from runner.modes.locating import locate_death
 from runner.modes.requirement import check_requirement
 from runner.modes.run import opened, run_job
 from runner.modes.saving import check_reloaded
@@ -29,6 +29,7 @@ from runner.protocol.result import Placement, Provenance
 from runner.worker.replication import ReplicaGroup
 from runner.workload import prepare
 from runner.workload.base import Workload
+from runner.workload.shapes import with_shapes
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ def locate(job: Job, report: Reporter) -> None:
     assert job.symptom
     plugin, device, _ = _find_device(job)
     facts, work = device_facts(plugin, device), prepare(job, report, device.lacks_dtypes)
-    locate_fault(job, work.step, facts, Examiner(job, device, job.symptom), report)
+    locate_death(job, with_shapes(work, job.mode.shapes, device), facts, Examiner(job, device, job.symptom), report)
 
 
 def try_candidate(job: Job, report: Reporter) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from contextlib import contextmanager
-from typing import Iterator, Mapping
+from typing import Mapping
 
 import numpy as np
 import torch
 
+from runner.checks.shapes import naming
 from runner.devices.base import Device
 from runner.errors import InvalidInput, listing
 from runner.host.marks import marked_axes
@@ -39,14 +39,6 @@ def with_shapes(work: Workload, shapes: Shapes, device: Device) -> Workload:
         log.warning(f"This device has static shapes, so marking {listing(marked)} as dynamic has no effect.")
     step = dataclasses.replace(work.step, takes_any_shape=is_dynamic)
     return dataclasses.replace(work, step=step, other_samples=samples)
-
-
-@contextmanager
-def naming(title: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"at {title}: {error}") from error
 
 
 def _sample_for(work: Workload, resize: Resize) -> Tensors:

@@ -13,8 +13,8 @@ from tests.support import DOUBLES, PLUGINS, command, matches, run_job
     ("device", "lacks"),
     [
         ("device=cpu", "randomness_switch device_iterations executables"),
-        ("device=onnxruntime", "replicas device_iterations"),
-        ("mode.exporter=legacy", "replicas device_iterations"),
+        ("device=onnxruntime", "replicas device_iterations dynamic_shapes"),
+        ("mode.exporter=legacy", "replicas device_iterations dynamic_shapes"),
     ],
 )
 def test_built_in_devices_conform(device, lacks):

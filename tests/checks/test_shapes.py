@@ -76,7 +76,7 @@ def test_a_failure_names_the_shape(device, fault, where, optimizer):
 
 def test_layers_follows_a_fault_of_the_symbolic_backward_pass():
     result = check([7], optimizer=SGD, **compiled_by("wrong_gradient"))
-    assert "the change of 0." in result.checks["shapes"].reason
+    assert "0.weight" in result.checks["shapes"].reason
     assert result.checks["layers"].reason.startswith("at other sample 1, 1 (GELU) backward")
 
 
@@ -150,6 +150,12 @@ def test_a_graph_break_at_a_further_shape_is_a_fallback():
     assert result.checks["no_fallback"].passed is False
 
 
+def test_a_program_with_dropout_is_given_the_shapes_too():
+    keys = {"device": shaped.Flexible, "optimizer": SGD, "layers": False}
+    result = check(model=shaped.model(nn.Dropout(0.1)), fault="in_dropout_at_odd_lengths", **keys)
+    assert "the job's own program leaves a NaN" in result.checks["shapes"].reason
+
+
 class FadeAndMix(nn.Module):
     def forward(self, early, late):
         return early.mul_(0.5) + late
@@ -160,7 +166,7 @@ def test_another_sample_keeps_its_overlap():
     apart, together = (signal[:6].clone(), signal[2:].clone()), (signal[:6], signal[2:])
     result = runner.check(FadeAndMix(), apart, other_samples=[together], device="torch", compiler="aot_eager")
     assert result.message.startswith("shapes: at other sample 1")
-    with pytest.raises(InvalidInput, match="at other sample 1: the arguments .* share memory"):
+    with pytest.raises(InvalidInput, match=r"at other sample 1: the arguments .* share memory"):
         runner.check(FadeAndMix(), apart, other_samples=[together], device="onnxruntime")
 
 
@@ -197,6 +203,17 @@ def test_a_kernel_whose_table_only_grows_is_caught_in_the_second_round():
         return gelu(x, longest[0])
 
     assert "the second time" in check_pair(kernel, [7]).message
+
+
+def test_a_kernel_that_is_wrong_only_while_it_tunes_itself_is_caught():
+    tuned = {6}
+
+    def kernel(x, scale):
+        runs = 1 if x.shape[1] in tuned else 2  # each adds to the output
+        tuned.add(x.shape[1])
+        return runs * gelu(x, scale)
+
+    assert check_pair(kernel).message.startswith("shapes: at other sample 1 (")
 
 
 def test_a_candidate_that_its_user_has_compiled_never_passes_beyond_the_limit():
@@ -269,7 +286,8 @@ def test_wrong_keywords_are_refused(keys, complaint):
         runner.check(shaped.model(), sample(), device="torch", **keys)
 
 
-@pytest.mark.parametrize(("fault", "passes"), [("right", True), ("after_shrinking", False)])
-def test_conformance_judges_a_device_that_takes_other_shapes(fault, passes):
-    checks = run_job(*FLEXIBLE, f"+device.fault={fault}", "mode=conformance").checks
-    assert checks["dynamic_shapes"].passed is passes
+@pytest.mark.parametrize(("device", "case"), [("Flexible", "dynamic_shapes"), ("Lenient", "static_shapes")])
+@pytest.mark.parametrize(("fault", "passes"), [("right", True), ("at_odd_lengths", False)])
+def test_conformance_judges_a_device_that_takes_other_shapes(device, case, fault, passes):
+    keys = f"device._target_=tests.plugins.shaped.{device}", f"+device.fault={fault}"
+    assert run_job("device=cpu", *keys, "mode=conformance").checks[case].passed is passes

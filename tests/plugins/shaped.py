@@ -1,5 +1,8 @@
 """Backends and devices that are wrong only at further shapes, and models for them."""
 
+import dataclasses
+import os
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -58,6 +61,13 @@ def lacks_symbolic_gelu(graph, inputs):
     return graph
 
 
+def aborts_at_symbolic_gelu(graph, inputs):
+    try:
+        return lacks_symbolic_gelu(graph, inputs)
+    except NotImplementedError:
+        os.abort()
+
+
 class BreaksWhenLong(nn.Module):
     def forward(self, x):
         if x.shape[1] > 6:
@@ -82,13 +92,20 @@ class Static(Flexible):
     features = Device.features
 
 
+class Lenient(Static):
+    """It takes other shapes without declaring so."""
+
+    def compile(self, step, folder):
+        return super().compile(dataclasses.replace(step, takes_any_shape=True), folder)
+
+
 class _Remembering(EagerExecutable):
     def __init__(self, step, fault):
         super().__init__(step)
         self.fault, self.lengths, self.kept = getattr(self, fault), [], {}
 
     def call(self, batch, rate, randomness):
-        self.lengths.append(next(iter(batch.values())).shape[1])
+        self.lengths.append(sum(next(iter(batch.values())).shape[:2]))  # of the rows and of a row
         return self.fault(super().call(batch, rate, randomness))
 
     def right(self, outputs):
@@ -107,6 +124,10 @@ class _Remembering(EagerExecutable):
 
     def at_odd_lengths(self, outputs):
         return _scaled(outputs) if self.lengths[-1] % 2 else outputs
+
+    def in_dropout_at_odd_lengths(self, outputs):
+        is_random = any(isinstance(each, nn.Dropout) and each.training for each in self.step.module.modules())
+        return {key: x * torch.nan for key, x in outputs.items()} if is_random and self.lengths[-1] % 2 else outputs
 
     def wide_at_odd_lengths(self, outputs):
         return {key: x.double() if self.lengths[-1] % 2 else x for key, x in outputs.items()}

@@ -54,10 +54,10 @@ def static_shapes(harness: Harness) -> None:
     step = classifier()
     executable = harness.compile(step)
     try:
-        outcomes = list(executable.run(pictures(rows=2), STEPS))
+        outcomes = list(executable.run(pictures(rows=5), STEPS))
     except Exception:
         return
-    harness.judge(step, pictures(rows=2), outcomes, executable)
+    harness.judge(step, pictures(rows=5), outcomes, executable)
 
 
 @case("dynamic_shapes")

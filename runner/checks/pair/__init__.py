@@ -49,7 +49,7 @@ def check(
             checks.record("shapes", Finding.not_due("the sample itself fails"))
         elif pair.others:
             stack.enter_context(never_giving_up())  # to the end, since the hard inputs may compile again too
-            checks.record("shapes", (shapes := PairShapes(pair, judge, compiled, folder)).check(rules))
+            checks.record("shapes", (shapes := PairShapes(pair, probed, judge, compiled)).check(folder))
             fallbacks = list(dict.fromkeys([*fallbacks, *shapes.fallbacks]))
         if not hard_inputs:
             finding = Finding.not_due("hard_inputs=False")

@@ -17,6 +17,7 @@ from runner.devices.pytorch import places
 from runner.devices.pytorch.executable import backward_nodes
 from runner.host.copying import copy_module
 from runner.host.layouts import copy_together
+from runner.host.marks import marked_like
 from runner.reference.rounding import WIDENED
 from runner.reference.weight_map import weights_of
 from runner.step import Tensors, assign
@@ -111,7 +112,7 @@ class Caller:
         arguments = self._copies(case)
         for name in self.differentiated:
             leaves[name] = arguments[name].new_zeros(()).expand(arguments[name].shape).requires_grad_()
-            arguments[name] = _Given.apply(leaves[name], [arguments[name]])
+            arguments[name] = marked_like(_Given.apply(leaves[name], [arguments[name]]), arguments[name])
         place = self.place or main_place(case.tensors)
         given = {**dict(self.side.module.named_parameters()), **case.tensors}
         copies = {**dict(side.module.named_parameters()), **arguments}
