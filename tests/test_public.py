@@ -22,6 +22,7 @@ KEYS = {
     "mode.target mode.export_weights mode.save_executable mode.reload mode.compare_steps",
     "device=cerebras": "device.mgmt_address device.mgmt_namespace device.validate_only",
     "device=torch": "device.type device.compiler device.imports",
+    "device=inductor": "device.dynamic device.mode mode.shapes.batch mode.shapes.length mode.shapes.size",
     "device=iree": "device.target",
     "device=openvino": "device.target",
     "device=onnxruntime": "device.provider_libraries device.provider_options device.file model.quantize",

@@ -9,7 +9,7 @@ from typing import Any
 from runner.api.arguments import as_batch
 from runner.api.pairs import as_arguments
 from runner.checks.pair.sides import Arguments
-from runner.checks.shapes import naming
+from runner.checks.shapes import naming, require_same_tensors
 from runner.devices.base import Device
 from runner.devices.casting import widened_batch
 from runner.devices.pytorch.places import HOST
@@ -47,12 +47,14 @@ def with_other_samples(work: Workload, samples: Mapping[str, Any], device: Devic
 def other_arguments(
     own: Arguments, samples: Mapping[str, Any], shapes: Shapes, reference: Callable[..., Any]
 ) -> dict[str, Arguments]:
-    found = {title: as_arguments(sample, reference) for title, sample in samples.items()}
-    for title, other in found.items():
-        if list(other.tensors) != list(own.tensors):
-            raise InvalidInput(f"{title} has the tensors {list(other.tensors)}, and the sample {list(own.tensors)}")
-        if differing := set(other.differentiated) ^ set(own.differentiated):
-            raise InvalidInput(f"{listing(differing)} requires a gradient in only one of the sample and {title}")
+    found = {}
+    for title, sample in samples.items():
+        with naming(title):
+            other = as_arguments(sample, reference)
+            require_same_tensors(other.tensors, own.tensors)
+            if differing := set(other.differentiated) ^ set(own.differentiated):
+                raise InvalidInput(f"{listing(differing)} requires a gradient in only one of the samples")
+        found[title] = dataclasses.replace(other, tensors={name: other.tensors[name] for name in own.tensors})
     for resize in shapes.resizes():
         with naming(str(resize)):
             tensors = resized(own.tensors, resize)

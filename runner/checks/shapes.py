@@ -19,7 +19,7 @@ from runner.checks.points import Point
 from runner.checks.zero_init import zero_init_replacements
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.errors import JobError, listing
+from runner.errors import InvalidInput, JobError, listing
 from runner.protocol.optimizer import Schedule
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
@@ -63,6 +63,12 @@ def naming(title: str) -> Iterator[None]:
         raise type(error)(f"at {title}: {error}") from error
 
 
+def require_same_tensors(other: Tensors, sample: Tensors) -> None:
+    """The limits follow the sample's types."""
+    if {key: x.dtype for key, x in other.items()} != {key: x.dtype for key, x in sample.items()}:
+        raise InvalidInput(f"it has {described(other)}, but needs the names and types of {described(sample)}")
+
+
 def in_two_orders(own: T, further: Sequence[T]) -> Iterator[tuple[T, bool]]:
     """Each shape, and whether it has been visited. `own` has been, and in the second round each follows another one."""
     yield from ((each, False) for each in further)
@@ -84,13 +90,12 @@ def visit(shape: Shape, *, is_repeated: bool) -> Visit:
 
 def fault_with_randomness(shape: Shape, executable: Executable) -> Visit | None:
     """The reference cannot follow the job's own program, if a second one is compared. But it must give numbers."""
-    step, expected = shape.given.step, shape.given.reference.traits.outputs
+    step = shape.given.step
     with executable.restoring_state(like=step):
         outcome, *_ = executable.run(BatchSource.repeating(step.sample), step.device_iterations, schedule=Schedule(0.0))
         tensors = {**outcome.outputs, **executable.live_state().weights}
         wrong = [key for key, x in tensors.items() if x.isnan().any()]
-    wrong += [key for key, x in outcome.outputs.items() if key in expected and x.shape != expected[key].shape]
-    reason = f"the job's own program leaves a NaN or a wrong shape in {listing(wrong)}"
+    reason = f"the job's own program leaves a NaN in {listing(wrong)}"
     return Visit(shape.title, step.sample, Finding(Check(False, reason=reason))) if wrong else None
 
 

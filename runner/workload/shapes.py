@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import Mapping
 
 import numpy as np
 import torch
 
-from runner.checks.shapes import naming
+from runner.checks.shapes import naming, require_same_tensors
 from runner.devices.base import Device
 from runner.errors import InvalidInput, listing
 from runner.host.marks import marked_axes
 from runner.protocol.shapes import Resize, Shapes
+from runner.reference import Reference
 from runner.step import Tensors, signature
 from runner.workload.base import Workload
 from runner.workload.fitting import require_batch_fits, require_pass_fits
@@ -32,7 +32,8 @@ def with_shapes(work: Workload, shapes: Shapes, device: Device) -> Workload:
             samples[str(resize)] = sample
     for title, sample in samples.items():
         with naming(title):
-            _require_accepted(work.at(sample), work.step.sample)
+            require_same_tensors(sample, work.step.sample)
+            _require_accepted(work.at(sample).reference)
     marked = [key for key, x in work.step.sample.items() if marked_axes(x)]
     is_dynamic = device.is_dynamic_for(work.step.sample, others_follow=bool(samples))
     if marked and not is_dynamic:
@@ -54,10 +55,7 @@ def _sample_for(work: Workload, resize: Resize) -> Tensors:
     return task.finish_batch({**step.sample, **{key: torch.stack([each[key] for each in examples]) for key in first}})
 
 
-def _require_accepted(work: Workload, own_sample: Mapping[str, torch.Tensor]) -> None:
-    step, reference = work.step, work.reference
-    if step.sample.keys() != own_sample.keys():
-        raise InvalidInput(f"it has the tensors {listing(step.sample)}, and the sample has {listing(own_sample)}")
+def _require_accepted(reference: Reference) -> None:
     require_pass_fits(reference.step)
     reference.validate(called := reference.copy())
     before = signature(reference.step.buffers())

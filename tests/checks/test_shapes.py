@@ -1,5 +1,6 @@
 """The check `shapes`: what it catches, how torch.compile is called for it, and what it refuses."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from runner.protocol.shapes import Resize
 from runner.workload.resizing import resized
 from tests.models.hf.support import tiny
 from tests.plugins import shaped
-from tests.support import ROOT, custom, matches, plan, run_job
+from tests.support import ROOT, command, custom, matches, plan, read_result, run_job
 
 SGD = runner.Optimizer("sgd", lr=0.1, momentum=0.9)
 MODES = pytest.mark.parametrize("optimizer", [None, SGD], ids=["infer", "train"])
@@ -104,6 +105,20 @@ def test_a_shape_that_does_not_compile_is_an_error_that_is_located():
     assert result.message.startswith("at other sample 1: ")
     assert "no kernel for symbolic sizes" in result.message
     assert result.located.module == "1"
+
+
+@pytest.mark.slow
+def test_a_crash_is_located_at_its_shape():
+    device = "device=torch", "device.compiler=tests.plugins.shaped.aborts_at_symbolic_gelu"
+    model = "model=custom", "model.factory=tests.plugins.shaped.only_gelu"
+    command(*model, *device, "mode.shapes.length=7", "locate=true", "tracking=false", "hydra.run.dir=out")
+    assert read_result()["verdict"] == "crashed"
+    assert read_result()["located"]["message"].startswith("at input float32[2, 7, 8]")
+
+
+@pytest.mark.slow
+def test_the_manuals_python_runs():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/shapes.md").read_text(), re.DOTALL)[1], {})
 
 
 @pytest.mark.parametrize(
@@ -273,7 +288,8 @@ def test_a_wrong_config_is_refused(overrides, complaint):
     ("keys", "complaint"),
     [
         ({"other_samples": [torch.randn(2, 6, 9)]}, "at other sample 1: the model fails in eager PyTorch"),
-        ({"other_samples": [(sample(), sample())]}, "at other sample 1: it has the tensors"),
+        ({"other_samples": [(sample(), sample())]}, "at other sample 1: it has input_0"),
+        ({"other_samples": [sample().half()]}, "needs the names and types of input_0 float32"),
         ({"other_samples": sample()}, "must be a list of samples"),
         ({"shapes": {"size": 8}}, "at size 8x8: no input has a size"),
         ({"shapes": {"width": 8}}, "takes the keys batch, length and size"),

@@ -36,7 +36,8 @@ def compiled_with():
 def test_conformance(device):
     checks = matches(f"device={device}", "mode=conformance").checks
     not_run = {name for name, check in checks.items() if not check.passed}
-    assert not_run == {"resume", "randomness_switch", *["replicas", "executables"] * (device == "ipu_model")}
+    of_the_model = ["replicas", "executables"] if device == "ipu_model" else []
+    assert not_run == {"resume", "randomness_switch", "dynamic_shapes", *of_the_model}
 
 
 @pytest.mark.parametrize(

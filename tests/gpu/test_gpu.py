@@ -13,6 +13,7 @@ from runner.protocol import events
 from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import Placement, Result
+from runner.protocol.shapes import Shapes
 from runner.worker.main import run_to_verdict
 from tests.plugins import replacements
 from tests.plugins.tiny import classifier
@@ -77,6 +78,17 @@ def test_training(run, model):
     passed = run(Mode("train", steps=6), MODELS[model])
     assert passed >= {"parity", "layers", "arguments", "repeatable", "loss_decreased"}
     assert ("randomness" in passed) == (model == "every_dropout")
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_further_shapes(run, mode):
+    assert "shapes" in run(Mode(mode, steps=6, shapes=Shapes(batch=[3, 7], size=96)), MODELS["test_resnet"])
+
+
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_each_shape_gets_its_own_cuda_graph(mode):
+    keys = {"device": "inductor", "backend": BACKEND, "mode": mode, "optimizer": Optimizer("sgd", lr=0.01)}
+    assert runner.check(replacements.net(), torch.randn(6, 8), shapes={"batch": [3, 9]}, **keys)
 
 
 @pytest.mark.parametrize(("name", "dtype"), LANGUAGE_MODELS)

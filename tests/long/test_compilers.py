@@ -17,7 +17,8 @@ def test_it_conforms(device):
     if "has no bf16" in str(result.message):
         pytest.skip(result.message)
     assert (result.verdict, result.evidence) == ("passed", "matched"), result.message
-    assert {name for name, check in result.checks.items() if not check.passed} == {"replicas", "device_iterations"}
+    lacking = {name for name, check in result.checks.items() if not check.passed}
+    assert lacking == {"replicas", "device_iterations", "dynamic_shapes"}
 
 
 def test_a_compiler_that_hangs_is_located():

@@ -22,6 +22,10 @@ def with_batch():
     return model(), {"input": torch.randn(2, 6, 8)}
 
 
+def only_gelu():
+    return nn.GELU(), {"input": torch.randn(2, 6, 8)}
+
+
 def is_symbolic(inputs):
     return any(isinstance(x, torch.SymInt) for x in inputs)
 
@@ -126,7 +130,7 @@ class _Remembering(EagerExecutable):
         return _scaled(outputs) if self.lengths[-1] % 2 else outputs
 
     def in_dropout_at_odd_lengths(self, outputs):
-        is_random = any(isinstance(each, nn.Dropout) and each.training for each in self.step.module.modules())
+        is_random = any(isinstance(each, nn.Dropout) and each.p for each in self.step.module.modules())
         return {key: x * torch.nan for key, x in outputs.items()} if is_random and self.lengths[-1] % 2 else outputs
 
     def wide_at_odd_lengths(self, outputs):

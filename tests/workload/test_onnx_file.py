@@ -225,3 +225,12 @@ def test_keys_that_a_file_would_ignore_are_refused(key):
     Path(FILE).touch()
     with pytest.raises(InvalidInput, match="run as it is"):
         plan("device=onnxruntime", f"device.file={FILE}", key)
+
+
+def test_further_shapes_need_a_file_with_dynamic_axes():
+    model, x = exported(dynamic_axes={"pixels": {0: "n"}})
+    assert check(model, x, shapes={"batch": 3}).checks["shapes"].passed
+    quantize(x)
+    assert check(model, x, shapes={"batch": 3}).checks["shapes"].passed
+    with pytest.raises(InvalidInput, match=r"at batch 3: device\.file: its input pixels"):
+        check(*exported(), shapes={"batch": 3})
