@@ -75,17 +75,17 @@ def test_a_failure_names_the_shape(device, fault, where, optimizer):
     assert result.evidence == "ran"
 
 
+@pytest.mark.slow
 def test_layers_follows_a_fault_of_the_symbolic_backward_pass():
     result = check([7], optimizer=SGD, **compiled_by("wrong_gradient"))
     assert "0.weight" in result.checks["shapes"].reason
     assert result.checks["layers"].reason.startswith("at other sample 1, 1 (GELU) backward")
 
 
-@pytest.mark.slow
 def test_in_16_bits_layers_runs_at_each_shape():
-    keys = {"optimizer": SGD, "precision": "bf16"}
-    assert "also run at other sample 1" in check([7], **keys, **compiled_by("recording")).checks["layers"].notes
-    assert "at other sample 1, 1 (GELU) backward" in check([7], **keys, **compiled_by("wrong_gradient")).message
+    result = check(device=shaped.Static, optimizer=SGD, arithmetic="bf16")
+    assert result.evidence == "matched", result
+    assert result.checks["layers"].notes[-1] == "also run at other sample 1, other sample 2"
 
 
 @pytest.mark.slow

@@ -84,9 +84,9 @@ class Flexible(Device):
 
     features = Device.features | {"dynamic_shapes"}
 
-    def __init__(self, settings, fault="right"):
+    def __init__(self, settings, fault="right", arithmetic="fp32"):
         super().__init__(settings)
-        self.fault = fault
+        self.fault, self.arithmetic = fault, arithmetic
 
     def compile(self, step, folder):
         return _Remembering(step, self.fault)
