@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from runner.checks import pair
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
 from runner.checks.pair.sides import Arguments
+from runner.devices.pytorch.backends import never_giving_up
 from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
 from runner.host.marks import marked_like
 from runner.modes.run import opened
@@ -61,7 +62,7 @@ def check_pair(given: Pair, job: Job, *, hard_inputs: bool) -> Checked:
     report, folder = Reporter(lambda event: None), Path(job.folder)
     checks, fallbacks = CheckLog(report, folder, job.mode.name), []
     try:
-        with opened(given.device, report):
+        with opened(given.device, report), never_giving_up() if given.others else nullcontext():
             tolerance = job.mode.tolerance
             fallbacks = pair.check(given, checks, folder, seed=job.seed, tolerance=tolerance, hard_inputs=hard_inputs)
         if fallbacks and not job.allow_fallback:

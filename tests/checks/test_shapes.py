@@ -237,6 +237,14 @@ def test_a_candidate_that_its_user_has_compiled_never_passes_beyond_the_limit():
         assert "FailOnRecompileLimitHit" in check_pair(candidate).message
 
 
+def test_nor_does_a_transform_that_compiles():
+    def patch(model):
+        model[1].forward = torch.compile(lambda x: plain_gelu(x, 1), backend="eager", dynamic=False)
+
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert "at other sample 2: FailOnRecompileLimitHit" in check(transform=patch).message
+
+
 @pytest.mark.parametrize(
     ("model", "shapes", "expected"),
     [

@@ -22,7 +22,6 @@ from runner.checks.pair.probing import Pair, Probed, probe
 from runner.checks.pair.shapes import PairShapes
 from runner.checks.pair.sides import Run
 from runner.checks.pair.systematic import systematic_errors
-from runner.devices.pytorch.backends import never_giving_up
 from runner.formats import FORMATS, HALF_TYPES, Format
 from runner.reference.rounding import WIDENED
 
@@ -48,7 +47,6 @@ def check(
         if pair.others and parity.check.passed is False:
             checks.record("shapes", Finding.not_due("the sample itself fails"))
         elif pair.others:
-            stack.enter_context(never_giving_up())  # to the end, since the hard inputs may compile again too
             checks.record("shapes", (shapes := PairShapes(pair, probed, judge, compiled)).check(folder))
             fallbacks = list(dict.fromkeys([*fallbacks, *shapes.fallbacks]))
         if not hard_inputs:
