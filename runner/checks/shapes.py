@@ -130,7 +130,10 @@ def concluded(visits: Iterable[Visit], rules: Rules) -> Finding:
         if check.passed is None and title != OWN:
             return Finding(Check.not_run(f"at {title}, {check.reason}"), comparisons)
     further = [title for title in verdicts if title != OWN]
-    return conclude(comparisons, rules).noting([f"compared at {', '.join(further)}"])
+    notes = [f"compared at {', '.join(further)}"]
+    if noisy := [title for title in further if (verdicts[title].unjudged or 0) > (verdicts[title].judged or 0)]:
+        notes.append(f"most tensors were too noisy to judge at {', '.join(noisy)}")
+    return conclude(comparisons, rules).noting(notes)
 
 
 def described(sample: Tensors) -> str:
