@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from runner.checks import pair
 from runner.checks.log import CheckLog
 from runner.checks.pair.probing import Pair
 from runner.checks.pair.sides import Arguments
+from runner.devices.pytorch.backends import never_giving_up
 from runner.errors import DeviceUnavailable, InvalidInput, describe, listing
+from runner.host.marks import marked_like
 from runner.modes.run import opened
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job
@@ -45,6 +47,7 @@ def as_arguments(sample: Any, reference: Callable[..., Any]) -> Arguments:
 
     tensors = {name: (x.values() if x.is_nested else x).detach() for name, x in given.items()}
     tensors = {name: x.clone() if x.is_inference() else x for name, x in tensors.items()}
+    tensors = {name: x if given[name].is_nested else marked_like(x, given[name]) for name, x in tensors.items()}
     return Arguments(tensors, [name for name, x in given.items() if x.requires_grad], rebuilt)
 
 
@@ -59,7 +62,7 @@ def check_pair(given: Pair, job: Job, *, hard_inputs: bool) -> Checked:
     report, folder = Reporter(lambda event: None), Path(job.folder)
     checks, fallbacks = CheckLog(report, folder, job.mode.name), []
     try:
-        with opened(given.device, report):
+        with opened(given.device, report), never_giving_up() if given.others else nullcontext():
             tolerance = job.mode.tolerance
             fallbacks = pair.check(given, checks, folder, seed=job.seed, tolerance=tolerance, hard_inputs=hard_inputs)
         if fallbacks and not job.allow_fallback:

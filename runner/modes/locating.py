@@ -10,6 +10,7 @@ from typing import Iterator, Sequence
 
 from runner.checks.blame import OUTSIDE
 from runner.checks.judging import worst_first
+from runner.checks.shapes import after_shapes, described
 from runner.devices.parallel import Parallel
 from runner.errors import JobError, describe
 from runner.executables.manifest import DeviceFacts
@@ -23,6 +24,7 @@ from runner.protocol.events import Locating, Reporter, Update
 from runner.protocol.job import Job, Symptom
 from runner.protocol.result import LOCATABLE, Located
 from runner.step import Step
+from runner.workload.base import Workload
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,8 @@ def locate_if_failed(trial: Trial, raised: BaseException | None) -> None:
     if isinstance(device, Parallel) and not examiner.examine(parts.whole(step).step).wrong:
         trial.report.send(Update(located=_from_layers(trial, "the sharded step", "the same step in one process")))
         return
-    locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules())
+    where = f"at {described(step.sample)}, " if trial.work.other_samples else ""
+    locate_fault(trial.job, step, trial.programs.facts, examiner, trial.report, checks.wrong_modules(), where)
 
 
 def _from_layers(trial: Trial, wrong: str, right: str) -> Located:
@@ -66,10 +69,30 @@ def _from_layers(trial: Trial, wrong: str, right: str) -> Located:
     return Located(name, kind, worst.subject.phase, worst.errors.l2, True, message, others=others)
 
 
+def locate_death(job: Job, work: Workload, facts: DeviceFacts, examiner: Examiner, report: Reporter) -> None:
+    """The worker has died without saying at which shape. So each is tried, in the order of the check `shapes`."""
+    step, where = work.step, ""
+    if work.other_samples:
+        samples = [step.sample, *work.other_samples.values()]
+        steps = (after_shapes(work.step, samples[: number + 1]) for number in range(len(samples)))
+        step = next((each for each in steps if examiner.examine(each).wrong), step)
+        where = f"at {described(step.sample)}, "
+    locate_fault(job, step, facts, examiner, report, where=where)
+
+
 def locate_fault(
-    job: Job, step: Step, facts: DeviceFacts, examiner: Examiner, report: Reporter, named: Sequence[str] = ()
+    job: Job,
+    step: Step,
+    facts: DeviceFacts,
+    examiner: Examiner,
+    report: Reporter,
+    named: Sequence[str] = (),
+    where: str = "",
 ) -> None:
-    """`step` has the batch that failed as its sample, and `named` are the modules that the checks have named."""
+    """`step` has the batch that failed as its sample, and `named` are the modules that the checks have named.
+
+    `where` begins the message.
+    """
     if not step.has_code:
         log.warning(f"Nothing is located: {NO_REFERENCE}.")
         return
@@ -81,6 +104,7 @@ def locate_fault(
     with step.patches.applied(), _only_warning("Nothing is located"):
         search = ModuleSearch(parts.whole(step), examiner, report.progress)
         located, smallest = search.run(named)
+        located = dataclasses.replace(located, message=where + located.message)
         report.send(Update(located=located, metrics={"locate_compiles": examiner.compiles}))
         case = None
         if smallest:

@@ -27,13 +27,14 @@ COMPARISONS = (
     "replacement",
     "sharding",
     "parity",
+    "shapes",
     *ISOLATED_CHECKS,
     "hard_inputs",
     "quantizer",
     "end_of_run",
     "evaluation",
 )
-LOCATABLE = ("parity", "layers", "update", "loss_curve")  # the checks after whose failure `locate=true` searches
+LOCATABLE = ("parity", "shapes", "layers", "update", "loss_curve")  # after their failure `locate=true` searches
 ON_A_SECOND_PROGRAM = "checked on a second program"  # begins the note of a check that could not use the job's own
 
 Evidence = Literal["matched", "ran", "compiled", "lowered"]
@@ -148,6 +149,7 @@ class Provenance:
     weights: WeightsProvenance | None = None
     data: DataProvenance | None = None
     inputs: dict[str, str] | None = None  # the type and shape of each tensor of the batch
+    shapes: dict[str, dict[str, str]] | None = None  # the same for each further shape, by its title
     seed: int | None = None
     asked_batch_size: int | None = None  # if the data has a batch size of its own
     fp8_layers: int | None = None

@@ -136,9 +136,7 @@ class Rank:
         self, _: Tensors, program: int, layout: Any, taps: Any = None, takes_gradients: bool = False
     ) -> Message:
         step = vars(self).pop("_begun")
-        recorder = (
-            Recorder(step.module, taps, self._device.place) if taps else None
-        )  # before the plan renames any module
+        recorder = Recorder(step, taps, self._device.place) if taps else None  # before the plan renames any module
         first_names, own = step.first_names(), self._planned(step)
         if recorder:
             own.module.zeros, self._recorders[program] = recorder.zeros, recorder

@@ -101,6 +101,19 @@ def test_with_a_compiler(parallel):
     assert failure("layers", *job, f"device.compiler={__name__}.wrong_tanh").reason.startswith(("2 (", "3 ("))
 
 
+def wrong_when_symbolic(graph, inputs):
+    return wrong_tanh(graph, inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else graph.forward
+
+
+@slow
+def test_with_further_shapes():
+    job = (*MLP, *RANKS, "device=torch", "mode.parallel=fsdp", "mode.shapes.batch=3")
+    assert matches(*job, "device.compiler=eager").metrics["recompiles"] == 1
+    result = run_job(*job, f"device.compiler={__name__}.wrong_when_symbolic")
+    assert result.message.startswith("shapes: at batch 3")
+    assert result.checks["layers"].reason.startswith(("at batch 3, 2 (", "at batch 3, 3 ("))
+
+
 @slow
 def test_float16_and_a_profile():
     result = matches(*MLP, *RANKS, "mode.parallel=fsdp", "device.precision=fp16", "profile=true")

@@ -17,6 +17,7 @@ from runner.devices.pytorch import places
 from runner.devices.pytorch.executable import backward_nodes
 from runner.host.copying import copy_module
 from runner.host.layouts import copy_together
+from runner.host.marks import marked_like
 from runner.reference.rounding import WIDENED
 from runner.reference.weight_map import weights_of
 from runner.step import Tensors, assign
@@ -55,6 +56,9 @@ class Case:
         return self.layout(values) if self.layout else values
 
 
+Run = Callable[[Case, Collection[str], int], Results]  # as `Caller.results`
+
+
 class Side(nn.Module):
     """A function or a module, from named tensors to named tensors."""
 
@@ -63,13 +67,13 @@ class Side(nn.Module):
         self.module = callee if isinstance(callee, nn.Module) else nn.Identity()
         # In closures, since a copy of a method or of a partial would hold copies of the caller's tensors.
         self._function = None if isinstance(callee, nn.Module) else lambda *xs, **named: callee(*xs, **named)
-        self._rebuilt = lambda tensors: arguments.rebuilt(tensors)
+        self.rebuilt = lambda tensors: arguments.rebuilt(tensors)
         self.written: Sequence[str] = ()  # the arguments that count as outputs too
         self.changing_buffers: Sequence[str] = ()
         self.is_random = False
 
     def forward(self, tensors: Tensors) -> Tensors:
-        arguments, keywords = self._rebuilt(tensors)
+        arguments, keywords = self.rebuilt(tensors)
         with switched_off(self.module) if self.is_random else nullcontext():
             returned = (self._function or self.module)(*arguments, **keywords)
         returned = tree_map(_number_as_tensor, returned)
@@ -108,7 +112,7 @@ class Caller:
         arguments = self._copies(case)
         for name in self.differentiated:
             leaves[name] = arguments[name].new_zeros(()).expand(arguments[name].shape).requires_grad_()
-            arguments[name] = _Given.apply(leaves[name], [arguments[name]])
+            arguments[name] = marked_like(_Given.apply(leaves[name], [arguments[name]]), arguments[name])
         place = self.place or main_place(case.tensors)
         given = {**dict(self.side.module.named_parameters()), **case.tensors}
         copies = {**dict(side.module.named_parameters()), **arguments}

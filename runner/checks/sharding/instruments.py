@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from runner.checks.choices import Choice
 from runner.checks.layers.hooks import BoundaryHooks, TapId
+from runner.checks.readings import in_shape_of
 from runner.devices.parallel import shards
 from runner.devices.parallel.rank_step import RankStep
-from runner.step import Tensors
+from runner.step import Step, Tensors
 
 VALUE, GRADIENT = "value", "gradient"
 
@@ -20,21 +21,23 @@ VALUE, GRADIENT = "value", "gradient"
 class Recorder(BoundaryHooks):
     """Keeps one rank's taps. Zeros that are added to a tap get its gradient, and no plan reduces those."""
 
-    def __init__(self, module: nn.Module, taps: Sequence[Any], place: torch.device) -> None:
+    def __init__(self, step: Step, taps: Sequence[Any], place: torch.device) -> None:
         """Each of `taps` is an id, and the shape that the tensor has without a plan."""
         self._numbers = {TapId(*tap): number for number, (tap, _) in enumerate(taps)}
-        super().__init__(module, self._numbers)
+        self._is_symbolic = step.takes_any_shape  # so nothing here may tie a tensor to the sizes that it has now
+        super().__init__(step.module, self._numbers)
         self.zeros = nn.ParameterList([torch.zeros(shape, device=place) for _, shape in taps])
         self._values: dict[int, Tensor] = {}
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
         number = self._numbers.get(tap)
-        if number is None or x.shape != self.zeros[number].shape or shards.is_partial(x):
+        if number is None or shards.is_partial(x) or not (self._is_symbolic or x.shape == self.zeros[number].shape):
             return x
         if self.running:
             self._values[number] = x.detach().clone()
         # Also while a checkpoint recomputes, which must call the same operators.
-        return x + shards.following(x, self.zeros[number].to(x.dtype)) if x.requires_grad else x
+        zeros = in_shape_of(x, self.zeros[number]) if self._is_symbolic else self.zeros[number]
+        return x + shards.following(x, zeros.to(x.dtype)) if x.requires_grad else x
 
     def choose(self, tap: TapId, choice: Choice) -> Tensor:
         if tap in self._numbers:
@@ -46,9 +49,14 @@ class Recorder(BoundaryHooks):
         self.zeros.zero_grad(set_to_none=True)
 
     def tensors(self) -> Tensors:
-        values = {f"{VALUE}{number}": shards.whole(x) for number, x in self._values.items()}
-        gradients = {f"{GRADIENT}{number}": x.grad for number, x in enumerate(self.zeros) if x.grad is not None}
-        return {**values, **gradients}
+        """Without those of which this rank has only a part."""
+        found = {}
+        for number, x in sorted(self._values.items()):
+            if x.shape == self.zeros[number].shape:
+                found[f"{VALUE}{number}"] = shards.whole(x)
+                if (gradient := self.zeros[number].grad) is not None:
+                    found[f"{GRADIENT}{number}"] = gradient
+        return found
 
 
 class _Keeping(nn.Module):

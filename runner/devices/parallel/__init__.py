@@ -28,7 +28,7 @@ class Parallel(Device):
         """`alone` runs any step that is not sharded, in the job's own process."""
         super().__init__(alone.settings)
         self.alone, self._ranks = alone, ranks
-        self.arithmetic, self.eager_place = alone.arithmetic, alone.eager_place
+        self.arithmetic, self.eager_place, self.dynamic = alone.arithmetic, alone.eager_place, alone.dynamic
         self.features = alone.features | {"randomness_switch"} if alone.is_eager else alone.features
 
     def open(self) -> None:

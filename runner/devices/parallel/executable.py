@@ -17,6 +17,7 @@ from runner.devices.parallel.layout import Layout
 from runner.devices.parallel.messages import Message
 from runner.devices.parallel.ranks import Ranks
 from runner.errors import JobError
+from runner.host.marks import marked_axes
 from runner.origins import Origin
 from runner.protocol.optimizer import Schedule
 from runner.step import GRADIENT_NORM, OnDemand, State, Step, Tensors, merged
@@ -34,7 +35,7 @@ class ShardedExecutable(Executable):
         for part in _in_parts(step.weights()):  # another node may have made other weights
             self.ask("assign", part)
         answers = self.ask("compile", layout=dataclasses.asdict(layout), **instruments)
-        self.fallbacks = list(dict.fromkeys(each for answer in answers for each in answer.fields["fallbacks"]))
+        self._note_compiling(answers)
         tied = step.first_names()
         # For each key of the state, those of its copies on a rank.
         self.copies: dict[str, list[str]] = {}
@@ -50,12 +51,17 @@ class ShardedExecutable(Executable):
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
     ) -> Iterator[Outcome]:
         schedule = schedule or self.step.schedule
-        for batch in static_batches(source, steps, self.step.sample):
+        for batch in static_batches(source, steps, None if self.step.takes_any_shape else self.step.sample):
             number = self.step_number
             answers = self.ask("call", batch, number=number, rate=schedule.rate(number), randomness=randomness)
             self.step_number += 1
+            self._note_compiling(answers)
             self.last_outputs = [answer.tensors for answer in answers]
             yield Outcome(self._merged(self.last_outputs), max(answer.fields["seconds"] for answer in answers))
+
+    def _note_compiling(self, answers: Sequence[Message]) -> None:
+        self.fallbacks = list(dict.fromkeys(each for answer in answers for each in answer.fields["fallbacks"]))
+        self.recompiles = max(answer.fields["recompiles"] for answer in answers)
 
     def _merged(self, outputs: Sequence[Tensors]) -> Tensors:
         whole = merged([outputs[rank] for rank in self.layout.firsts])
@@ -112,7 +118,10 @@ class ShardedExecutable(Executable):
 def _description(step: Step) -> dict[str, Any]:
     """How a step may differ from the job's own."""
     assert step.optimizer
-    fields = {name: getattr(step, name) for name in ("seed", "micro_batches", "replicas", "is_deterministic")}
+    names = ("seed", "micro_batches", "replicas", "is_deterministic", "takes_any_shape")
+    fields = {name: getattr(step, name) for name in names}
+    # A message loses a tensor's marks.
+    fields["varied_axes"] = {key: [*marked_axes(x), *step.varied_axes.get(key, ())] for key, x in step.sample.items()}
     return {**fields, "optimizer": dataclasses.asdict(step.optimizer), "schedule": dataclasses.asdict(step.schedule)}
 
 

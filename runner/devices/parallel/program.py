@@ -38,13 +38,13 @@ class RankProgram:
             give_own_frames(self.step.module)
         self.executable = device.compile(self.step, folder)
         self._has_switch = device.is_eager
-        return Message({"fallbacks": list(self.executable.fallbacks), "keys": list(self._tensors())}, {})
+        return Message({**self._compiling(), "keys": list(self._tensors())}, {})
 
     def call(self, batch: Tensors, number: int, rate: float, randomness: bool) -> Message:
         self.executable.step_number, source = number, BatchSource.repeating(self._own_rows(batch))
         with switched_off(self.step.module) if self._has_switch and not randomness else nullcontext():
             [outcome] = self.executable.run(source, 1, schedule=Schedule(rate), randomness=randomness)
-        return Message({"seconds": outcome.seconds}, outcome.outputs)
+        return Message({**self._compiling(), "seconds": outcome.seconds}, outcome.outputs)
 
     def read(self, _: Tensors, keys: Sequence[str], rank: int) -> Message:
         """All ranks gather, and `rank` answers."""
@@ -69,6 +69,9 @@ class RankProgram:
         """Only the first rank's operators are reported, but all must take the steps in the same way."""
         spans = self.executable.profile(BatchSource.repeating(self._own_rows(batch)), steps, Path(folder))
         return Message({"spans": [dataclasses.asdict(each) for each in spans] if self._rank == 0 else []}, {})
+
+    def _compiling(self) -> dict[str, Any]:
+        return {"fallbacks": list(self.executable.fallbacks), "recompiles": self.executable.recompiles}
 
     def _own_rows(self, batch: Tensors) -> Tensors:
         return joined(list(self._layout.parts(self._whole, batch, self._layout.shares[self._rank]).values()))
