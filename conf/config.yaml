@@ -41,6 +41,7 @@ device:
   file: null
   stand_in: null
   allow_fallback: true
+  compile_update: false
   exclusive: false
   warm: true
 
@@ -64,6 +65,7 @@ data:
 optimizer:
   weight_decay: 0.0
   warmup: null
+  schedule: null
   max_grad_norm: null
 
 mode:

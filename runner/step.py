@@ -17,6 +17,7 @@ from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
 GRADIENT_NORM = "gradient_norm"  # an output of a step that clips: the norm before it does
+LAYOUT = ":layout"  # the slot of a custom optimizer that holds all but its tensors. It is empty for a new one
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -73,6 +74,7 @@ class Step:
     has_code: bool = True  # false for a loaded executable, whose module holds the tensors and cannot be called
     patches: Patches = field(default_factory=Patches)  # of libraries. They must be applied while its module runs
     graph: Any = None  # an ONNX model from `device.file`. The device runs that, and not what `module` exports to
+    is_reading: bool = False  # its update is not the job's, and serves only to show the gradients
 
     @property
     def training(self) -> bool:
@@ -136,6 +138,8 @@ class Step:
 
     def initial_state(self) -> State:
         weights = memory.keep(self.weights(), like=self.weights())
+        if self.optimizer and self.optimizer.is_custom:
+            return State(weights, {LAYOUT: torch.empty(0, dtype=torch.uint8)})
         return State(weights, {name: memory.zeros_like(p) for name, p in self.slot_names().items()})
 
     def copy(self) -> Step:

@@ -12,7 +12,15 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from runner.api.arguments import Sample, as_batch, as_optimizer, as_step, outside_callers_modes, returned_by
+from runner.api.arguments import (
+    AnyOptimizer,
+    Sample,
+    as_batch,
+    as_optimizer,
+    as_step,
+    outside_callers_modes,
+    returned_by,
+)
 from runner.api.devices import device_config, find_device
 from runner.api.torch_settings import TorchSettings
 from runner.checks.arguments import require_overlap_kept
@@ -20,12 +28,14 @@ from runner.data import BatchSource
 from runner.devices import features, profiling
 from runner.devices.base import Device, Executable
 from runner.devices.casting import widened_batch
+from runner.devices.host_update import compile_for
 from runner.devices.profiling import Profile
 from runner.errors import InvalidInput
 from runner.executables import model_exec
 from runner.executables.manifest import Manifest, ModelFacts, Randomness, keys_that_load_code
 from runner.executables.model_exec import ExecutableFile
-from runner.protocol.optimizer import Optimizer
+from runner.protocol.optimizer import Optimizer as Optimizer
+from runner.protocol.optimizer import UpdateSite
 from runner.reference import Reference
 from runner.step import State, Step, Tensors, assign, snapshot
 from runner.storage.weights import WeightsFile
@@ -55,6 +65,11 @@ class Compiled:
         names = self._manifest.model.returns
         return outcome.outputs if names is None else nested(names, outcome.outputs)
 
+    @property
+    def update(self) -> UpdateSite | None:
+        """Where the optimizer's update runs."""
+        return self._live().update if self._step.training else None
+
     def state_dict(self) -> Tensors:
         """A copy of the weights, as the module's own `state_dict` names them."""
         assign(self._step.weights(), self._live().live_state().weights)
@@ -69,7 +84,7 @@ class Compiled:
 
     def save(self, path: str | Path, *, weights: bool = True) -> None:
         """With `weights`, the file holds the state as it is now, the optimizer's too, and needs no model."""
-        features.require(self._device, self._manifest.device.name, ["executables"])
+        features.require_for(self._step, self._device, self._manifest.device.name, ["executables"])
         model_exec.save(Path(path).expanduser(), self._live(), self._step, self._manifest, weights=weights)
 
     def close(self) -> None:
@@ -96,7 +111,7 @@ def compile(  # noqa: A001
     sample: Sample,
     *,
     device: str | type[Device],
-    optimizer: Optimizer | Mapping[str, Any] | None = None,
+    optimizer: AnyOptimizer | None = None,
     profile: bool = False,
     **device_keys: Any,
 ) -> Compiled:
@@ -106,6 +121,8 @@ def compile(  # noqa: A001
     command line has under `device.`, `exporter`, and `config_dir` for a folder of plug-ins.
     """
     spec = as_optimizer(optimizer)
+    if spec and spec.is_scheduled:
+        raise InvalidInput("warmup and schedule need the number of a run's steps, which only mode=train and check know")
     with (own := TorchSettings()).applied():
         plugin, found = find_device(device, device_keys, profile=profile)
         step = as_step(module, sample, spec, found)
@@ -114,12 +131,12 @@ def compile(  # noqa: A001
             step, names = _unwrapped(step), None
         reference = Reference(step)
         traits = reference.traits
-        features.require(found, plugin.name, features.needed_by(step))
+        features.require_for(step, found, plugin.name)
         facts, model = model_exec.device_facts(plugin, found), ModelFacts(type(module).__name__, returns=names)
         manifest = model_exec.manifest_of(step, facts, model, Randomness(traits.is_random, traits.stays_random))
         found.open()
         compiled = Compiled(found, step, manifest, Path(tempfile.mkdtemp(prefix="runner-")), own)
-        compiled._executable = found.compile(step.shared(), compiled._folder)
+        compiled._executable = compile_for(found, step, lambda part: found.compile(part.shared(), compiled._folder))
         require_overlap_kept(reference, compiled._executable)
         if profile:
             folder = compiled._folder / "profile"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ from runner.tasks.outputs import named_outputs
 from runner.workload.fitting import require_pass_fits
 
 Sample = Mapping[str, Tensor] | Sequence[Tensor] | Tensor
+AnyOptimizer = Optimizer | Mapping[str, Any] | Callable[..., Any] | str
 POSITIONAL = "input_"  # followed by its position, it names an argument that has no keyword
 
 
@@ -100,17 +101,40 @@ def returned_by(reference: Reference) -> Any:
     return returned[-1]
 
 
-def as_optimizer(given: Optimizer | Mapping[str, Any] | None) -> Optimizer | None:
-    if given is None:
+def as_optimizer(given: AnyOptimizer | None, **keys: Any) -> Optimizer | None:
+    """`keys` are further ones under `optimizer.`. None leaves a key as it is."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    if given is None and "factory" not in keys:
+        if keys:
+            raise InvalidInput(f"{min(keys)} is for an optimizer; give that as optimizer")
         return None
-    if not isinstance(given, (Optimizer, Mapping)):
-        raise InvalidInput('each device brings its own optimizer, so give it as data: runner.Optimizer("sgd", lr=0.1)')
+    fields = _fields_of(given) | keys
     try:
-        spec = Optimizer(**(dataclasses.asdict(given) if isinstance(given, Optimizer) else given))
+        spec = Optimizer(**({"lr": 1.0} | fields if fields.get("name") == "custom" else fields))
     except TypeError as error:
         raise InvalidInput(f"optimizer: {error}") from error
-    if spec.name not in ("sgd", "adamw"):
-        raise InvalidInput(f"there is no optimizer {spec.name!r}; there are sgd and adamw")
-    if spec.warmup is not None:
-        raise InvalidInput("warmup is a share of a run's steps, whose number only mode=train knows")
+    if spec.name not in ("sgd", "adamw", "custom"):
+        raise InvalidInput(f"there is no optimizer {spec.name!r}; there are sgd, adamw and custom")
+    if spec.schedule not in (None, "linear", "cosine"):
+        raise InvalidInput(f"there is no schedule {spec.schedule!r}; there are linear and cosine")
+    if not (spec.warmup is None or 0 <= spec.warmup <= 1):
+        raise InvalidInput("warmup is a share of the steps, from 0 to 1")
+    if not (spec.max_grad_norm is None or spec.max_grad_norm > 0):
+        raise InvalidInput("max_grad_norm must be above 0")
+    spec.require_consistent()
     return spec
+
+
+def _fields_of(given: object) -> dict[str, Any]:
+    if isinstance(given, Optimizer):
+        return dict(vars(given))
+    if isinstance(given, Mapping):
+        return dict(given)
+    if given is None or isinstance(given, str):
+        return {"name": "custom", "factory": given} if given and "." in given else {"name": given or "custom"}
+    if callable(given):
+        return {"name": "custom", "factory": given}
+    raise InvalidInput(
+        "each side needs an optimizer of its own, so give it as data, such as runner.Optimizer('sgd', lr=0.1), "
+        "or as a function that takes the model and returns a torch optimizer"
+    )

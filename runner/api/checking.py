@@ -12,7 +12,15 @@ from typing import Any, Literal, cast
 
 import torch
 
-from runner.api.arguments import Plain, as_network, as_optimizer, as_step, outside_callers_modes, returned_by
+from runner.api.arguments import (
+    AnyOptimizer,
+    Plain,
+    as_network,
+    as_optimizer,
+    as_step,
+    outside_callers_modes,
+    returned_by,
+)
 from runner.api.checked import Checked
 from runner.api.devices import eager_device, find_device
 from runner.api.pairs import as_arguments, as_callee, check_pair
@@ -25,7 +33,6 @@ from runner.host.seeding import seeded
 from runner.modes.run import run_job
 from runner.protocol.events import Reporter
 from runner.protocol.job import Job, Mode
-from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import Placement, Provenance, Result
 from runner.reference import find_place
 from runner.step import Step
@@ -50,7 +57,12 @@ def check(
     transform_args: Mapping[str, Any] | None = None,
     quantize: str | Callable[..., Any] | None = None,
     file: str | Path | None = None,
-    optimizer: Optimizer | Mapping[str, Any] | None = None,
+    optimizer: AnyOptimizer | None = None,
+    factory: str | Callable[..., Any] | None = None,
+    args: Mapping[str, Any] | None = None,
+    schedule: Literal["linear", "cosine"] | None = None,
+    warmup: float | None = None,
+    max_grad_norm: float | None = None,
     seed: int = 0,
     steps: int | None = None,
     compare_steps: int | None = None,
@@ -70,13 +82,15 @@ def check(
 
     The keywords are the command line's keys without their group. `folder` keeps the job's files, and `device_keys`
     are those of `runner.compile`. A module that returns no loss is trained towards fixed targets. A failure is also
-    logged in full.
+    logged in full. `optimizer` may be a function of the model and `args` that returns any torch optimizer.
 
     `reference` is the original that `module` replaces. Without an optimizer each may be a function, and their outputs
     and gradients are compared on the sample and on hard inputs. With it or with a `transform`, `device` may be left
     out, and is then eager PyTorch where the sample lies.
     """
-    spec = as_optimizer(optimizer)
+    spec = as_optimizer(
+        optimizer, factory=factory, args=args, schedule=schedule, warmup=warmup, max_grad_norm=max_grad_norm
+    )
     switches = {"layers": layers is None or layers, "gradients": gradients, "hard_inputs": hard_inputs}
     for key, value in {**switches, "allow_fallback": allow_fallback}.items():
         if value not in (True, False):

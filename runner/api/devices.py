@@ -20,7 +20,7 @@ from runner.protocol.job import DeviceSettings, Plugin
 from runner.storage.files import read_text
 
 FOLDER = next(folder for root in runner.__path__ if (folder := Path(root, "conf", "device")).is_dir())
-SETTINGS = ("index", "precision", "options", "exporter", "threads")
+SETTINGS = ("index", "precision", "options", "exporter", "threads", "compile_update")
 NOT_FOR_THE_CLASS = (
     "_types_",
     "_libraries_",
@@ -53,6 +53,8 @@ def find_device(device: str | type[Device], keys: Mapping[str, Any], *, profile:
     settings = DeviceSettings(**{key: own.pop(key) for key in SETTINGS if key in own}, profile=profile)
     if settings.exporter not in ("fx2onnx", "legacy"):
         raise InvalidInput(f"there is no exporter {settings.exporter!r}; there are fx2onnx and legacy")
+    if settings.compile_update not in (True, False):
+        raise InvalidInput("compile_update must be True or False")
     plugin = Plugin(name, target, own)
     if not isinstance(device, str):
         with raising(InvalidInput, f"these keys do not fit {name}", TypeError):

@@ -18,7 +18,19 @@ from runner.protocol.result import Check
 from runner.step import Step
 
 Kind = Literal[
-    "output", "contrast", "buffer", "change", "slot", "curve", "layer", "block", "branch", "update", "argument", "pair"
+    "output",
+    "contrast",
+    "buffer",
+    "change",
+    "slot",
+    "gradient",
+    "curve",
+    "layer",
+    "block",
+    "branch",
+    "update",
+    "argument",
+    "pair",
 ]
 Found = TypeVar("Found", bound="Finding")
 
@@ -39,6 +51,7 @@ FLOORS: dict[Kind, Errors] = {
     "buffer": Errors(1e-3, 1e-3, 1e-2),
     "change": Errors(5e-4, 3e-4, 5e-3),
     "slot": Errors(5e-4, 3e-4, 5e-3),
+    "gradient": Errors(5e-4, 3e-4, 5e-3),  # of a parameter, in a whole step
     "curve": Errors(1e-2, 1e-2, 0.1),
     "layer": Errors(1e-4, 1e-4, 1e-3),
     "pair": Errors(1e-4, 1e-4, 1e-3),  # any tensor of a function that is compared with its original
@@ -47,7 +60,7 @@ FLOORS: dict[Kind, Errors] = {
     "update": Errors(3e-4, 3e-4, 1e-3),  # float32 holds 1 - 0.999 to four digits
 }
 FLIP = 1e-2  # how far one ReLU that flips may turn the gradients before it. No rerun need flip the same one
-KINKED_FLOORS: dict[Kind, Errors] = dict.fromkeys(("change", "slot", "block"), Errors(3 * FLIP, 1e-3, 2.0))
+KINKED_FLOORS: dict[Kind, Errors] = dict.fromkeys(("change", "slot", "gradient", "block"), Errors(3 * FLIP, 1e-3, 2.0))
 FORMAT_FLOOR_MULTIPLES = Errors(1, 1, 4)
 NOISE_MULTIPLES = Errors(4, 6, 4)  # a scale error is one number, so it varies more between reruns than a norm does
 ALIGNED_DEVIATIONS = 8  # standard deviations, for `aligned_share`
@@ -63,6 +76,7 @@ _PHRASES: dict[Kind, str] = {
     "buffer": "the change of buffer {}",
     "change": "the change of {}",
     "slot": "optimizer state {}",
+    "gradient": "the gradient of {}",
     "curve": "the curve of the {}",
 }
 
@@ -235,7 +249,8 @@ class Judge:
             if subject in actual:
                 self._measured[subject] = measure(actual[subject](), expected[subject]())
                 self._slack[subject] = slack(subject)
-        self._negligible = {kind: NEGLIGIBLE * _median_size(self._measured, kind) for kind in ("change", "slot")}
+        kinds = ("change", "slot", "gradient")
+        self._negligible = {kind: NEGLIGIBLE * _median_size(self._measured, kind) for kind in kinds}
         self.pending: list[Subject] = []  # those that the next rerun is needed for
 
     def settle(self, reruns: Iterable[Observed], *, always_rerun: bool = False) -> list[Comparison]:

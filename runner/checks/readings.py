@@ -31,7 +31,7 @@ def with_plain_sgd(step: Step, number_format: Format) -> Step:
     if not step.training:
         return step
     rate = HALF_RATE if number_format.name == "fp16" else RATE  # which would overflow
-    return dataclasses.replace(step, optimizer=Optimizer("sgd", rate), schedule=Schedule(rate))
+    return dataclasses.replace(step, optimizer=Optimizer("sgd", rate), schedule=Schedule(rate), is_reading=True)
 
 
 def read_steps(

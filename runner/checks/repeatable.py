@@ -10,7 +10,7 @@ from typing import Any, Iterator, NamedTuple
 
 from torch import Tensor
 
-from runner.checks.changes import RATES, StepView
+from runner.checks.changes import RATES, StepView, recording_gradients, with_gradients
 from runner.checks.given import Given
 from runner.checks.judging import Finding, Judge, Observed, Rules, Subject, conclude
 from runner.data import BatchSource
@@ -49,8 +49,10 @@ def check(given: Given) -> Repeated:
 def take_step(executable: Executable, step: Step, before: State, *, randomness: bool = False) -> StepResult:
     """One step on the sample. `before` is the executable's current state, and the result has its live state."""
     schedule, source = Schedule(_rate(step, before)), BatchSource.repeating(step.sample)
-    *_, outcome = executable.run(source, step.device_iterations, schedule=schedule, randomness=randomness)
-    return StepResult(outcome.outputs, executable.live_state() if step.training else State({}))
+    with recording_gradients(executable, step) as gradients:
+        *_, outcome = executable.run(source, step.device_iterations, schedule=schedule, randomness=randomness)
+    after = with_gradients(executable.live_state(), gradients) if step.training else State({})
+    return StepResult(outcome.outputs, after)
 
 
 def agreement(

@@ -14,7 +14,8 @@ from typing import Mapping, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from runner.checks.changes import RATES, comparable_slot
+from runner.checks import own_update
+from runner.checks.changes import RATES, comparable_slot, update_subject
 from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
 from runner.checks.readings import read_steps, with_plain_sgd
@@ -52,6 +53,8 @@ class GivenGradients(nn.Module):
 
 
 def check(given: Given) -> Finding:
+    if own_update.applies(given):
+        return own_update.check(given)
     job_step, rules, can_reset = given.step, given.rules, given.can_reset
     step = dataclasses.replace(
         job_step.one_pass(),
@@ -120,7 +123,7 @@ def _compare_stage(
     batch = {**step.sample, "columns": step.sample["columns"] * factor}
     list(executable.run(BatchSource.repeating(batch), 1, schedule=stage.schedule, randomness=False))
     sides = executable.live_state(), expected.take_step(start, factor, stage)
-    resolutions = {_subject(name): Resolution.of(x) for name, x in before.items() if start}
+    resolutions = {update_subject(name): Resolution.of(x) for name, x in before.items() if start}
 
     def slack(subject: Subject) -> Slack:
         return Slack(resolutions.get(subject, Resolution()))
@@ -166,15 +169,9 @@ def _observe(state: State, start: float, place: torch.device) -> Observed:
         weight = state.weights[name].to(place)
         return weight - start if start else weight
 
-    changes = {_subject(name): functools.partial(change, name) for name in state.weights}
-    slots = {_subject(key): functools.partial(comparable_slot, state.slots, key, place) for key in state.slots}
+    changes = {update_subject(name): functools.partial(change, name) for name in state.weights}
+    slots = {update_subject(key): functools.partial(comparable_slot, state.slots, key, place) for key in state.slots}
     return {**changes, **slots}
-
-
-def _subject(name: str) -> Subject:
-    parameter, _, slot = name.partition(":")
-    phrase = f"optimizer state {name}" if slot else f"the change of {name}"
-    return Subject("update", phrase, parameter.rpartition(".")[0], "update")
 
 
 def _as_matrix(p: Tensor) -> tuple[int, int]:

@@ -31,7 +31,7 @@ from runner.storage.files import read_text
 GROUPS = (*JOB_GROUPS, "experiment")
 LAUNCHERS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}  # with their plug-ins
 ESCAPE_ADVICE = r"${...} is an interpolation. To keep it as text, write \${...}"
-OPEN_ENDED = ("model.transform_args.", "device.env", "device.options")
+OPEN_ENDED = ("model.transform_args.", "optimizer.args.", "device.env", "device.options")
 MANY_NAMES = re.compile(r"[*?\[]|(^|,)\s*['\"]?[@!]")  # a wildcard or a list file, expanded before Hydra runs
 NOT_A_NAME = re.compile(r"(^|,)([-+.\d][-+.\de_]*|true|false)(,|$)", re.IGNORECASE)  # Hydra crashes on it for a group
 

@@ -22,7 +22,7 @@ from runner.executables.manifest import Manifest, keys_that_load_code, reading_m
 from runner.protocol.result import flattened
 from runner.storage.secrets import SECRETS
 
-ALWAYS_FREE = ("seed", "optimizer.lr", "optimizer.warmup", "model.pretrained")
+ALWAYS_FREE = ("seed", "optimizer.lr", "optimizer.warmup", "optimizer.schedule", "model.pretrained")
 
 
 def typed_overrides(run: HydraConf) -> list[str]:
@@ -116,7 +116,8 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         settings["mode.global_batch_size"] = manifest.micro_batches * (batch_size or 0) if accumulates else None
     # A file never chooses what is run or read on this machine.
     of_device = ("device._target_", "device.python", "device.activate", "device.env", "device.file")
-    local = (*of_device, "model.checkpoint", "model.cache_dir", "model.transform", "model.quantize")
+    local: tuple[str, ...] = (*of_device, "model.checkpoint", "model.cache_dir", "model.transform", "model.quantize")
+    local += ("optimizer.factory", "optimizer.args")
     return {key: value for key, value in settings.items() if not (key.startswith(local) or key.endswith(DECLARATIONS))}
 
 

@@ -103,6 +103,7 @@ def make_plan(composed: DictConfig, run: HydraConf) -> Plan:
             compile_only=config.mode.name in ("compile", "check"),
             offline=config.mode.name == "compile",
             profile=config.profile,
+            compile_update=device.compile_update,
         ),
         stand_in=None if wants_device else stand_in,
         allow_fallback=device.allow_fallback,

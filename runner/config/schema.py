@@ -76,6 +76,7 @@ class SharedDeviceKeys(_PluginConfig):
     file: ExistingPath | None
     stand_in: str | None
     allow_fallback: bool
+    compile_update: bool
     exclusive: bool
     warm: bool
 
@@ -168,6 +169,7 @@ def validate(values: Any) -> Config:
     if config.model.transform_args and not config.model.transform:
         raise InvalidInput("model.transform_args are for a function; name that with model.transform")
     if config.mode.trains:
+        config.optimizer.require_consistent()
         _require_whole_batches(config.mode, config.batch_size, config.optimizer)
     limits = LIMITS | {key: kind.limit for key, kind in config.declared_types().items() if kind.limit}
     given = dict(flattened(values))
@@ -193,8 +195,9 @@ def _require_whole_batches(mode: Mode, batch_size: int, optimizer: Optimizer) ->
     for key in ("steps", "checkpoint_every", "eval_every"):
         if (getattr(mode, key) or 0) % mode.device_iterations:
             raise InvalidInput(f"mode.{key} is no multiple of mode.device_iterations={mode.device_iterations}")
-    if mode.device_iterations > 1 and optimizer.warmup is not None:
-        raise InvalidInput("optimizer.warmup changes the rate with each step, which mode.device_iterations forbids")
+    if mode.device_iterations > 1 and optimizer.is_scheduled:
+        key = "schedule" if optimizer.schedule else "warmup"
+        raise InvalidInput(f"optimizer.{key} changes the rate with each step, which mode.device_iterations forbids")
     if mode.global_batch_size and mode.global_batch_size % (batch_size * mode.replicas):
         raise InvalidInput(
             f"mode.global_batch_size={mode.global_batch_size} is no multiple of batch_size={batch_size} "

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Collection, Iterator, Literal, Sequence
+from typing import Any, Callable, Collection, Iterator, Literal, Sequence
 
 import torch
 
@@ -17,7 +17,7 @@ from runner.devices.effects import Effects
 from runner.errors import InvalidInput
 from runner.origins import Origin
 from runner.protocol.job import DeviceSettings
-from runner.protocol.optimizer import Schedule
+from runner.protocol.optimizer import Schedule, UpdateSite
 from runner.step import State, Step, Tensors, signature
 from runner.storage.weights import fingerprint
 
@@ -27,6 +27,9 @@ _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "mncore_half": torch.f
 
 Feature = Literal[
     "adamw",
+    "custom_optimizer",  # it runs any torch optimizer, and calls Executable.gradient_hook
+    "compile_update",  # DeviceSettings.compile_update
+    "gradients",  # it takes KEEPS_GRADIENTS as a step's optimizer, with any number of micro-batches
     "warmup",  # the learning rate can change with every step
     "max_grad_norm",
     "accumulation",  # Step.micro_batches
@@ -63,6 +66,8 @@ class Executable(ABC):
     fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
     takes_views = False  # it keeps a batch's strides and overlap, and may change its own copy of an argument in place
     effects: Effects | None = None  # of the latest forward pass, given `takes_views`
+    update: UpdateSite = "device"
+    gradient_hook: Callable[[Tensors], None] | None = None  # see `showing_gradients`
 
     @abstractmethod
     def run(
@@ -104,6 +109,15 @@ class Executable(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what it holds on the device."""
+
+    @contextmanager
+    def showing_gradients(self, hook: Callable[[Tensors], None]) -> Iterator[None]:
+        """Where a torch optimizer updates: `hook` gets the clipped gradients before it does, and may write to them."""
+        self.gradient_hook = hook
+        try:
+            yield
+        finally:
+            self.gradient_hook = None
 
     @contextmanager
     def restoring_state(self, like: Step | None = None) -> Iterator[State]:
@@ -157,6 +171,7 @@ class Device(ABC):
     eager_on: str | None = None  # the type of torch device, if it is plain float32 PyTorch, as the reference is
     eager_place = torch.device("cpu")  # where a replacement's kernels can run in eager PyTorch
     updates_on: str | None = None  # the type of torch device, if the update is torch's own eager optimizer there
+    host_can_update = True  # it can be given new weights before each step, so the host makes an update that it lacks
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back
     only_lowers = False  # `compile` stops short of a program, so nothing can run

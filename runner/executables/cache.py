@@ -112,7 +112,7 @@ def cache_key(step: Step, device: Device, facts: DeviceFacts, job: Job, derivati
     """A step that is derived from another needs no pass: `derivation` holds that one's key, and what was done to it."""
     compiled_in = device.compiled_in(step)
     rate_is_input = "warmup" in device.features
-    optimizer = step.optimizer and dataclasses.replace(step.optimizer, lr=0.0, warmup=None)
+    optimizer = step.optimizer and dataclasses.replace(step.optimizer, lr=0.0, warmup=None, schedule=None)
     options = {key: value for key, value in facts.keys.items() if key not in facts.run_time_keys}
     classes = {*type(device).__mro__, *map(type, step.module.modules())}
     parts = {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from runner.devices.base import Device, Executable
+from runner.devices.host_update import compile_for
 from runner.devices.patching import keeping_patches
 from runner.errors import InvalidInput
 from runner.executables.cache import Cache, cache_key
@@ -76,22 +77,36 @@ class Programs:
         self, step: Step, folder: Path, compile_step: Callable[[Step, Path], Executable], derivation: str | None = None
     ) -> tuple[Executable, bool]:
         """Also says whether it came from the cache."""
+        is_cached = False
+
+        def program_of(on_device: Step) -> Executable:
+            nonlocal is_cached
+            program, is_cached = self._load_or_compile(
+                on_device, step is self.main_step, folder, compile_step, derivation
+            )
+            return program
+
         with step.patches.applied():
-            executable, is_cached = self._load_or_compile(step, folder, compile_step, derivation)
+            executable = compile_for(self._device, step, program_of)
         return keeping_patches(executable, step.patches), is_cached
 
     def _load_or_compile(
-        self, step: Step, folder: Path, compile_step: Callable[[Step, Path], Executable], derivation: str | None
+        self,
+        step: Step,
+        is_main: bool,
+        folder: Path,
+        compile_step: Callable[[Step, Path], Executable],
+        derivation: str | None,
     ) -> tuple[Executable, bool]:
-        if self._file and step is self.main_step:
+        if self._file and is_main:
             self._report.stage("compile", f"Loading {self._file.path.name}")
             return self._file.load(self._device, step.shared(), folder), False
         self._report.stage("compile", f"Compiling the {folder.name} step")
         if not self._cache or step.graph:
             return compile_step(step.shared(), folder), False
         key = cache_key(step, self._device, self.facts, self._job, derivation)
-        if step is self.main_step:
-            self._keys[id(step)] = key
+        if is_main:
+            self._keys[id(self.main_step)] = key
         if executable := self._cache.load(key, self._device, step, folder):
             return executable, True
         executable = compile_step(step.shared(), folder)

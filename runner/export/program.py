@@ -18,7 +18,7 @@ from runner.export.graph import Array, Graph, Rewrite, Value
 from runner.export.randomness import Randomness
 from runner.export.update import clipped, update
 from runner.origins import Origin
-from runner.protocol.optimizer import Optimizer
+from runner.protocol.optimizer import GRADIENT, KEEPS_GRADIENTS, Optimizer
 from runner.step import GRADIENT_NORM, Step, slot_name
 from runner.storage.files import atomically
 
@@ -33,7 +33,7 @@ class Program:
     """A graph under construction, with a step's inputs declared."""
 
     def __init__(self, step: Step, rewrites: Collection[Rewrite] = ()) -> None:
-        self.step = step
+        self.step, self._parameters = step, step.trainable()
         self.graph = Graph(rewrites)
         self.batch = {key: self._declare(BATCH + key, tensor) for key, tensor in step.sample.items()}
         self.weights = {name: self._declare(STATE + name, tensor) for name, tensor in step.weights().items()}
@@ -55,14 +55,24 @@ class Program:
             if (new := list(value.shape)) != (old := list(self.weights[name].shape)):
                 raise ExportError(f"buffer {name} changes its shape from {old} to {new}, but shapes must be static")
         outputs = {OUTPUT + key: value for key, value in results.items()}
-        if self.step.optimizer:
+        if self.step.optimizer == KEEPS_GRADIENTS:
+            with self.graph.at(Origin("", "backward", f"{__file__}:{Program._kept.__code__.co_firstlineno}")):
+                outputs |= {NEXT + slot_name(name, GRADIENT): self._kept(name, g) for name, g in gradients.items()}
+        elif self.step.optimizer:
             with self.graph.at(Origin("", "update", f"{__file__}:{Program._update.__code__.co_firstlineno}")):
                 outputs |= self._update(self.step.optimizer, gradients)
         return self.graph.to_model(outputs | {NEXT + name: value for name, value in changed.items()})
 
+    def _kept(self, name: str, gradient: Value) -> Value:
+        """For an update on the host. The first micro-batch starts a new sum."""
+        total = self._declare(STATE + slot_name(name, GRADIENT), self._parameters[name])
+        if self.step.micro_batches == 1:
+            return gradient
+        return self._micro_batch.apply("Equal", 0).where(0, total) + gradient / self.step.micro_batches
+
     def _update(self, optimizer: Optimizer, gradients: dict[str, Value]) -> dict[str, Value]:
         """The outputs that it adds. With micro-batches, all but the last only add to a sum of gradients."""
-        trainable, count = self.step.trainable(), self.step.micro_batches
+        trainable, count = self._parameters, self.step.micro_batches
         kept = (*optimizer.slots, SUM) if count > 1 else optimizer.slots
         slots = {slot_name(name, slot): trainable[name] for name in gradients for slot in kept}
         state = self.weights | {name: self._declare(STATE + name, like) for name, like in slots.items()}

@@ -15,6 +15,7 @@ from runner.checks.points import second_point
 from runner.data import BatchSource
 from runner.devices.base import Device, Executable
 from runner.devices.deterministic import without_randomness
+from runner.devices.host_update import compile_for
 from runner.errors import DeviceUnavailable, VersionMismatch, describe, normalized_message
 from runner.host.imports import resolve
 from runner.locate import isolation
@@ -51,8 +52,10 @@ class Question:
     def compiled(self, device: Device, step: Step, *, deterministic: bool = False) -> Iterator[Executable]:
         lacks_switch = "randomness_switch" not in device.features
         own = without_randomness(step) if deterministic and lacks_switch else step.shared()
-        with scratch_folder(self.job_folder) as folder, closing(device.compile(own, folder)) as executable:
-            yield executable
+        with scratch_folder(self.job_folder) as folder:
+            executable = compile_for(device, own, lambda on_device: device.compile(on_device, folder))
+            with closing(executable):
+                yield executable
 
 
 class Examiner:
@@ -103,7 +106,7 @@ def _compare(device: Device, question: Question, step: Step) -> Finding:
         return question.compiled(device, program)
 
     with question.compiled(device, step, deterministic=reference.is_random) as program:
-        loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features
+        loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features or program.update == "host"
         given = Given(step, reference, program, compiled, rules, loss_only, can_reset, second=second_point(reference))
         found = parity.check(given)
     failures = [each for each in found.comparisons if not each.passed]

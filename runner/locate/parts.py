@@ -16,8 +16,11 @@ from runner.checks.zero_init import zero_init_replacements
 from runner.devices.deterministic import switched_off
 from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
 from runner.origins import calling_line, watching_modules
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.reference import Reference
 from runner.step import Step, Tensors, snapshot
+
+FOR_PARTS = Optimizer("sgd", 0.01, momentum=0.9)  # in place of a custom one, whose function needs the whole model
 
 
 @dataclass(frozen=True)
@@ -98,14 +101,17 @@ def update_only(part: Part) -> Part | None:
 
 
 def dummy_parameters(step: Step) -> Part:
-    """A step that runs only the job's optimizer, on dummy parameters."""
+    """A step that runs only the job's optimizer, on dummy parameters. A custom one gets those of the model."""
     generator, bare = torch.Generator().manual_seed(0), nn.Module()
     for name, shape in (("matrix", (4, 4)), ("vector", (4,))):
         bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
-    values = snapshot(numbered(OUTPUT, list(bare.parameters())))
+    is_custom = step.optimizer and step.optimizer.is_custom
+    module = step.shared().model if is_custom else bare
+    values = snapshot(numbered(OUTPUT, list(module.parameters())))
     gradients = {key: torch.randn(x.shape, generator=generator) for key, x in values.items()}
-    part = make_part(step, "", bare, Call(outputs=values, gradients=gradients))
-    return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=step.optimizer))
+    part = make_part(step, "", module, Call(outputs=values, gradients=gradients))
+    own = dataclasses.replace(part.step, optimizer=step.optimizer, schedule=step.schedule, is_reading=False)
+    return dataclasses.replace(part, step=dataclasses.replace(own, root=part.path if is_custom else ""))
 
 
 def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
@@ -122,7 +128,9 @@ def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
     # Clipping ties each module's update to all the others.
     optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
     sample = snapshot({**call.inputs, **targets})
-    step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed)
+    step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed, is_reading=around.is_reading)
+    if optimizer and optimizer.is_custom:
+        step = dataclasses.replace(step, optimizer=FOR_PARTS, schedule=Schedule(FOR_PARTS.lr), is_reading=True)
     return Part(name, module, step, harness, call.source)
 
 

@@ -23,8 +23,9 @@ from torch import nn
 from runner.checks.changes import RATES
 from runner.data import BatchSource
 from runner.devices.base import Executable
+from runner.errors import InvalidInput
 from runner.executables.manifest import DeviceFacts
-from runner.host.imports import is_installed, source_file
+from runner.host.imports import is_installed, resolve, source_file
 from runner.locate.examiner import Examiner
 from runner.locate.operators import Case
 from runner.locate.parts import Part
@@ -59,7 +60,7 @@ def write(folder: Path, part: Part, located: Located, examiner: Examiner, device
         (partial / "case.json").write_text(json.dumps(without_non_finite(case), indent=2) + "\n", encoding="utf-8")
         for source, name in {"harness.py": "alone.py", "script.py": "repro.py"}.items():
             shutil.copyfile(Path(__file__).with_name(source), partial / name)
-        _save_module(partial, part.harness)
+        _save_module(partial, part.harness, _factory(step))
         reference = Reference(step)
         values = {"inputs": snapshot(step.sample), "expected": _trajectory(reference.executable(), step)}
         if examiner.symptom.kind == "check":
@@ -111,11 +112,29 @@ def _overrides(step: Step, device: DeviceFacts, job: Job) -> tuple[list[str], li
     groups = [f"device={device.name}", f"mode={'train' if step.training else 'infer'}"]
     if optimizer := step.optimizer:
         groups.append(f"optimizer={optimizer.name}")
-        own = ("momentum",) if optimizer.name == "sgd" else ("beta1", "beta2", "eps")
+        own = {"sgd": ("momentum",), "adamw": ("beta1", "beta2", "eps"), "custom": ()}[optimizer.name]
         for key in (*own, "weight_decay", "max_grad_norm"):
             settings[f"optimizer.{key}"] = getattr(optimizer, key)
+        if job.settings.compile_update and not step.is_reading:
+            settings.update({"device.compile_update": True, "optimizer.lr": optimizer.lr})
+        if factory := _factory(step):
+            arguments = dict(flattened(optimizer.args or {}, "optimizer.args."))
+            left_out += [key for key, value in arguments.items() if _is_site_specific(key, value)]
+            path = f"{factory.__module__}.{factory.__name__}"
+            settings.update({"optimizer.factory": "repro.optimizer", "optimizer.args._factory": path, **arguments})
     kept = {key: x for key, x in settings.items() if key not in left_out and (x is not None or ".env." in key)}
     return [*groups, *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in kept.items())], left_out
+
+
+def _factory(step: Step) -> Any:
+    """That of a custom optimizer, or None."""
+    factory = step.optimizer.factory if step.optimizer else None
+    if factory is None or isinstance(factory, str):
+        return factory and resolve(factory)
+    module = getattr(factory, "__module__", "__main__")
+    if module == "__main__" or getattr(sys.modules[module], getattr(factory, "__name__", ""), None) is not factory:
+        raise InvalidInput("the optimizer's function cannot be imported by its name")
+    return factory
 
 
 def _is_site_specific(key: str, value: Any) -> bool:
@@ -148,9 +167,9 @@ def _pickled(harness: dict[str, Any]) -> bytes:
     return stream.getvalue()
 
 
-def _save_module(folder: Path, harness: dict[str, Any]) -> None:
+def _save_module(folder: Path, harness: dict[str, Any], factory: Any) -> None:
     module = harness["module"]
-    for name, file in _users_files(module).items():  # first, to learn the secrets that are written there
+    for name, file in _users_files(module, factory).items():  # first, to learn the secrets that are written there
         target = folder.joinpath("source", *name.split("."))
         target = target / file.name if file.name == "__init__.py" else target.with_suffix(".py")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -163,9 +182,10 @@ def _save_module(folder: Path, harness: dict[str, Any]) -> None:
     (folder / "module.pt").write_bytes(pickled)
 
 
-def _users_files(module: nn.Module) -> dict[str, Path]:
+def _users_files(module: nn.Module, *more: Any) -> dict[str, Path]:
     """The files that define the module's classes and functions, and their imports, except installed libraries."""
     pending: list[Any] = [member for each in module.modules() for member in (type(each), *vars(each).values())]
+    pending += more
     files: dict[str, Path] = {}
     while pending:
         member = pending.pop()

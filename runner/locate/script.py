@@ -31,6 +31,13 @@ def make() -> tuple[Any, Any]:
     return harness, safetensors.torch.load_file(str(HERE / "inputs.safetensors"))
 
 
+def optimizer(harness: Any, _factory: str, **args: Any) -> Any:
+    """The job's custom optimizer, for the model within the harness."""
+    module, _, name = _factory.rpartition(".")
+    factory = getattr(importlib.import_module(module), name)
+    return factory(harness.model.parameters() if isinstance(factory, type) else harness.model, **args)
+
+
 def main() -> int:
     case = json.loads((HERE / "case.json").read_text(encoding="utf-8"))
     with tempfile.TemporaryDirectory() as out:

@@ -27,7 +27,8 @@ class ModuleSearch:
         if whole.step.training:
             self._progress("Locating: the optimizer alone")
             if (finding := examine((bare := parts.dummy_parameters(whole.step)).step)).wrong:
-                message = f"the update is wrong by itself, on dummy parameters: {finding.text}"
+                given = "gradients" if bare.step.root else "parameters"
+                message = f"the update is wrong by itself, on dummy {given}: {finding.text}"
                 return Located("", "optimizer", "update", finding.error, True, message), bare
 
         part, found, is_leaf, unjudged = self._descend(whole, None)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Callable, Iterator
 
 from runner.checks.given import ProgramFails
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, DeviceUnavailable, VersionMismatch, advice_on_writing, describe
 from runner.protocol.optimizer import Schedule
-from runner.step import State
+from runner.step import State, Tensors
 
 
 class Auxiliary(Executable):
     def __init__(self, program: Executable) -> None:
-        self._program = program
+        self._program, self.update = program, program.update
 
     def run(
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True
@@ -23,6 +23,11 @@ class Auxiliary(Executable):
         with on_the_device():
             yield from self._program.run(source, steps, schedule=schedule, randomness=randomness)
         self.effects = self._program.effects
+
+    @contextmanager
+    def showing_gradients(self, hook: Callable[[Tensors], None]) -> Iterator[None]:
+        with self._program.showing_gradients(hook):
+            yield
 
     def read_state(self) -> State:
         with on_the_device():

@@ -15,6 +15,7 @@ from typing import Any, Iterator
 
 from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
+from runner.devices.pytorch.optimizers import make_optimizer, rate_unit
 from runner.errors import CannotWrite, InvalidInput
 from runner.modes.checkpoint_clock import CheckpointClock
 from runner.modes.evaluation import Evaluator
@@ -36,6 +37,8 @@ def checkpoint_to_resume(trial: Trial) -> Checkpoint | None:
         return None
     checkpoint, steps = read_checkpoint(Path(trial.job.mode.resume).expanduser()), trial.work.steps
     checkpoint.require_fit(trial.work.step.initial_state())
+    if trial.job.optimizer.is_custom:  # only it can tell whether the state fits
+        make_optimizer(trial.work.step.shared()).write(checkpoint.state.slots, checkpoint.state.step)
     if len(checkpoint.losses) >= steps:
         raise InvalidInput(
             f"mode.resume has taken {len(checkpoint.losses)} steps, and this job ends after {steps}; "
@@ -115,6 +118,7 @@ class StepLog:
     def __init__(self, work: Workload, report: Reporter, earlier: list[float], offset: int) -> None:
         """`earlier` holds the losses that are reported already. The schedule is `offset` steps ahead of them."""
         self._work, self._report, self._offset = work, report, offset
+        self._unit = rate_unit(work.step)
         self.losses = list(earlier)
         self.seconds: list[float] = []
         self._norms: list[float] = []
@@ -135,7 +139,7 @@ class StepLog:
         seconds = self.seconds[first - done :]
         metrics = {
             "loss": self.losses[first:],
-            "learning_rate": [work.step.schedule.rate(self._offset + index) for index in range(first, done)],
+            "learning_rate": [self._unit * work.step.schedule.rate(self._offset + each) for each in range(first, done)],
             "step_ms": [1000 * each for each in seconds],
             "step_samples_per_s": [work.feed.batch_size / each for each in seconds],
         }
@@ -183,7 +187,7 @@ def _run_settings(trial: Trial) -> dict[str, Any]:
     work = trial.work
     return {
         **{f"optimizer.{key}": value for key, value in dataclasses.asdict(trial.job.optimizer).items()},
-        "the schedule's length": work.steps if trial.job.optimizer.warmup is not None else None,
+        "the schedule's length": work.steps if trial.job.optimizer.is_scheduled else None,
         "seed": trial.job.seed,
         "model.transform": trial.job.transform and trial.job.transform.target,
         "batch_size": work.feed.batch_size,

@@ -15,6 +15,7 @@ from runner.protocol.events import Reporter
 from runner.protocol.job import Job
 from runner.protocol.result import Check, Provenance
 from runner.quantization.layers import has_own_kernels
+from runner.reference.whole_update import require_restorable
 from runner.workload.base import Workload
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,11 @@ class Trial:
             "fp8": job.fp8,
             "executables": job.executable or compiles_a_file or mode.save_executable or mode.reload,
         }
-        wanted = [*features.needed_by(step), *(feature for feature, needed in needs.items() if needed)]
-        features.require(self.device, job.device.name, wanted)
+        features.require_for(step, self.device, job.device.name, [key for key, needed in needs.items() if needed])
+        require_restorable(step, self.work.place)
         executable = self.programs.main(step, name)
+        if step.training:
+            self.report.provenance(Provenance(update=executable.update))
         self.checks.reach("lowered" if self.device.only_lowers else "compiled")
         self._report_fallbacks(self.programs.fallbacks)
         return executable

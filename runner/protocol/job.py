@@ -24,6 +24,7 @@ INCIDENTAL |= {"device.exclusive", "device.warm", "mode.checkpoint_every", "reru
 # The defaults of the keys that an older result may lack. A job's folder is named after such a key only if it has
 # another value, so that a release can add keys and older sweeps still resume.
 ADDED_DEFAULTS: dict[str, Any] = {"reference.device": "cpu", "mode.layers": True, "mode.gradients": True}
+ADDED_DEFAULTS["device.compile_update"] = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class DeviceSettings:
     compile_only: bool = False  # nothing will run
     offline: bool = False  # and the hardware need not be there
     profile: bool = False  # a profile will be asked for, which some compilers must know
+    compile_update: bool = False  # torch.compile gets the optimizer's step too
 
 
 @dataclass(frozen=True)

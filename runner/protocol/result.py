@@ -9,6 +9,7 @@ from typing import Any, Iterator, Literal, Mapping, TypedDict
 
 from runner.errors import Phase, Stage, Verdict
 from runner.protocol.job import ADDED_DEFAULTS, INCIDENTAL
+from runner.protocol.optimizer import UpdateSite
 
 FORMAT = 1
 
@@ -144,6 +145,7 @@ class Provenance:
     fp8_layers: int | None = None
     executable: dict[str, str] | None = None  # the path of the file that ran, and the versions that compiled it
     fallbacks: list[str] | None = None
+    update: UpdateSite | None = None  # where the optimizer's update ran
     at_fault: Culprit | None = None  # for a failed comparison, given our graph or a replacement
     at_fault_reason: str | None = None  # the evidence for that, and what to do
     resumed: dict[str, str | int] | None = None  # from which checkpoint, and at which step

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from runner.devices.pytorch import places
-from runner.devices.pytorch.executable import torch_optimizer
-from runner.protocol.optimizer import Optimizer
+from runner.devices.pytorch.optimizers import torch_optimizer
+from runner.protocol.optimizer import GRADIENT, Optimizer
 from runner.step import OnDemand, State, Step, Tensors, slot_name
 
 
@@ -37,12 +37,16 @@ def state_after(step: Step, before: State, rate: float) -> State:
     """Takes the gradients out of `step`. A parameter is updated each time that it or a slot of it is asked for.
 
     So the new state takes the memory of the gradients alone. Ask for a parameter and its slots together.
+    A custom optimizer makes no update here. The new state has the gradients as its slots.
     """
     spec, weights = step.optimizer, {name: x.detach() for name, x in step.weights().items()}
     if spec is None:
         return State(weights, step=before.step + 1)
     gradients = {name: p.grad for name, p in step.trainable().items()}
     step.module.zero_grad(set_to_none=True)
+    if spec.is_custom:
+        found = {slot_name(name, GRADIENT): x for name, x in gradients.items() if x is not None}
+        return State(weights, found, before.step + 1)
     owners = {slot_name(name, slot): (name, slot) for name in gradients for slot in spec.slots}
 
     @functools.lru_cache(1)

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from runner.errors import InvalidInput, raising, require_known_format
-from runner.step import State, Tensors
+from runner.step import LAYOUT, State, Tensors
 from runner.storage.weights import describe_mismatch, fingerprint, read_metadata, require_checksum, save_tensors
 
 FORMAT = 1
@@ -39,6 +39,8 @@ class Checkpoint:
 
     def require_fit(self, expected: State) -> None:
         stored, wanted = ({**state.weights, **state.slots} for state in (self.state, expected))
+        if LAYOUT in stored and LAYOUT in wanted:  # a custom optimizer's slots are not known before it has run
+            stored, wanted = dict(self.state.weights), dict(expected.weights)
         if faults := describe_mismatch(stored, wanted, "this job"):
             raise InvalidInput(f"mode.resume is of another model or optimizer. Tensors {faults}")
 

@@ -103,7 +103,7 @@ def prepare(job: Job, report: Reporter, lacks_dtypes: Collection[torch.dtype]) -
     repeat_batch = feeds.repeats_batch(job, feed.dataset)
     steps = feeds.count_steps(job, feed, repeat_batch)
     if training:
-        schedule, iterations = job.optimizer.schedule(start.step + steps), job.mode.device_iterations
+        schedule, iterations = job.optimizer.rates(start.step + steps), job.mode.device_iterations
         step = dataclasses.replace(step, optimizer=job.optimizer, schedule=schedule, device_iterations=iterations)
     if file:
         report.provenance(Provenance(executable={"path": str(file.path), **file.manifest.device.versions}))

@@ -18,6 +18,6 @@ def from_step(job: Job, step: Step) -> Workload:
     inputs = InputSpec(batch=step.sample)
     feed = feeds.open_feed(job, inputs, step.training)
     steps = feeds.count_steps(job, feed, repeat_batch=True)
-    step = dataclasses.replace(step, schedule=job.optimizer.schedule(steps))
+    step = dataclasses.replace(step, schedule=job.optimizer.rates(steps))
     facts, place = ModelFacts(type(step.model).__name__), find_place(job.reference_device)
     return Workload(step, place, feed, steps, repeat_batch=True, task=Task(inputs), facts=facts)

@@ -24,6 +24,7 @@ from runner.host.seeding import seeded
 from runner.reference import Reference
 from runner.reference.footprint import footprint
 from runner.reference.weight_map import WeightMap, weights_of
+from runner.reference.whole_update import with_groups_of
 from runner.step import Step, Tensors, assign
 from runner.workload.base import Original, Workload
 
@@ -92,7 +93,9 @@ def tried_on(work: Workload, device: Device) -> Workload:
 def _with_sides(work: Workload, step: Step, original: Step, weights: WeightMap) -> Workload:
     followed = original.shared()
     weights.install(followed.model, step.model)
-    return dataclasses.replace(work, step=step, original=Original(original, followed, weights))
+    return dataclasses.replace(
+        work, step=step, original=Original(original, with_groups_of(followed, step.model), weights)
+    )
 
 
 def around(step: Step, network: nn.Module) -> Step:

@@ -41,6 +41,10 @@ def require(condition, rule):
 guess = require
 
 
+def set_tensor_name(tensor, name):
+    _names[tensor] = name
+
+
 def set_tensor_name_in_module(module, name):
     for path, tensor in [*module.named_parameters(), *module.named_buffers()]:
         _names[tensor] = f"{name}@{path}"

@@ -44,10 +44,11 @@ class FaultyExecutable(SimulatedExecutable):
         self.planter = _Planter(step, arithmetic, fault)
         self.gradients: Tensors = {}  # of the last step
         if step.optimizer:
+            [optimizer] = self.optimizer.members
             for name, p in step.trainable().items():
-                owned = [p, *self._optimizer.state[p].values()]
+                owned = [p, *optimizer.state[p].values()]
                 self.planter.owners |= dict.fromkeys(map(id, owned), name.rpartition(".")[0])
-            self._update, self._optimizer.step = self._optimizer.step, self._faulty_update
+            self._update, optimizer.step = optimizer.step, self._faulty_update
 
     @contextmanager
     def computing(self) -> Iterator[None]:

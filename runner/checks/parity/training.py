@@ -9,19 +9,22 @@ import dataclasses
 import math
 from typing import Iterable
 
-from runner.checks.changes import RATES, StepView, parameter_of, with_missing
+import torch
+
+from runner.checks.changes import RATES, StepView, parameter_of, recording_gradients, with_gradients, with_missing
 from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, Judge, Observed, conclude
+from runner.checks.own_update import compare_update
 from runner.checks.points import Point
 from runner.checks.zero_init import zero_init_replacements
 from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.errors import listing
-from runner.protocol.optimizer import Schedule
+from runner.protocol.optimizer import GRADIENT, Schedule
 from runner.protocol.result import Check
 from runner.reference import ReferenceState
 from runner.reference.rounding import Rounding, roundings
-from runner.step import GRADIENT_NORM, State, Step, Tensors
+from runner.step import GRADIENT_NORM, State, Step, Tensors, slot_name
 
 OWN_UPDATES = 6  # in 16 bits, where one moves a weight by less than the noise
 ONLY_AT_THE_SECOND = "Step 1 was right. This one has another input, other weights and the optimizer's earlier state"
@@ -96,12 +99,13 @@ def compare_step(
 ) -> tuple[list[Comparison], ReferenceState]:
     """`before` is the program's state. Also returns the part of the reference's new one that the device cannot give."""
     step, program, reference = given.step, given.program, given.reference
-    outputs = _take_step(program, batch, rate)
+    with recording_gradients(program, step) as gradients:
+        outputs = _take_step(program, batch, rate)
     after, expected = program.live_state(), reference.run(before, batch, rate)
     required = ["loss"] if given.loss_only and step.training else expected.outputs.keys() - {GRADIENT_NORM}
     view = StepView(step, before, expected.state, reference.place)
     judge = Judge(
-        view.observe(with_missing(outputs, required), after),
+        view.observe(with_missing(outputs, required), with_gradients(after, gradients)),
         view.observe(*expected),
         given.rules,
         slack=view.resolution_and_momentum,
@@ -113,4 +117,12 @@ def compare_step(
         return view.observe(*reference.run(before, batch, rate, rounding, wanted))
 
     comparisons = judge.settle(map(rerun, roundings(given.rules.format)), always_rerun=given.rules.format.is_narrow)
-    return comparisons, expected.state.without(after)
+    unread = expected.state.without(after)
+    if not (step.optimizer and step.optimizer.is_custom):
+        return comparisons, unread
+    if all(each.passed for each in comparisons):
+        # The optimizer must skip the parameters to which eager PyTorch gives no gradient, and only those.
+        reached = {name: p for name, p in step.trainable().items() if slot_name(name, GRADIENT) in expected.state.slots}
+        gradients = {name: gradients[name] if name in gradients else torch.zeros_like(p) for name, p in reached.items()}
+        comparisons += compare_update(given, before, after, gradients, rate, f" in step {before.step + 1}")
+    return comparisons, dataclasses.replace(unread, slots={})

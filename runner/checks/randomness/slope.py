@@ -6,8 +6,11 @@ the device's gradient, by central differences, must then be the one that this gr
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import torch
 
+from runner.checks.changes import recording_gradients
 from runner.checks.judging import Comparison, Subject
 from runner.checks.readings import gradients_behind
 from runner.data import BatchSource
@@ -66,12 +69,18 @@ def _change(one: Tensors, other: Tensors) -> float:
 def _stable_ratio(executable: Executable, step: Step) -> float | None:
     """None if the masks do not repeat, or the ratio depends on the distance over which it is taken."""
     limit = step.optimizer.max_grad_norm if step.optimizer else None
+    is_custom = step.optimizer and step.optimizer.is_custom  # whose update cannot be undone
     with executable.restoring_state(like=step) as start:
-        [outcome] = executable.run(BatchSource.repeating(step.sample), 1, schedule=Schedule(RATE))
+        with recording_gradients(executable, step) as shown:
+            [outcome] = executable.run(
+                BatchSource.repeating(step.sample), 1, schedule=Schedule(0 if is_custom else RATE)
+            )
         if limit and GRADIENT_NORM not in outcome.outputs:
             return None
         clipped_by = max(1.0, float(outcome.outputs[GRADIENT_NORM]) / limit) if limit else 1.0
-        gradients = gradients_behind(step, start.weights, executable.live_state(), RATE, clipped_by)
+        gradients: Mapping[str, torch.Tensor] = {name: x * clipped_by for name, x in shown.items()}
+        if not is_custom:
+            gradients = gradients_behind(step, start.weights, executable.live_state(), RATE, clipped_by)
 
         def loss_at(weights: Tensors) -> float:
             executable.write_state(State({**start.weights, **weights}, start.slots, start.step))

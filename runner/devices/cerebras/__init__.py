@@ -29,6 +29,7 @@ SET_UP = (
 class CpuBackend(Device):
     keeps_inference_state = False
     has_64_bits = False
+    host_can_update = False  # a cluster would start a run for each step
     features = Device.features | {"warmup", "max_grad_norm"}
     kind = "CPU"
     precisions: tuple[str, ...] = ("fp32", "bf16")
@@ -40,6 +41,10 @@ class CpuBackend(Device):
         self.cstorch = import_sdk("cerebras.pytorch", SET_UP)
 
     def compile(self, step: Step, folder: Path) -> Executable:
+        if step.schedule.fall != "linear":
+            raise InvalidInput(
+                f"Cerebras computes its schedule itself, and lacks optimizer.schedule={step.schedule.fall}"
+            )
         if self.arithmetic == "bf16":
             self.cstorch.amp.set_half_dtype("bfloat16")
             self.cstorch.amp.enable_mixed_precision()

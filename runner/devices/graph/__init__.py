@@ -29,6 +29,7 @@ class GraphDevice(Device):
         "warmup",
         "max_grad_norm",
         "accumulation",
+        "gradients",
         "recompute",
         "randomness_switch",
         "executables",

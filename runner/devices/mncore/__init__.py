@@ -14,11 +14,11 @@ from typing import Any
 
 from runner.devices.base import Device, Executable, Feature
 from runner.devices.mncore import sdk
-from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, LegacyExecutable
+from runner.devices.mncore.executables import Compiler, Fx2OnnxExecutable, GradientsExecutable, LegacyExecutable
 from runner.devices.mncore.sdk import Contexts
 from runner.errors import DeviceUnavailable, InvalidInput, raising
 from runner.protocol.job import LEGACY_EXPORTER_VARIABLE, DeviceSettings
-from runner.protocol.optimizer import Schedule
+from runner.protocol.optimizer import KEEPS_GRADIENTS, Schedule
 from runner.step import Step
 from runner.storage.files import read_text, write_text
 
@@ -27,7 +27,7 @@ FLOAT_DTYPES = {"mixed": "mixed", "fp32": "float"}
 
 
 class MNCore(Device):
-    features = Device.features | {"warmup", "max_grad_norm", "executables", "profile"}  # at most
+    features = Device.features | {"warmup", "max_grad_norm", "gradients", "executables", "profile"}  # at most
 
     def __init__(
         self,
@@ -53,6 +53,7 @@ class MNCore(Device):
             "adamw": not self.legacy,
             "max_grad_norm": not self.legacy,
             "resume": not self.legacy,
+            "gradients": not self.legacy and hasattr(api, "set_tensor_name"),
             "warmup": rate_can_change,
             # Otherwise each rate has a program of its own, which a file would lack.
             "executables": rate_can_change and hasattr(api.Context, "load_codegen_dir"),
@@ -95,6 +96,8 @@ class MNCore(Device):
     def _executable(self, step: Step, compiler: Compiler) -> Executable:
         """Each has a context of its own, so that a saved program finds its tensors under the names that it knows."""
         kind = LegacyExecutable if self.legacy else Fx2OnnxExecutable
+        if step.optimizer == KEEPS_GRADIENTS:
+            kind = GradientsExecutable
         self._executables = [each for each in self._executables if each.context]
         self._executables.append(kind(step, compiler, self._contexts))
         return self._executables[-1]

@@ -20,9 +20,10 @@ import torch
 from runner.data import BatchSource
 from runner.devices.base import HostDriven, Span
 from runner.devices.mncore.sdk import Contexts, Sdk
-from runner.devices.pytorch.executable import torch_optimizer
+from runner.devices.pytorch.optimizers import torch_optimizer
 from runner.errors import InvalidInput, describe
-from runner.step import State, Step, Tensors, assign, slot_name, snapshot
+from runner.protocol.optimizer import GRADIENT
+from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +185,7 @@ class _Registered(HostDriven):
         if key not in self._programs:
             name = next(self._names)
             if self.step.training:
-                for group in self.optimizer.param_groups:
+                for group in self.optimizer.param_groups if self.optimizer else ():
                     group["lr"] = self.rate
                 self._programs[key] = self.compile_training(name)
             else:
@@ -208,8 +209,10 @@ class Fx2OnnxExecutable(_Registered):
             self.context.register_param(parameter)
         for buffer in module.buffers():
             self.context.register_buffer(buffer)
-        if not self.step.training:
-            return
+        if self.step.training:
+            self._register_training_state()
+
+    def _register_training_state(self) -> None:
         if self.optimizer is None:
             self._create_optimizer()
         self.api.set_buffer_name_in_optimizer(self.optimizer, OPTIMIZER)
@@ -263,6 +266,38 @@ class Fx2OnnxExecutable(_Registered):
         else:
             keywords = {"lr": rate, "betas": (spec.beta1, spec.beta2)}
         return self.api.MNCoreAdamW(parameters, eps=spec.eps, weight_decay=decay, **keywords)
+
+
+class GradientsExecutable(Fx2OnnxExecutable):
+    """For an update on the host, as in PFN's fine-tuning example. Each micro-batch adds to gradients on the device."""
+
+    def _register_training_state(self) -> None:
+        for name, parameter in self.step.trainable().items():
+            if parameter.grad is None:  # the SDK knows it by its identity, so it is never replaced
+                parameter.grad = torch.nn.Parameter(torch.zeros_like(parameter))
+            self.api.set_tensor_name(parameter.grad, f"{GRADIENT}@{name.replace('.', '@')}")
+            self.context.register_param(parameter.grad)
+
+    def compile_training(self, name: str) -> Program:
+        return self.compiler.compile(self.context, self._train, self.step.one_pass().sample, name)
+
+    def send_rate(self) -> Tensors:
+        return {}
+
+    def slots(self) -> Tensors:
+        return {slot_name(name, GRADIENT): p.grad for name, p in self.step.trainable().items() if p.grad is not None}
+
+    def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
+        self._enter()
+        for gradient in self.slots().values():
+            self._send(gradient, torch.zeros_like(gradient))
+        one_pass = super().call
+        return merged([one_pass(part, rate, randomness) for part in self.step.split(batch)])
+
+    def _train(self, batch: Tensors) -> Tensors:
+        outputs = self.forward(batch)
+        (outputs["loss"] / self.step.micro_batches).backward()
+        return outputs
 
 
 class LegacyExecutable(_Registered):

@@ -1,4 +1,4 @@
-"""Any torch device type, with any torch.compile backend or none. The optimizer's update is always eager."""
+"""Any torch device type, with any torch.compile backend or none."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 
 from runner.devices.base import Arithmetic, Device
 from runner.devices.pytorch import backends, dynamo, places, watching
+from runner.devices.pytorch.compiled_update import compile_update
 from runner.devices.pytorch.executable import EagerExecutable
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 class Torch(Device):
     features = Device.features | {"warmup", "max_grad_norm", "accumulation", "recompute", "fp8", "threads"}
+    features |= {"custom_optimizer"}
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Torch(Device):
             self.updates_on = self.place.type
         if self.is_eager and self.arithmetic == "fp32":
             self.eager_on = self.place.type
+        if compiler:
+            self.features |= {"compile_update"}
         if hasattr(torch.autograd, "_get_sequence_nr"):  # which ties a gradient to its forward operator, from torch 2.1
             self.features |= {"profile"}
 
@@ -64,6 +68,9 @@ class Torch(Device):
         if watch and watch.is_graph_pass:
             log.warning(f"{self.compiler} returns a graph, which torch's own kernels run. It counts as a graph pass.")
             self._is_watched = False  # it may find nothing to rewrite in a check's program
+        if self.settings.compile_update and step.training and not step.is_reading:
+            options = backends.backend_options(self.compiler, self.settings.options)
+            compile_update(executable, self.compiler, self._backend, options, self._is_watched)
         return executable
 
     def versions(self) -> dict[str, str]:

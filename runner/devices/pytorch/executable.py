@@ -15,15 +15,18 @@ from runner.devices.base import Arithmetic, HostDriven, Span
 from runner.devices.effects import Effects
 from runner.devices.profiling import OperatorTimer
 from runner.devices.pytorch import float32, places
+from runner.devices.pytorch.optimizers import TorchOptimizer, make_optimizer
 from runner.devices.pytorch.places import AUTOCAST, HOST
 from runner.host import layouts
-from runner.protocol.optimizer import Optimizer
-from runner.step import State, Step, Tensors, assign, merged, slot_name, snapshot
+from runner.protocol.optimizer import UpdateSite
+from runner.step import State, Step, Tensors, assign, merged, snapshot
 
 FIRST_LOSS_SCALE = 2.0**16
 
 
 class EagerExecutable(HostDriven):
+    update: UpdateSite = "eager"
+
     def __init__(self, step: Step, place: torch.device = HOST, arithmetic: Arithmetic = "fp32") -> None:
         super().__init__(step)
         self.forward: Callable[..., Tensors] = places.move(step.module, place)
@@ -32,14 +35,8 @@ class EagerExecutable(HostDriven):
         self.takes_views = place.type not in layouts.WITHOUT_ADDRESSES
 
     @functools.cached_property
-    def _optimizer(self) -> torch.optim.Optimizer:
-        assert self.step.optimizer
-        optimizer = torch_optimizer(self.step.optimizer, self.step.parameter_groups())
-        # torch makes these in the first step, but they must be there to be written before it.
-        for parameter in self.step.trainable().values():
-            slots = {slot: torch.zeros_like(parameter) for slot in self.step.optimizer.slots}
-            optimizer.state[parameter].update(slots, step=torch.tensor(0.0))
-        return optimizer
+    def optimizer(self) -> TorchOptimizer:
+        return make_optimizer(self.step)
 
     def call(self, batch: Tensors, rate: float, randomness: bool) -> Tensors:
         with float32.declared(self._place.type, tf32=self._tf32):
@@ -49,10 +46,10 @@ class EagerExecutable(HostDriven):
         outputs = self._gradients(batch) if self._loss_scale == 1 else self._gradients_without_overflow(batch)
         places.flush(self._place)  # an update that reads a value would otherwise run the passes more than once
         outputs = {**outputs, **self.step.clip_gradients()}
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        if self.gradient_hook:
+            self.gradient_hook(self.optimizer.gradients())
+        self.optimizer.update(rate, self.step_number)
+        self.optimizer.zero_grad()
         return outputs
 
     def _forward_pass(self, batch: Tensors, number: int = 0) -> Tensors:
@@ -100,7 +97,7 @@ class EagerExecutable(HostDriven):
             if self._loss_scale == 1 or torch.stack([gradient.isfinite().all() for gradient in gradients]).all():
                 return outputs
             self._loss_scale /= 2
-            self._optimizer.zero_grad()
+            self.optimizer.zero_grad()
             self._set_buffers(buffers)
 
     def _on_host(self, outputs: Tensors) -> Tensors:
@@ -110,9 +107,8 @@ class EagerExecutable(HostDriven):
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
         timer = OperatorTimer(self.step, functools.partial(places.synchronize, self._place))
         with ExitStack() as stack:
-            if self.step.training:
-                optimizer = self._optimizer
-                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: timer.begin_update(optimizer)))
+            for optimizer in self.optimizer.members if self.step.training else ():
+                stack.enter_context(optimizer.register_step_pre_hook(lambda own, *_: timer.begin_update(own)))
                 stack.enter_context(optimizer.register_step_post_hook(lambda *_: timer.end_update()))
             with timer.origins.following(), timer:
                 deque(self.run(source, steps), 0)
@@ -125,20 +121,17 @@ class EagerExecutable(HostDriven):
         return self._own_tensors()
 
     def write_state(self, state: State) -> None:
-        own = self._own_tensors()
-        assign(own.weights, state.weights)
-        assign(own.slots, state.slots)
+        optimizer = self.optimizer if self.step.training else None  # a custom one is made from the first weights
+        assign(self.step.weights(), state.weights)
         self.step_number = state.step
-        for parameter in self.step.trainable().values():
-            self._optimizer.state[parameter]["step"].fill_(state.step)
+        if optimizer:
+            optimizer.write(state.slots, state.step)
 
     def close(self) -> None:
         vars(self).clear()
 
     def _own_tensors(self) -> State:
-        names, slots = self.step.optimizer.slots if self.step.optimizer else (), {}
-        for name, parameter in self.step.trainable().items():
-            slots.update({slot_name(name, slot): self._optimizer.state[parameter][slot] for slot in names})
+        slots = self.optimizer.read() if self.step.training else {}
         return State({name: x.detach() for name, x in self.step.weights().items()}, slots, self.step_number)
 
 
@@ -155,9 +148,3 @@ def backward_nodes(loss: torch.Tensor) -> set[Any]:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
     return seen
-
-
-def torch_optimizer(spec: Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    if spec.name == "sgd":
-        return torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
-    return torch.optim.AdamW(groups, lr=spec.lr, betas=(spec.beta1, spec.beta2), eps=spec.eps)

@@ -1,0 +1,129 @@
+"""Functions for `optimizer.factory`, and backends for torch.compile with a fault in the update alone."""
+
+from collections import deque
+
+import torch
+from torch import nn
+
+
+def perceptron():
+    return nn.Sequential(nn.Flatten(), nn.Linear(12, 16), nn.Tanh(), nn.LayerNorm(16), nn.Linear(16, 10))
+
+
+def _by_rank(model):
+    parameters = list(model.parameters())
+    return [p for p in parameters if p.ndim == 2], [p for p in parameters if p.ndim != 2]
+
+
+def muon(model, lr=0.02):
+    matrices, others = _by_rank(model)
+    return [torch.optim.Muon(matrices, lr=lr), torch.optim.AdamW(others, lr=lr / 10)]
+
+
+def adafactor(model, lr=0.02):
+    return torch.optim.Adafactor(model.parameters(), lr=lr, weight_decay=0.01)
+
+
+def two_groups(model, lr=0.01):
+    matrices, others = _by_rank(model)
+    return torch.optim.Adam([{"params": matrices, "weight_decay": 0.01}, {"params": others, "lr": lr / 4}], lr=lr)
+
+
+class History:
+    def __init__(self):
+        self.norms = deque(maxlen=3)
+
+
+class Odd(torch.optim.Optimizer):
+    """Signs with noise. Its state is of many kinds, and partly outside `state_dict`."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr, "shrink": 1.0})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["shrink"] *= 0.9
+            for p in group["params"]:
+                if not (state := self.state[p]):
+                    state.update(sums=[torch.zeros_like(p, dtype=torch.float64)], history=History(), up=False)
+                state["sums"][0] += p.grad
+                state["history"].norms.append(float(p.grad.norm()))
+                state["up"] = not state["up"]
+                size = group["shrink"] + 1 / self.calls + state["up"] + min(sum(state["history"].norms), 1)
+                p -= group["lr"] * size * (state["sums"][0].sign() + torch.randn_like(p) / 100)
+
+
+class CountsElsewhere(torch.optim.SGD):
+    calls = 0
+
+    def step(self):
+        CountsElsewhere.calls += 1
+        self.param_groups[0]["lr"] = 0.1 / CountsElsewhere.calls
+        super().step()
+
+
+class CountsInPython(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            for p in group["params"]:
+                p -= group["lr"] / self.calls * p.grad
+
+
+def in_the_update(change):
+    """A backend that is right for the model. `change(graph, inputs)` returns what runs for an update's graph."""
+
+    def backend(graph, inputs):
+        is_update = not any("linear" in str(node.target) for node in graph.graph.nodes) and not torch.is_grad_enabled()
+        return change(graph, inputs) if is_update else graph
+
+    return backend
+
+
+def _baking(word):
+    """The inputs with `word` in their names keep the values that they had when the graph was compiled."""
+
+    def change(graph, inputs):
+        names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
+        baked = {number: x.clone() for number, x in enumerate(inputs) if word in names[number]}
+        return lambda *given: graph(*(baked[n].clone() if n in baked else x for n, x in enumerate(given)))
+
+    return in_the_update(change)
+
+
+def _replacing(old, new, when=lambda graph: True):
+    def change(graph, inputs):
+        for node in graph.graph.nodes if when(graph) else ():
+            node.args, node.kwargs = torch.fx.node.map_aggregate(
+                (node.args, node.kwargs), lambda x: new if type(x) is type(old) and abs(x - old) < 1e-9 else x
+            )
+        graph.recompile()
+        return graph
+
+    return in_the_update(change)
+
+
+def _takes_the_rate(graph):
+    return any(node.op == "placeholder" and "_lr_" in node.name for node in graph.graph.nodes)
+
+
+def _fails(graph, inputs):
+    raise NotImplementedError("no kernel")
+
+
+bakes_the_rate = _baking("_lr_")
+bakes_the_count = _baking("_step_")
+keeps_old_gradients = _baking("grad")
+wrong_after_a_recompile = _replacing(0.999, 0.998, _takes_the_rate)
+other_groups_rate = _replacing(0.0025, 0.01)
+drops_muons_decay = _replacing(1 - 0.02 * 0.1, 1.0)
+wrong_newton_schulz = _replacing(3.4445, 3.3)
+lacks_the_update = in_the_update(_fails)
