@@ -83,9 +83,10 @@ def compare_update(
     def change(name: str, state: State) -> Tensor:
         return state.weights[name].to(place) - before.weights[name].to(place)
 
-    def observe(state: State) -> Observed:
+    def observe(state: State, other: State) -> Observed:
         changes = {update_subject(name): functools.partial(change, name, state) for name in expected.weights}
-        return {**changes, **{update_subject(key): x.to(place).detach for key, x in comparable(state.slots).items()}}
+        slots = comparable(state.slots, other.slots)
+        return {**changes, **{update_subject(key): x.to(place).detach for key, x in slots.items()}}
 
     def slack(subject: Subject) -> Slack:
         return Slack(Resolution.of(expected.weights[names[subject]])) if subject in names else Slack()
@@ -94,10 +95,10 @@ def compare_update(
         """Each has another seed, so an optimizer's own random numbers count as noise."""
         for number, rounding in enumerate(roundings(rules.format), start=1):
             reseeded = dataclasses.replace(step, seed=(step.seed + number) % 2**32)
-            yield observe(updated(reseeded, given.reference.for_modes.place, before, gradients, rate, rounding))
+            yield observe(updated(reseeded, given.reference.for_modes.place, before, gradients, rate, rounding), after)
 
-    names, wanted = {update_subject(name): name for name in expected.weights}, observe(expected)
-    actual = {**dict.fromkeys(wanted, MISSING.detach), **observe(after)}
+    names, wanted = {update_subject(name): name for name in expected.weights}, observe(expected, after)
+    actual = {**dict.fromkeys(wanted, MISSING.detach), **observe(after, expected)}
     return Judge(actual, wanted, rules, slack=slack, when=when).settle(reruns())
 
 

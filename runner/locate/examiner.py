@@ -108,13 +108,13 @@ def _compare(device: Device, question: Question, step: Step) -> Finding:
     with question.compiled(device, step, deterministic=reference.is_random) as program:
         loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features or program.update == "host"
         given = Given(step, reference, program, compiled, rules, loss_only, can_reset, second=second_point(reference))
-        found = parity.check(given)
+        found, failed = parity.check(given), question.symptom.checks
+        may_be_too_small = found.check.passed is not False and "parity" not in failed
+        if may_be_too_small and (sharper := _compare_in_isolation(replace(given, agrees=True), failed)):
+            return sharper
     failures = [each for each in found.comparisons if not each.passed]
     in_forward = not step.training or any(each.subject.kind in ("output", "buffer") for each in failures)
     check = found.check
-    may_be_too_small = check.passed is not False and "parity" not in question.symptom.checks
-    if may_be_too_small and (sharper := _compare_in_isolation(replace(given, agrees=True), question.symptom.checks)):
-        return sharper
     wrong = None if check.passed is None else not check.passed
     return Finding(wrong, check.reason or "", check.value, check.limit, in_forward)
 

@@ -82,19 +82,26 @@ def in_the_update(change):
     """A backend that is right for the model. `change(graph, inputs)` returns what runs for an update's graph."""
 
     def backend(graph, inputs):
-        is_update = not any("linear" in str(node.target) for node in graph.graph.nodes) and not torch.is_grad_enabled()
+        is_update = any(node.op == "placeholder" and node.name.endswith("_grad") for node in graph.graph.nodes)
         return change(graph, inputs) if is_update else graph
 
     return backend
 
 
-def _baking(word):
-    """The inputs with `word` in their names keep the values that they had when the graph was compiled."""
+def _baking(is_baked):
+    """Some tensors, chosen by name and value, keep the values that they had when the graph was compiled."""
 
     def change(graph, inputs):
-        names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]
-        baked = {number: x.clone() for number, x in enumerate(inputs) if word in names[number]}
-        return lambda *given: graph(*(baked[n].clone() if n in baked else x for n, x in enumerate(given)))
+        values = dict(zip((node for node in graph.graph.nodes if node.op == "placeholder"), inputs, strict=True))
+        values |= {node: getattr(graph, node.target) for node in graph.graph.nodes if node.op == "get_attr"}
+        baked = {node: x.clone() for node, x in values.items() if is_baked(node.name, x)}
+
+        class Baked(torch.fx.Interpreter):
+            def run_node(self, node):
+                value = super().run_node(node)
+                return baked[node].clone() if node in baked else value
+
+        return Baked(graph).run
 
     return in_the_update(change)
 
@@ -119,9 +126,9 @@ def _fails(graph, inputs):
     raise NotImplementedError("no kernel")
 
 
-bakes_the_rate = _baking("_lr_")
-bakes_the_count = _baking("_step_")
-keeps_old_gradients = _baking("grad")
+bakes_the_rate = _baking(lambda name, x: "_lr_" in name)
+bakes_the_count = _baking(lambda name, x: "step" in name)
+keeps_old_gradients = _baking(lambda name, x: name.endswith("grad"))
 wrong_after_a_recompile = _replacing(0.999, 0.998, _takes_the_rate)
 other_groups_rate = _replacing(0.0025, 0.01)
 drops_muons_decay = _replacing(1 - 0.02 * 0.1, 1.0)

@@ -35,7 +35,9 @@ def compile_update(
     optimizer.step_member = lambda member: steps[id(member)]()
     initial, rate = step.initial_state(), step.optimizer.lr
     with backends.compiling():
-        for each in (rate, rate, rate / 2) if step.optimizer.is_scheduled else (rate, rate):
+        with executable.showing_gradients(lambda _: optimizer.create_state()):
+            executable.call(step.sample, rate, randomness=True)
+        for each in (rate, rate / 2) if step.optimizer.is_scheduled else (rate,):
             executable.call(step.sample, each, randomness=True)
         for compiled in steps.values() if watched else ():
             with compiled.graphs.observing():
@@ -98,6 +100,7 @@ class _CompiledStep:
             with _NumbersStayTensors():
                 optimizer.step()
 
+        torch._dynamo.eval_frame.skip_code(_NumbersStayTensors.__torch_function__.__code__)  # it is no part of the step
         self._step = self._compile(step)
         self._breaks.clear()
 
@@ -131,31 +134,20 @@ class _CompiledStep:
 
 
 class _Graphs(Watch):
-    """Compiles each distinct graph once. Whenever a check resets the optimizer, dynamo traces the same one again."""
+    """Counts the distinct graphs. dynamo may trace one again after a check has reset the optimizer."""
 
     def __init__(self, name: str, backend: Any, step: Step, watched: bool) -> None:
         super().__init__(name, backend, step)
         self.name, self._is_watched = name, watched
-        self._compiled: dict[object, Callable[..., Any]] = {}
+        self._sources: set[str] = set()
 
     @property
     def count(self) -> int:
-        return len(self._compiled)
+        return len(self._sources)
 
     def compile(self, backend: Callable[..., Any], graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        key = _identity(graph, inputs)
-        if key not in self._compiled:
-            self._compiled[key] = (
-                super().compile(backend, graph, inputs) if self._is_watched else backend(graph, inputs)
-            )
-        return self._compiled[key]
-
-
-def _identity(graph: fx.GraphModule, inputs: list[Any]) -> object:
-    """A graph with constants or symbolic inputs of its own equals no other."""
-    if any(node.op == "get_attr" for node in graph.graph.nodes) or not all(isinstance(x, Tensor) for x in inputs):
-        return object()
-    return graph.code, tuple((x.shape, x.stride(), x.dtype, x.device) for x in inputs)
+        self._sources.add(graph.code)
+        return super().compile(backend, graph, inputs) if self._is_watched else backend(graph, inputs)
 
 
 class _NumbersStayTensors(TorchFunctionMode):

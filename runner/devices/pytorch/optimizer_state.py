@@ -38,27 +38,33 @@ class OptimizerState:
         self._optimizers, self._weights = list(optimizers), weights
         self._classes = [type(each).__name__ for each in optimizers]
         self._packages = {_package(type(each)) for each in optimizers} - {"torch"}
-        first = self._flattened()
-        self._first_nodes, self._first_tensors = first.nodes, State({}, first.tensors).copy().slots
+        self._first_nodes = self._flattened().nodes
+        self.keep_as_new()
+
+    def keep_as_new(self) -> None:
+        """From now on, an empty LAYOUT stands for the present state."""
+        self._new = State({}, self.read()).copy().slots
 
     def read(self) -> Tensors:
         """The optimizers' own tensors, where they lie."""
         now = self._flattened()
         changed = {path: node for path, node in now.nodes.items() if node != self._first_nodes.get(path)}
-        text = json.dumps({"classes": self._classes, "nodes": changed})
+        before = {path: self._first_nodes[path] for path in changed if path in self._first_nodes}
+        text = json.dumps({"classes": self._classes, "nodes": changed, "before": before})
         return {**now.tensors, LAYOUT: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
     def write(self, slots: Mapping[str, Tensor]) -> None:
         """Replaces the whole state. An empty LAYOUT stands for that of new optimizers."""
         with raising(InvalidInput, "the stored state does not fit this optimizer"):
+            slots = slots if slots[LAYOUT].numel() else self._new
             layout = _layout(slots)
-            if layout.get("classes", self._classes) != self._classes:
+            if layout["classes"] != self._classes:
                 stored, own = " and ".join(layout["classes"]), " and ".join(self._classes)
                 raise InvalidInput(f"the stored state is of {stored}, and this job's optimizer is {own}")
-            nodes, tensors = {**self._first_nodes, **layout.get("nodes", {})}, slots if layout else self._first_tensors
+            nodes = {**self._first_nodes, **layout["nodes"]}
             groups = [group for each in self._optimizers for group in each.param_groups]
             counts_on_host = not any(group.get("fused") or group.get("capturable") for group in groups)
-            _Restorer(nodes, tensors, self._weights, self._packages, counts_on_host).restored(ROOT, self._optimizers)
+            _Restorer(nodes, slots, self._weights, self._packages, counts_on_host).restored(ROOT, self._optimizers)
 
     def _flattened(self) -> _Flattener:
         flattener = _Flattener(self._weights, self._packages)
@@ -66,19 +72,19 @@ class OptimizerState:
         return flattener
 
 
-def comparable(slots: Mapping[str, Tensor]) -> Tensors:
-    """The tensors, and in place of LAYOUT the Python numbers in it."""
-    values = {path: node[1] for path, node in _layout(slots).get("nodes", {}).items() if node[0] == "value"}
+def comparable(slots: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> Tensors:
+    """The tensors, and in place of LAYOUT the Python numbers that have changed here or in the `other` state."""
+    nodes = {**_layout(other)["before"], **_layout(slots)["nodes"]} if LAYOUT in slots else {}
     numbers = {
-        path: torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
-        for path, x in values.items()
-        if isinstance(x, (int, float))
+        path: torch.tensor(node[1], dtype=torch.float64 if isinstance(node[1], float) else None)
+        for path, node in nodes.items()
+        if node[0] == "value" and isinstance(node[1], (int, float))
     }
     return {**{name: slots[name] for name in slots if name != LAYOUT}, **numbers}
 
 
 def _layout(slots: Mapping[str, Tensor]) -> dict[str, Any]:
-    return dict(json.loads(slots[LAYOUT].cpu().numpy().tobytes() or "{}")) if LAYOUT in slots else {}
+    return dict(json.loads(slots[LAYOUT].cpu().numpy().tobytes()))
 
 
 def _package(kind: type) -> str:

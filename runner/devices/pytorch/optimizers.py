@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from typing import Any, Callable, Mapping
 
@@ -39,6 +40,9 @@ class TorchOptimizer(ABC):
 
     def zero_grad(self) -> None:
         self.set_gradients({})
+
+    def create_state(self) -> None:  # noqa: B027
+        """Before the first update, once the gradients are there. A reset then keeps the tensors that this has made."""
 
     @abstractmethod
     def update(self, rate: float, number: int) -> None:
@@ -83,6 +87,16 @@ class _Custom(TorchOptimizer):
         with seeded(step.seed):
             super().__init__(step, _from_factory(step, spec))
         self._seed, self._state = step.seed, OptimizerState(self.members, step.weights())
+
+    def create_state(self) -> None:
+        """As dynamo does while it traces. It ties its program to these tensors, and would compile again for others."""
+        for member in self.members:
+            initialize = getattr(member, "_init_group", None)
+            if initialize and type(member).step.__module__.startswith("torch.optim"):
+                _, *lists = inspect.signature(initialize).parameters  # which it fills with the group's tensors
+                for group in member.param_groups:
+                    initialize(group, *([] for _ in lists))
+        self._state.keep_as_new()
 
     def update(self, rate: float, number: int) -> None:
         if not rate:  # some optimizers would move the weights even so
