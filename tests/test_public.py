@@ -36,6 +36,7 @@ KEYS = {
     "model=mnist_fp8": "model.checkpoint_key model.fp8 model.scale_metric model.scale data.path",
     "device=pfvm optimizer=adamw": "device.option_json device.num_compiler_threads device.backend optimizer.beta1 "
     "device.compile_keywords",
+    "optimizer=custom optimizer.factory=a.b": "optimizer.factory optimizer.schedule device.compile_update",
     "model=custom model.factory=a.b data=images data.path=.": "model.factory model.input_shape data.path",
 }
 FIELDS = (
@@ -107,6 +108,15 @@ def test_the_manuals_replacements_work(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     matches(*re.search(r"python -m runner (.*?)\n\n", page.replace("\\\n", ""), re.DOTALL)[1].split(), "mode.steps=2")
+
+
+@pytest.mark.slow
+def test_the_manuals_optimizer_works(monkeypatch):
+    page = (ROOT / "docs/optimizers.md").read_text()
+    Path("mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    matches(*re.search(r"python -m runner (.*?)\n\n", page.replace("\\\n", ""), re.DOTALL)[1].split(), "mode.steps=3")
 
 
 def test_the_manuals_links_lead_somewhere():

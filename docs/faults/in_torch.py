@@ -38,6 +38,23 @@ def copy_after_update():
     report("copy_after_update", before, torch.ones(8, 8, dtype=torch.float64))
 
 
+def optimizer_attribute_lost():
+    class Harmonic(torch.optim.Optimizer):
+        calls = 0
+
+        @torch.no_grad()
+        def step(self):
+            self.calls += 1
+            self.param_groups[0]["params"][0].add_(1 / self.calls)
+
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = Harmonic([weight], {})
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    for _ in range(3):
+        step()
+    report("optimizer_attribute_lost", weight, torch.tensor([1 + 1 / 2 + 1 / 3], dtype=torch.float64))
+
+
 def lazy_statistics_twice():
     norm, x = torch.nn.BatchNorm1d(2).to("lazy"), torch.ones(4, 2)
     y = norm(x.to("lazy"))
@@ -56,5 +73,12 @@ def lazy_scaled_loss():
         print(f"lazy_scaled_loss: FAILS: {str(error).strip().splitlines()[-1]}")
 
 
-for fault in (layer_norm_in_bfloat16, mask_drawn_again, copy_after_update, lazy_statistics_twice, lazy_scaled_loss):
+for fault in (
+    layer_norm_in_bfloat16,
+    mask_drawn_again,
+    copy_after_update,
+    optimizer_attribute_lost,
+    lazy_statistics_twice,
+    lazy_scaled_loss,
+):
     fault()

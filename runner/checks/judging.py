@@ -308,9 +308,12 @@ def aligned_share(shape: Sequence[int]) -> float:
 
 def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
     """It passes if no tensor is beyond its limit and any could be judged. The others are listed."""
-    judged = [each for each in comparisons if each.judged]
+    # An update that is right for the device's own gradients says nothing about those, so it adds to no figure.
+    has_gradients = any(each.subject.kind == "gradient" for each in comparisons)
+    counted = [each for each in comparisons if not (has_gradients and each.subject.kind == "update")]
+    judged = [each for each in counted if each.judged]
     # A tensor that should be zero, such as the change of a frozen weight, is not listed as unjudged.
-    unjudged = {each.subject for each in comparisons if each.measured.size} - {each.subject for each in judged}
+    unjudged = {each.subject for each in counted if each.measured.size} - {each.subject for each in judged}
     notes = [] if rules.tolerance is None else [f"the limit is mode.tolerance={rules.tolerance:g}, not a measured one"]
     if judged and unjudged:
         notes.append(f"too small to judge beside rounding to {rules.format.name}: {listing(unjudged, shown=2)}")

@@ -20,6 +20,7 @@ from runner.data import BatchSource
 from runner.devices.base import Executable
 from runner.devices.pytorch.optimizer_state import comparable
 from runner.devices.pytorch.optimizers import rate_unit
+from runner.errors import listing
 from runner.protocol.optimizer import Schedule
 from runner.reference.rounding import format_of, roundings
 from runner.reference.whole_update import seeded_gradients, updated
@@ -55,6 +56,8 @@ def check(given: Given) -> Finding:
     assert step.optimizer
     unit = rate_unit(step)
     comparisons: list[Comparison] = []
+    moved: list[Comparison] = []  # the changes in calls with gradients
+    changes = set(map(update_subject, step.trainable()))
     with program.restoring_state(like=step) as original:
         for number, call in enumerate(CALLS):
             program.write_state(State(original.weights, step=program.live_state().step))
@@ -66,11 +69,17 @@ def check(given: Given) -> Finding:
                 program.write_state(before)
                 continue
             comparisons += found
+            moved += [each for each in found if call.size and each.subject in changes and each.measured.size]
             if not all(each.passed for each in found):
                 break
-    if not comparisons:
-        return Finding.not_run("the optimizer gives a NaN in eager PyTorch itself")
-    return conclude(comparisons, _rules(given))
+    finding = conclude(comparisons, _rules(given))
+    judged = {each.subject for each in moved if each.judged}
+    hidden = {each.subject for each in moved} - judged
+    if finding.check.passed is False or (judged and len(judged) >= len(hidden)):
+        return finding
+    if not moved:
+        return Finding.not_run("in eager PyTorch the optimizer changes no weight, or gives a NaN")
+    return Finding.not_run(f"rounding or the optimizer's random numbers could hide a fault in {listing(hidden)}")
 
 
 def compare_update(

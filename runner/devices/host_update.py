@@ -14,6 +14,7 @@ from runner.data import BatchSource
 from runner.devices import features
 from runner.devices.base import Device, Executable, HostDriven, Span
 from runner.devices.pytorch.optimizers import make_optimizer
+from runner.errors import InvalidInput, listing
 from runner.host.layouts import copy_together
 from runner.host.seeding import seeded
 from runner.protocol.optimizer import GRADIENT, KEEPS_GRADIENTS, Optimizer, Schedule
@@ -114,6 +115,8 @@ class _ThroughSgd(HostUpdated):
             [outcome] = self._program.run(BatchSource.repeating(part), 1, randomness=randomness)
             outputs.append(outcome.outputs)
             moved = self._program.live_state().weights
+            if unread := self._parameters.keys() - moved.keys():
+                raise InvalidInput(f"the host cannot update {listing(unread)}, which the device does not read back")
             for name, p in self._parameters.items():
                 gradients[name] += (p - moved[name].cpu()) / (RATE * len(parts))
         return merged(outputs), gradients

@@ -20,6 +20,7 @@ from runner.storage.secrets import SECRETS
 
 INPUTS_SHOWN, TEXTS_SHOWN, OPERATORS_SHOWN, NOTES_SHOWN = 2, 4, 10, 8
 STYLES = {"passed": "green", "failed": "red", "not run": "yellow", "not needed": "dim"}
+UPDATE_SITES = {"compiled": "under torch.compile", "host": "on the host, from the device's gradients"}
 LEAST_BESIDE = 56  # columns, for a text of several lines
 
 
@@ -76,6 +77,8 @@ def summarize(result: Result, folder: Path) -> None:
         out.print(f"Profile: {shown(folder / 'profile')}")
     if reference_device := Provenance.of(result).reference_device:
         out.print(f"Reference: eager PyTorch on {reference_device}")
+    if update := UPDATE_SITES.get(Provenance.of(result).update or ""):
+        out.print(f"Update: {update}")
     if result.executable:
         out.print(f"Executable: {shown(Path(result.executable))}")
     if result.mode in DEVICE_MODES and result.versions:

@@ -73,19 +73,37 @@ def test_adamw_schedules_and_clipping_reach_the_device(install, version, exporte
 
 @pytest.mark.parametrize(
     ("version", "override"),
-    [
-        ("0.4", "optimizer.warmup=0.5"),
-        ("0.4", "mode.save_executable=true"),
-        ("0.9", "optimizer.max_grad_norm=0.5"),
-        ("0.9", "optimizer=adamw"),
-        ("early", "profile=true"),
-    ],
+    [("0.4", "mode.save_executable=true"), ("early", "profile=true")],
 )
 def test_what_the_legacy_exporter_lacks_is_refused_before_compiling(install, version, override):
     install(version, "legacy")
     result = run_job(*CONVNET, "device=mncore2", "mode=train", override)
     assert (result.verdict, result.evidence) == ("invalid", None)
     assert override.partition("=")[0] in result.message
+
+
+@pytest.mark.parametrize(
+    ("version", "exporter", "overrides"),
+    [
+        ("0.9", "fx2onnx", "mode.global_batch_size=24"),
+        ("0.4", "legacy", "optimizer=adamw optimizer.warmup=0.5 optimizer.max_grad_norm=0.5 mode.global_batch_size=16"),
+    ],
+)
+def test_the_host_makes_an_update_that_the_sdk_lacks(install, version, exporter, overrides):
+    install(version, exporter)
+    train = (*CONVNET, "mode=train", "mode.steps=4", "mode.layers=false", *overrides.split())
+    result = matches(*train, "device=pfvm")
+    assert result.provenance["update"] == "host"
+    assert result.losses == pytest.approx(passes(*train, "device=cpu").losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("factory", ["muon", "adafactor", "two_groups"])
+@pytest.mark.slow
+def test_a_custom_optimizer_trains_on_the_boards_gradients(install, factory):
+    install()
+    own = ("optimizer=custom", f"optimizer.factory=tests.plugins.optimizers.{factory}", "optimizer.schedule=cosine")
+    result = matches(*CONVNET, "device=mncore2", "mode=train", "mode.steps=4", "mode.global_batch_size=16", *own)
+    assert (result.provenance["update"], result.checks["update"].passed) == ("host", True)
 
 
 @pytest.mark.parametrize(

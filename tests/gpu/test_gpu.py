@@ -14,7 +14,7 @@ from runner.protocol.job import DeviceSettings, Job, Mode, Plugin
 from runner.protocol.optimizer import Optimizer
 from runner.protocol.result import Placement, Result
 from runner.worker.main import run_to_verdict
-from tests.plugins import replacements
+from tests.plugins import optimizers, replacements
 from tests.plugins.tiny import classifier
 
 BACKEND = os.environ.get("TEST_BACKEND", "cuda")
@@ -85,6 +85,17 @@ def test_generation(run, name, dtype):
     keys = {"name": name, "task": "causal_lm", "shrink": True, "args": {"dtype": dtype}}
     passed = run(Mode("generate", steps=4), Plugin("hf", "runner.models.hf.Transformers", keys))
     assert passed >= {"parity", "layers", "repeatable", "no_nan"}
+
+
+@pytest.mark.parametrize("reference_device", ["cpu", PLACE])
+@pytest.mark.parametrize("factory", [optimizers.muon, optimizers.adafactor, optimizers.two_groups])
+def test_a_compiled_update(factory, reference_device):
+    if factory is optimizers.muon and not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
+    keys = {"device": "inductor", "backend": BACKEND, "compile_update": True, "reference_device": reference_device}
+    result = runner.check(optimizers.perceptron(), torch.randn(8, 12), optimizer=factory, schedule="cosine", **keys)
+    assert result, result
+    assert (result.provenance.update, result.checks["update"].passed) == ("compiled", True)
 
 
 def slightly_wrong(graph, inputs):

@@ -103,7 +103,6 @@ def test_recomputing_keeps_less_and_changes_nothing(large):
         ("faulty", "model.recompute=true"),
         ("onnxruntime", "mode.replicas=2"),
         ("cpu", "mode.device_iterations=4"),
-        ("faulty", "mode.global_batch_size=8"),
     ],
 )
 def test_what_a_device_lacks_is_refused_by_name(device, override):

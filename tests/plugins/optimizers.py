@@ -26,7 +26,9 @@ def adafactor(model, lr=0.02):
 
 def two_groups(model, lr=0.01):
     matrices, others = _by_rank(model)
-    return torch.optim.Adam([{"params": matrices, "weight_decay": 0.01}, {"params": others, "lr": lr / 4}], lr=lr)
+    return torch.optim.Adam(
+        [{"params": matrices, "weight_decay": 0.01}, {"params": others, "lr": lr / 4, "weight_decay": 0.008}], lr=lr
+    )
 
 
 class History:
@@ -68,14 +70,13 @@ class CountsElsewhere(torch.optim.SGD):
 class CountsInPython(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1):
         super().__init__(params, {"lr": lr})
-        self.calls = 0
 
     @torch.no_grad()
     def step(self):
-        self.calls += 1
         for group in self.param_groups:
             for p in group["params"]:
-                p -= group["lr"] / self.calls * p.grad
+                self.state[p]["step"] = self.state[p].get("step", 0) + 1
+                p -= group["lr"] / self.state[p]["step"] * p.grad
 
 
 def in_the_update(change):
@@ -131,6 +132,7 @@ bakes_the_count = _baking(lambda name, x: "step" in name)
 keeps_old_gradients = _baking(lambda name, x: name.endswith("grad"))
 wrong_after_a_recompile = _replacing(0.999, 0.998, _takes_the_rate)
 other_groups_rate = _replacing(0.0025, 0.01)
+other_groups_decay = _replacing(0.008, 0.01)
 drops_muons_decay = _replacing(1 - 0.02 * 0.1, 1.0)
 wrong_newton_schulz = _replacing(3.4445, 3.3)
 lacks_the_update = in_the_update(_fails)
