@@ -22,9 +22,9 @@ from runner.devices.pytorch.optimizer_state import comparable
 from runner.devices.pytorch.optimizers import rate_unit
 from runner.errors import listing
 from runner.protocol.optimizer import Schedule
-from runner.reference.rounding import format_of, roundings
+from runner.reference.rounding import Widened, format_of, roundings
 from runner.reference.whole_update import seeded_gradients, updated
-from runner.step import State, Tensors
+from runner.step import State, Tensors, snapshot
 
 
 class Call(NamedTuple):
@@ -102,7 +102,9 @@ def compare_update(
 
     def reruns() -> Iterator[Observed]:
         """Each has another seed, so an optimizer's own random numbers count as noise."""
-        for number, rounding in enumerate(roundings(rules.format), start=1):
+        # A compiler may also round less often than eager PyTorch, and Muon's change is then smaller.
+        wide = [] if rules.format.is_narrow else [Widened(torch.float32)]
+        for number, rounding in enumerate([*roundings(rules.format), *wide], start=1):
             reseeded = dataclasses.replace(step, seed=(step.seed + number) % 2**32)
             yield observe(updated(reseeded, given.reference.for_modes.place, before, gradients, rate, rounding), after)
 
@@ -112,14 +114,14 @@ def compare_update(
 
 
 def _take_step(program: Executable, batch: Tensors, gradients: Tensors, rate: float) -> Tensors:
-    """Returns those of `gradients` that the optimizer got. A parameter that had none still has none."""
+    """Returns the gradients that the optimizer got. A parameter that had none still has none."""
     used: Tensors = {}
 
     def overwrite(own: Tensors) -> None:
-        used.update({name: gradients[name] for name in own})
         with torch.no_grad():
             for name, gradient in own.items():
                 gradient.copy_(gradients[name])
+        used.update(snapshot(own))  # two may share their memory
 
     with program.showing_gradients(overwrite):
         list(program.run(BatchSource.repeating(batch), 1, schedule=Schedule(rate), randomness=False))

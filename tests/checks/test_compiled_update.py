@@ -41,6 +41,7 @@ def test_a_compiled_update_is_judged(optimizer):
         pytest.param("other_groups_rate", optimizers.two_groups, "the change of bias", marks=slow),
         pytest.param("other_groups_decay", optimizers.two_groups, "bias", marks=slow),
         pytest.param("drops_muons_decay", optimizers.muon, "the change of weight in call 1", marks=slow),
+        pytest.param("muons_rate_off", optimizers.muon, "times the reference's", marks=slow),
         pytest.param("wrong_newton_schulz", optimizers.muon, "the change of weight", marks=slow),
     ],
 )
@@ -54,6 +55,19 @@ def test_an_optimizer_that_is_left_to_eager_pytorch_is_a_fallback():
     result = check("eager", optimizers.Odd, allow_fallback=False)
     assert (result.provenance.update, result.fallbacks) == ("eager", ["the step of Odd in eager PyTorch"])
     assert result.checks["no_fallback"].passed is False
+
+
+@slow
+def test_a_registered_compiler_that_swallows_the_update_is_found_out():
+    def swallows_the_update(graph, inputs):
+        return optimizers.in_the_update(lambda *_: graph.forward, otherwise=in_numpy)(graph, inputs)
+
+    def in_numpy(graph, inputs):
+        return lambda *given: [x + torch.from_numpy(0 * x.detach().numpy()) for x in graph(*given)]
+
+    torch._dynamo.register_backend(swallows_the_update, "swallows_the_update")
+    result = check("swallows_the_update", optimizers.two_groups)
+    assert (result.provenance.update, result.fallbacks[-1]) == ("eager", "the step of Adam in eager PyTorch"), result
 
 
 @slow
@@ -82,7 +96,8 @@ def test_the_fault_is_located_and_its_reproducer_fails(monkeypatch):
     assert (done.returncode, done.stdout[:20]) == (1, "FAILS: the change of"), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("factory", ["muon", "adafactor", "two_groups"])
-def test_inductor(factory):
-    result = matches(*TRAIN, "device=inductor", f"optimizer.factory=tests.plugins.optimizers.{factory}")
+@slow
+def test_inductor_compiles_muon_adafactor_and_adam():
+    result = matches(*TRAIN, "device=inductor", "optimizer.factory=tests.plugins.optimizers.one_of_each")
+    assert "fallbacks" not in result.provenance
     assert (result.provenance["update"], result.checks["update"].passed) == ("compiled", True)

@@ -8,8 +8,10 @@ from torch import nn
 
 import runner
 from runner.devices.host_update import HostUpdated
+from runner.devices.pytorch import Torch
 from runner.errors import InvalidInput
 from runner.protocol.optimizer import Optimizer
+from runner.reference.rounding import Widened
 from runner.storage.checkpoint import read_checkpoint
 from tests.plugins import optimizers, replacements
 from tests.plugins.faulty import Faulty
@@ -102,6 +104,23 @@ def test_noisy_gradients_are_no_fault_of_an_optimizer_that_amplifies_them():
     result = check(optimizers.muon, arithmetic="bf16")
     assert result, result
     assert result.checks["parity"].judged == 8  # two outputs and the gradients; a right update adds nothing
+
+
+def test_a_device_may_orthogonalize_more_exactly_than_eager_pytorch(monkeypatch):
+    def widely(member):
+        with Widened(torch.float32):
+            member.step()
+
+    def compile_widely(device, step, folder, right=Torch.compile):
+        executable = right(device, step, folder)
+        executable.optimizer.step_member = widely
+        return executable
+
+    monkeypatch.setattr(Torch, "compile", compile_widely)
+    torch.manual_seed(0)
+    keys = {"device": "cpu", "precision": "bf16", "optimizer": optimizers.muon, "steps": 2, "layers": False}
+    result = runner.check(nn.Linear(64, 512), torch.randn(48, 64), **keys)  # whose gradient has a low rank
+    assert result, result
 
 
 def test_weights_that_do_not_reach_the_device_are_found(monkeypatch):

@@ -31,6 +31,11 @@ def two_groups(model, lr=0.01):
     )
 
 
+def one_of_each(model):
+    """For the perceptron."""
+    return [*muon(model[1]), adafactor(model[3]), two_groups(model[4])]
+
+
 class History:
     def __init__(self):
         self.norms = deque(maxlen=3)
@@ -79,12 +84,12 @@ class CountsInPython(torch.optim.Optimizer):
                 p -= group["lr"] / self.state[p]["step"] * p.grad
 
 
-def in_the_update(change):
+def in_the_update(change, otherwise=lambda graph, inputs: graph):
     """A backend that is right for the model. `change(graph, inputs)` returns what runs for an update's graph."""
 
     def backend(graph, inputs):
         is_update = any(node.op == "placeholder" and node.name.endswith("_grad") for node in graph.graph.nodes)
-        return change(graph, inputs) if is_update else graph
+        return (change if is_update else otherwise)(graph, inputs)
 
     return backend
 
@@ -134,5 +139,6 @@ wrong_after_a_recompile = _replacing(0.999, 0.998, _takes_the_rate)
 other_groups_rate = _replacing(0.0025, 0.01)
 other_groups_decay = _replacing(0.008, 0.01)
 drops_muons_decay = _replacing(1 - 0.02 * 0.1, 1.0)
+muons_rate_off = _replacing(-0.02 * (16 / 12) ** 0.5, -0.021 * (16 / 12) ** 0.5)
 wrong_newton_schulz = _replacing(3.4445, 3.3)
 lacks_the_update = in_the_update(_fails)

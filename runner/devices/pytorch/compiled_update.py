@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator
 
 import torch
@@ -40,10 +40,10 @@ def compile_update(
         for each in (rate, rate / 2) if step.optimizer.is_scheduled else (rate,):
             executable.call(step.sample, each, randomness=True)
         for compiled in steps.values() if watched else ():
-            with compiled.graphs.observing():
+            with compiled.graphs.observing_update():
                 executable.call(step.sample, rate, randomness=True)
     executable.write_state(initial)
-    if any(compiled.graphs.count for compiled in steps.values()):
+    if any(compiled.graphs.did_compile for compiled in steps.values()):
         executable.update = "compiled"
     executable.fallbacks = [*executable.fallbacks, *(x for compiled in steps.values() for x in compiled.fallbacks())]
 
@@ -81,7 +81,7 @@ class _CompiledStep:
             )
 
     def fallbacks(self) -> list[str]:
-        if not self.graphs.count:
+        if not self.graphs.did_compile:
             return [f"the step of {self._name} in eager PyTorch"]
         breaks = [f"graph break in {self._name}: {reason}" for reason in sorted(self._breaks)]
         return breaks + self.graphs.fallbacks()
@@ -109,7 +109,8 @@ class _CompiledStep:
         """A group's own rate is compiled in. For all others there is one more program, and not one for each."""
         swapped = []
         for number, (group, own) in enumerate(zip(self._optimizer.param_groups, self._own_rates)):
-            if (rate := group.get("lr")) is not own and (isinstance(rate, Tensor) or rate != own):
+            rate: Any = group.get("lr")
+            if rate is not own and (isinstance(rate, Tensor) or rate != own):
                 if number not in self._rates:
                     self._rates[number] = torch.zeros((), device=own.device if isinstance(own, Tensor) else None)
                 group["lr"] = self._rates[number].fill_(float(rate))
@@ -140,10 +141,26 @@ class _Graphs(Watch):
         super().__init__(name, backend, step)
         self.name, self._is_watched = name, watched
         self._sources: set[str] = set()
+        self._is_swallowed = False
 
     @property
     def count(self) -> int:
         return len(self._sources)
+
+    @property
+    def did_compile(self) -> bool:
+        return bool(self._sources) and not self._is_swallowed
+
+    @contextmanager
+    def observing_update(self) -> Iterator[None]:
+        """A compiler that leaves all of it to eager PyTorch has still compiled the model, so the job goes on."""
+        with ExitStack() as stack:
+            stack.enter_context(self.observing())
+            yield
+            try:
+                stack.close()
+            except JobError:
+                self._is_swallowed = True
 
     def compile(self, backend: Callable[..., Any], graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._sources.add(graph.code)
