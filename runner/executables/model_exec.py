@@ -66,6 +66,9 @@ def save(path: Path, executable: Executable, step: Step, manifest: Manifest, *, 
         if weights and manifest.model.input_shape is None:  # no dataset could make such a batch
             safetensors.torch.save_file(snapshot(step.sample), str(folder / SAMPLE))
         stored = dataclasses.asdict(dataclasses.replace(manifest, has_weights=weights, step=state.step))
+        for key in ("schedule", "factory", "args") if manifest.optimizer else ():
+            if stored["optimizer"][key] is None:  # so that release 0.2.0 can read it
+                del stored["optimizer"][key]
         archive.pack(path, stored, folder)
 
 

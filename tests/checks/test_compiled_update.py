@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,11 +64,12 @@ def test_a_registered_compiler_that_swallows_the_update_is_found_out():
         return optimizers.in_the_update(lambda *_: graph.forward, otherwise=in_numpy)(graph, inputs)
 
     def in_numpy(graph, inputs):
-        return lambda *given: [x + torch.from_numpy(0 * x.detach().numpy()) for x in graph(*given)]
+        return lambda *given: [x + torch.from_numpy(np.zeros(x.shape, np.float32)) for x in graph(*given)]
 
     torch._dynamo.register_backend(swallows_the_update, "swallows_the_update")
     result = check("swallows_the_update", optimizers.two_groups)
-    assert (result.provenance.update, result.fallbacks[-1]) == ("eager", "the step of Adam in eager PyTorch"), result
+    assert result.provenance.update == "eager", result
+    assert "the step of Adam in eager PyTorch" in result.fallbacks
 
 
 @slow

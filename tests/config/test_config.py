@@ -13,7 +13,12 @@ from runner.protocol.result import settings_of
 from tests.support import ROOT, command, plan, read_result
 from tests.sweep.support import results
 
-NEEDS = {"model=timm": "model.name=x", "model=custom": "model.factory=a.b", "data=images": "data.path=."}
+NEEDS = {
+    "optimizer=custom": "optimizer.factory=a.b",
+    "model=timm": "model.name=x",
+    "model=custom": "model.factory=a.b",
+    "data=images": "data.path=.",
+}
 NEEDS |= {"data=bert_records": "data.path=.", "model=hf": "model.name=x"}
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted((ROOT / "conf").glob("*/*.yaml"))]
 
