@@ -68,7 +68,7 @@ class Compiled:
     @property
     def update(self) -> UpdateSite | None:
         """Where the optimizer's update runs."""
-        return self._live().update if self._step.training else None
+        return self._live().update_site if self._step.training else None
 
     def state_dict(self) -> Tensors:
         """A copy of the weights, as the module's own `state_dict` names them."""

@@ -55,11 +55,19 @@ def late_step(given: Given, read_saved: Callable[[], State] | None = None) -> Fi
     state = read_saved() if read_saved else program.live_state().copy(like=step)
     before = ReferenceState(state.weights, state.slots, state.step, is_spare=bool(read_saved))
     batch = given.second.batch if given.second else step.sample
-    found, _ = compare_step(given, before, batch, 0 if is_hidden else rate_for(step))
+    found, _ = compare_step(given, before, batch, 0 if is_hidden else _late_rate(given))
     program.write_state(read_saved() if read_saved else state)
     if any(each.measured.expects_nan for each in found):
         return Finding.not_due("from the last weights, eager PyTorch itself gives a NaN on the second input")
     return conclude(found, given.rules).noting([WITHOUT_GRADIENTS] if is_hidden else [])
+
+
+def _late_rate(given: Given) -> float:
+    """A compiled update has one program for its own rate and one for all others. This chooses that of the run."""
+    spec = given.step.optimizer
+    if not (spec and given.program.update_site == "compiled"):
+        return rate_for(given.step)
+    return spec.lr / 2 if spec.is_scheduled else spec.lr
 
 
 def timed_steps(given: Given, timed: TimedOutputs) -> Finding:

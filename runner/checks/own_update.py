@@ -30,6 +30,7 @@ from runner.step import State, Tensors, snapshot
 class Call(NamedTuple):
     size: float  # of the gradients' elements
     rate: float | None = None  # of the group with the largest. None leaves each group its own
+    is_first: bool = False  # the optimizer is reset before it
 
 
 # A compiled step is compiled again at the first other rate. The calls after that use both programs in turn.
@@ -42,12 +43,13 @@ CALLS = (
     Call(1e-1, 0.0037),
     Call(1e-2),  # some optimizers change their rule after five steps, as RAdam does
     Call(1e-3, 0.029),
+    Call(1e-2, 0.013, is_first=True),  # as under a schedule. A first step may have a program of its own
 )
 
 
 def applies(given: Given) -> bool:
     spec = given.step.optimizer
-    return bool(spec and spec.is_custom) or (given.executable or given.program).update in ("compiled", "host")
+    return bool(spec and spec.is_custom) or (given.executable or given.program).update_site in ("compiled", "host")
 
 
 def check(given: Given) -> Finding:
@@ -60,7 +62,7 @@ def check(given: Given) -> Finding:
     changes = set(map(update_subject, step.trainable()))
     with program.restoring_state(like=step) as original:
         for number, call in enumerate(CALLS):
-            program.write_state(State(original.weights, step=program.live_state().step))
+            program.write_state(original if call.is_first else State(original.weights, step=program.live_state().step))
             before = program.live_state().copy(like=step)
             rate = step.optimizer.lr if call.rate is None else call.rate / unit
             gradients = _take_step(program, step.sample, seeded_gradients(step.trainable(), number, call.size), rate)

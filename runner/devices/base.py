@@ -66,7 +66,7 @@ class Executable(ABC):
     fallbacks: Sequence[str] = ()  # what the compiler left to something other than the device
     takes_views = False  # it keeps a batch's strides and overlap, and may change its own copy of an argument in place
     effects: Effects | None = None  # of the latest forward pass, given `takes_views`
-    update: UpdateSite = "device"
+    update_site: UpdateSite = "device"
     gradient_hook: Callable[[Tensors], None] | None = None  # see `showing_gradients`
 
     @abstractmethod

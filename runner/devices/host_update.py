@@ -38,7 +38,7 @@ def compile_for(device: Device, step: Step, compile_step: Callable[[Step], Execu
 class HostUpdated(HostDriven):
     """The step's module holds the parameters that the optimizer updates. The device gets them after each update."""
 
-    update = "host"
+    update_site = "host"
 
     def __init__(self, step: Step, program: Executable) -> None:
         super().__init__(step)

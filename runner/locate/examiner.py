@@ -106,7 +106,10 @@ def _compare(device: Device, question: Question, step: Step) -> Finding:
         return question.compiled(device, program)
 
     with question.compiled(device, step, deterministic=reference.is_random) as program:
-        loss_only, can_reset = device.trains_with_loss_alone, "resume" in device.features or program.update == "host"
+        loss_only, can_reset = (
+            device.trains_with_loss_alone,
+            "resume" in device.features or program.update_site == "host",
+        )
         given = Given(step, reference, program, compiled, rules, loss_only, can_reset, second=second_point(reference))
         found, failed = parity.check(given), question.symptom.checks
         may_be_too_small = found.check.passed is not False and "parity" not in failed

@@ -129,9 +129,14 @@ def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
     optimizer = dataclasses.replace(around.optimizer, max_grad_norm=None) if weights and around.optimizer else None
     sample = snapshot({**call.inputs, **targets})
     step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed, is_reading=around.is_reading)
-    if optimizer and optimizer.is_custom:
-        step = dataclasses.replace(step, optimizer=FOR_PARTS, schedule=Schedule(FOR_PARTS.lr), is_reading=True)
-    return Part(name, module, step, harness, call.source)
+    return with_stock_optimizer(Part(name, module, step, harness, call.source))
+
+
+def with_stock_optimizer(part: Part) -> Part:
+    if not (part.step.optimizer and part.step.optimizer.is_custom):
+        return part
+    step = dataclasses.replace(part.step, optimizer=FOR_PARTS, schedule=Schedule(FOR_PARTS.lr), is_reading=True)
+    return dataclasses.replace(part, step=step)
 
 
 def run_passes(own: Step, recording: ContextManager[None] | None = None) -> None:

@@ -31,6 +31,7 @@ class ModuleSearch:
                 message = f"the update is wrong by itself, on dummy {given}: {finding.text}"
                 return Located("", "optimizer", "update", finding.error, True, message), bare
 
+        whole = parts.with_stock_optimizer(whole)
         part, found, is_leaf, unjudged = self._descend(whole, None)
         self._progress(f"Locating: the phase in {part.name or 'the model'}")
         found = found or examine(whole.step)

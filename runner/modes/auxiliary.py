@@ -15,7 +15,7 @@ from runner.step import State, Tensors
 
 class Auxiliary(Executable):
     def __init__(self, program: Executable) -> None:
-        self._program, self.update = program, program.update
+        self._program, self.update_site = program, program.update_site
 
     def run(
         self, source: BatchSource, steps: int, *, schedule: Schedule | None = None, randomness: bool = True

@@ -72,7 +72,7 @@ class Checker:
             self._compiled,
             Rules(format_of(step, device.arithmetic), trial.job.mode.tolerance),
             loss_only=device.trains_with_loss_alone,
-            can_reset=("resume" in device.features or executable.update == "host") and not is_hidden,
+            can_reset=("resume" in device.features or executable.update_site == "host") and not is_hidden,
             executable=executable,
             output_types=device.output_types,
             replacement=work.replacement,
@@ -163,7 +163,7 @@ class Checker:
             return Finding.not_due(FROM_A_FILE)
         if job.graph_file and not self._trial.work.unquantized:
             return Finding.not_due(WITHOUT_MODULES)
-        is_compiled = self.given.program.update == "compiled"
+        is_compiled = self.given.program.update_site == "compiled"
         if name == "update" and self._trial.device.updates_on == self._trial.work.place.type and not is_compiled:
             return Finding.not_needed(SAME_OPTIMIZER)
         if getattr(job.mode, name, None) is False:

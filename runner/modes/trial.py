@@ -55,7 +55,7 @@ class Trial:
         require_restorable(step, self.work.place)
         executable = self.programs.main(step, name)
         if step.training:
-            self.report.provenance(Provenance(update=executable.update))
+            self.report.provenance(Provenance(update=executable.update_site))
         self.checks.reach("lowered" if self.device.only_lowers else "compiled")
         self._report_fallbacks(self.programs.fallbacks)
         return executable

@@ -1,5 +1,6 @@
 """Functions for `optimizer.factory`, and backends for torch.compile with a fault in the update alone."""
 
+import random
 from collections import deque
 
 import torch
@@ -46,13 +47,13 @@ class Odd(torch.optim.Optimizer):
 
     def __init__(self, params, lr=0.01):
         super().__init__(params, {"lr": lr, "shrink": 1.0})
-        self.calls = 0
+        self.calls, self.dice = 0, random.Random(0)
 
     @torch.no_grad()
     def step(self):
         self.calls += 1
         for group in self.param_groups:
-            group["shrink"] *= 0.9
+            group["shrink"] *= self.dice.uniform(0.8, 1)
             for p in group["params"]:
                 if not (state := self.state[p]):
                     state.update(sums=[torch.zeros_like(p, dtype=torch.float64)], history=History(), up=False)

@@ -44,7 +44,7 @@ def compile_update(
                 executable.call(step.sample, rate, randomness=True)
     executable.write_state(initial)
     if any(compiled.graphs.did_compile for compiled in steps.values()):
-        executable.update = "compiled"
+        executable.update_site = "compiled"
     executable.fallbacks = [*executable.fallbacks, *(x for compiled in steps.values() for x in compiled.fallbacks())]
 
 

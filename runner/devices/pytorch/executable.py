@@ -25,7 +25,7 @@ FIRST_LOSS_SCALE = 2.0**16
 
 
 class EagerExecutable(HostDriven):
-    update: UpdateSite = "eager"
+    update_site: UpdateSite = "eager"
 
     def __init__(self, step: Step, place: torch.device = HOST, arithmetic: Arithmetic = "fp32") -> None:
         super().__init__(step)

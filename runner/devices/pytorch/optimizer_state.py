@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import json
+import random
 import sys
 from collections import deque
 from types import SimpleNamespace
@@ -131,6 +132,8 @@ class _Flattener:
         if isinstance(value, torch.Generator):
             self.tensors[path] = value.get_state()
             return ["generator", str(value.device)]
+        if isinstance(value, random.Random):
+            return ["random", value.getstate()]
         return self._container(path, value)
 
     def _container(self, path: str, value: Any) -> Node:
@@ -196,6 +199,10 @@ class _Restorer:
         if kind == "generator":
             generator = current if isinstance(current, torch.Generator) else torch.Generator(rest[0])
             return generator.set_state(self._tensors[path].cpu())
+        if kind == "random":
+            (version, words, spare), own = rest[0], current if isinstance(current, random.Random) else random.Random()
+            own.setstate((version, tuple(words), spare))
+            return own
         current = _ABSENT if id(current) in self._taken else current
         self._taken[id(current)] = current
         if kind == "tensor":
