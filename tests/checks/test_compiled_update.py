@@ -24,7 +24,7 @@ def check(compiler, optimizer, **keys):
     return runner.check(torch.nn.Linear(12, 16), torch.randn(8, 12), optimizer=optimizer, **keys)
 
 
-@pytest.mark.parametrize("optimizer", [ADAMW, optimizers.adafactor])
+@pytest.mark.parametrize("optimizer", [ADAMW, pytest.param(optimizers.adafactor, marks=slow)])
 def test_a_compiled_update_is_judged(optimizer):
     result = check("eager", optimizer, schedule="cosine")
     assert result, result

@@ -44,6 +44,7 @@ def test_onnxruntime_computes_the_gradients_and_the_host_updates(name):
     assert result.losses == pytest.approx(passes(*job, "device=cpu").losses, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_update_on_the_host_is_a_fallback_and_its_program_is_cached():
     assert not matches(*TRAIN, *own("two_groups")).cache_hit
     result = run_job(*TRAIN, *own("muon"), "device.allow_fallback=false")
@@ -74,7 +75,9 @@ def test_the_schedule_falls_after_the_warmup():
     assert rates(schedule="linear") == rates(warmup=0.0)
 
 
-@pytest.mark.parametrize(("name", "device"), [("Odd", "cpu"), ("Odd", "onnxruntime"), ("muon", "cpu")])
+@pytest.mark.parametrize(
+    ("name", "device"), [("Odd", "cpu"), ("muon", "cpu"), pytest.param("Odd", "onnxruntime", marks=pytest.mark.slow)]
+)
 def test_a_run_resumes_exactly(name, device):
     job = (*TRAIN, *own(name), f"device={device}")
     unbroken = passes(*job, "mode.steps=7")
