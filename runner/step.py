@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import InvalidInput
-from runner.host import memory
+from runner.host import memory, shards
 from runner.host.copying import copy_module
 from runner.host.marks import marked_like
 from runner.host.patches import Patches
@@ -19,6 +19,7 @@ from runner.protocol.optimizer import Optimizer, Schedule
 
 Tensors = Dict[str, Tensor]
 GRADIENT_NORM = "gradient_norm"  # an output of a step that clips: the norm before it does
+LAYOUT = ":layout"  # the slot of a custom optimizer that holds all but its tensors. It is empty for a new one
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -79,6 +80,7 @@ class Step:
     graph: Any = None  # an ONNX model from `device.file`. The device runs that, and not what `module` exports to
     takes_any_shape: bool = False  # given "dynamic_shapes": a batch may have other shapes than the sample
     varied_axes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # compile it as if these had varied before
+    is_reading: bool = False  # its update is not the job's, and serves only to show the gradients
 
     @property
     def training(self) -> bool:
@@ -156,6 +158,8 @@ class Step:
 
     def initial_state(self) -> State:
         weights = memory.keep(self.weights(), like=self.weights())
+        if self.optimizer and self.optimizer.is_custom:
+            return State(weights, {LAYOUT: torch.empty(0, dtype=torch.uint8)})
         return State(weights, {name: memory.zeros_like(p) for name, p in self.slot_names().items()})
 
     def copy(self) -> Step:
@@ -251,5 +255,6 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():
             # A buffer that is an expanded view cannot be written, but then it never changes either.
             # Nor is a weight written to without need, which may be sharing its memory.
-            if not memory.same(targets[name], value):
-                targets[name].copy_(value)
+            target, part = shards.parts_of(targets[name], value)
+            if not memory.same(target, part):
+                target.copy_(part)

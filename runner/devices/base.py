@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Collection, Iterator, Literal, Sequence
+from typing import Any, Callable, Collection, Iterator, Literal, Sequence
 
 import torch
 
@@ -18,7 +18,7 @@ from runner.errors import InvalidInput
 from runner.host.marks import marked_axes
 from runner.origins import Origin
 from runner.protocol.job import DeviceSettings
-from runner.protocol.optimizer import Schedule
+from runner.protocol.optimizer import Schedule, UpdateSite
 from runner.step import State, Step, Tensors, signature
 from runner.storage.weights import fingerprint
 
@@ -28,6 +28,9 @@ _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "mncore_half": torch.f
 
 Feature = Literal[
     "adamw",
+    "custom_optimizer",  # it runs any torch optimizer, and calls Executable.gradient_hook
+    "compile_update",  # DeviceSettings.compile_update
+    "gradients",  # it takes KEEPS_GRADIENTS as a step's optimizer, with any number of micro-batches
     "warmup",  # the learning rate can change with every step
     "max_grad_norm",
     "accumulation",  # Step.micro_batches
@@ -67,6 +70,8 @@ class Executable(ABC):
     takes_views = False  # it keeps a batch's strides and overlap, and may change its own copy of an argument in place
     effects: Effects | None = None  # of the latest forward pass, given `takes_views`
     recompiles = 0  # how many of its steps have compiled again
+    update_site: UpdateSite = "device"
+    gradient_hook: Callable[[Tensors], None] | None = None  # see `showing_gradients`
 
     @abstractmethod
     def run(
@@ -108,6 +113,15 @@ class Executable(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what it holds on the device."""
+
+    @contextmanager
+    def showing_gradients(self, hook: Callable[[Tensors], None]) -> Iterator[None]:
+        """Where a torch optimizer updates: `hook` gets the clipped gradients before it does, and may write to them."""
+        self.gradient_hook = hook
+        try:
+            yield
+        finally:
+            self.gradient_hook = None
 
     @contextmanager
     def restoring_state(self, like: Step | None = None) -> Iterator[State]:
@@ -164,6 +178,7 @@ class Device(ABC):
     computes_on: torch.device | None = None  # its hardware, if eager PyTorch can be timed there too
     runs_torch_kernels = True  # false if it has none of the reference's kernels, and so none of their faults
     updates_on: str | None = None  # the type of torch device, if the update is torch's own eager optimizer there
+    host_can_update = True  # it can be given new weights before each step, so the host makes an update that it lacks
     trains_with_loss_alone = False  # a training step returns its loss, and none of the model's other outputs
     keeps_inference_state = True  # an inference step can update its buffers, and they can be read back
     dynamic: bool | None = None  # true if it makes every shape symbolic, also in a job that has only one

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.host.limits import total_bytes
+from runner.host.shards import is_distributed, whole
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def keep(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None
     with ExitStack() as stack:
         file = functools.lru_cache(1)(lambda: stack.enter_context(tempfile.TemporaryFile(buffering=0)))
         for name, x in tensors.items():
-            x, known = x.detach(), (like or {}).get(name)
+            x, known = whole(x.detach()), None if is_distributed(x) else (like or {}).get(name)
             if _bytes(x) <= SMALL_BYTES:
                 kept[name] = host_copy(x)
             elif known is not None and known.is_cpu and known.is_contiguous() and same(known, x):

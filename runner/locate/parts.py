@@ -17,8 +17,11 @@ from runner.devices.deterministic import switched_off
 from runner.locate.harness import INPUT, OUTPUT, SLOT, TARGET, ModuleHarness, numbered
 from runner.locate.symbolic import varied_axes
 from runner.origins import calling_line, watching_modules
+from runner.protocol.optimizer import Optimizer, Schedule
 from runner.reference import Reference
 from runner.step import Step, Tensors, snapshot
+
+FOR_PARTS = Optimizer("sgd", 0.01, momentum=0.9)  # in place of a custom one, whose function needs the whole model
 
 
 @dataclass(frozen=True)
@@ -99,14 +102,17 @@ def update_only(part: Part) -> Part | None:
 
 
 def dummy_parameters(step: Step) -> Part:
-    """A step that runs only the job's optimizer, on dummy parameters."""
+    """A step that runs only the job's optimizer, on dummy parameters. A custom one gets those of the model."""
     generator, bare = torch.Generator().manual_seed(0), nn.Module()
     for name, shape in (("matrix", (4, 4)), ("vector", (4,))):
         bare.register_parameter(name, nn.Parameter(torch.randn(shape, generator=generator)))
-    values = snapshot(numbered(OUTPUT, list(bare.parameters())))
+    is_custom = step.optimizer and step.optimizer.is_custom
+    module = step.shared().model if is_custom else bare
+    values = snapshot(numbered(OUTPUT, list(module.parameters())))
     gradients = {key: torch.randn(x.shape, generator=generator) for key, x in values.items()}
-    part = make_part(step, "", bare, Call(outputs=values, gradients=gradients))
-    return dataclasses.replace(part, step=dataclasses.replace(part.step, optimizer=step.optimizer))
+    part = make_part(step, "", module, Call(outputs=values, gradients=gradients))
+    own = dataclasses.replace(part.step, optimizer=step.optimizer, schedule=step.schedule, is_reading=False)
+    return dataclasses.replace(part, step=dataclasses.replace(own, root=part.path if is_custom else ""))
 
 
 def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
@@ -125,9 +131,16 @@ def make_part(around: Step, name: str, module: nn.Module, call: Call) -> Part:
     sample = snapshot({**call.inputs, **targets})
     if around.takes_any_shape:
         harness["is_symbolic"] = True
-    step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed)
+    step = Step(ModuleHarness(**harness), sample, optimizer, around.schedule, around.seed, is_reading=around.is_reading)
     step = dataclasses.replace(step, takes_any_shape=around.takes_any_shape, varied_axes=varied_axes(around, sample))
-    return Part(name, module, step, harness, call.source)
+    return with_stock_optimizer(Part(name, module, step, harness, call.source))
+
+
+def with_stock_optimizer(part: Part) -> Part:
+    if not (part.step.optimizer and part.step.optimizer.is_custom):
+        return part
+    step = dataclasses.replace(part.step, optimizer=FOR_PARTS, schedule=Schedule(FOR_PARTS.lr), is_reading=True)
+    return dataclasses.replace(part, step=step)
 
 
 def run_passes(own: Step, recording: ContextManager[None] | None = None) -> None:

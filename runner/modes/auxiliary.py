@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Callable, Iterator
 
 import torch
 
@@ -12,12 +12,12 @@ from runner.data import BatchSource
 from runner.devices.base import Executable, Outcome
 from runner.errors import CannotWrite, DeviceUnavailable, RankFailed, VersionMismatch, advice_on_writing, describe
 from runner.protocol.optimizer import Schedule
-from runner.step import State
+from runner.step import State, Tensors
 
 
 class Auxiliary(Executable):
     def __init__(self, program: Executable) -> None:
-        self._program = program
+        self._program, self.update_site = program, program.update_site
         self.takes_views, self.fallbacks = program.takes_views, program.fallbacks
         self.effects = program.effects
 
@@ -30,6 +30,11 @@ class Auxiliary(Executable):
 
     def last_output_types(self) -> dict[str, torch.dtype] | None:
         return self._program.last_output_types()
+
+    @contextmanager
+    def showing_gradients(self, hook: Callable[[Tensors], None]) -> Iterator[None]:
+        with self._program.showing_gradients(hook):
+            yield
 
     def read_state(self) -> State:
         with on_the_device():

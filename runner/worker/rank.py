@@ -42,19 +42,18 @@ log = logging.getLogger(__name__)
 
 DONE = Message({}, {})
 OF_A_RANK = ("load", "form_group", "lay_out", "begin", "assign", "compile", "taps", "close", "leave")
-OF_A_PROGRAM = ("call", "read", "write", "fingerprints", "profile")
+OF_A_PROGRAM = ("call", "keys", "read", "write", "fingerprints", "profile")
 
 
 def serve(job: Job, report: Reporter) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):  # the job needs its ranks to save a checkpoint
         signal.signal(number, signal.SIG_IGN)
     rank = Rank(job, report)
-    orders: queue.Queue[Message] = queue.Queue()
-    threading.Thread(target=_listen, args=(rank.connection, orders), daemon=True).start()
+    threading.Thread(target=_listen, args=(rank.connection, rank.orders), daemon=True).start()
     with stack_file(Path(job.folder), rank.number).open("w") as stack:
         faulthandler.register(signal.SIGUSR1, stack)
         while True:
-            fields, tensors = orders.get()
+            fields, tensors = rank.orders.get()
             order = fields.pop("order")
             messages.send(rank.connection, _answer(rank, order, tensors, fields))
             if order == "leave":
@@ -93,6 +92,7 @@ class Rank:
         self._on_this_node = job.mode.replicas // job.mode.nodes
         self.number = job.mode.node_rank * self._on_this_node + job.local_rank
         self.connection, self._store = meeting.connect(job.mode, self.number, self._folder)
+        self.orders: queue.Queue[Message] = queue.Queue()
         self.programs: dict[int, RankProgram] = {}
         self._recorders: dict[int, Recorder] = {}
 
@@ -124,7 +124,10 @@ class Rank:
     def begin(self, sample: Tensors, program: int, optimizer: Any, schedule: Any, **fields: Any) -> Message:
         """Starts a program. `assign` then gives it its weights, and `compile` ends it."""
         step = (without_randomness(self._step) if fields["is_deterministic"] else self._step).copy()
-        update: dict[str, Any] = {"optimizer": Optimizer(**optimizer), "schedule": Schedule(**schedule)}
+        spec = Optimizer(**optimizer)
+        if spec.is_custom and step.optimizer:
+            spec = dataclasses.replace(spec, factory=step.optimizer.factory, args=step.optimizer.args)
+        update: dict[str, Any] = {"optimizer": spec, "schedule": Schedule(**schedule)}
         self._begun = dataclasses.replace(step, sample=sample, **update, **fields)
         return DONE
 
@@ -143,7 +146,7 @@ class Rank:
         if takes_gradients:
             own = GivenGradients.of(own, first_names, self._device.place)
         whole = dataclasses.replace(step, module=nn.Identity())
-        self.programs[program] = RankProgram(whole, own, layouts.Layout(**layout), self.number)
+        self.programs[program] = RankProgram(whole, own, layouts.Layout(**layout), self.number, self._ask)
         return self.programs[program].compile(self._device, self._folder)
 
     def taps(self, batch: Tensors, program: int, number: int, rate: float) -> Message:
@@ -159,6 +162,10 @@ class Rank:
 
     def leave(self, _: Tensors) -> Message:
         return DONE
+
+    def _ask(self, answer: Message) -> Message:
+        messages.send(self.connection, messages.encode(*answer))
+        return self.orders.get()
 
     def _planned(self, step: Step) -> RankStep:
         places.move(step.module, self._device.place)

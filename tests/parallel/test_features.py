@@ -101,6 +101,31 @@ def test_with_a_compiler(parallel):
     assert failure("layers", *job, f"device.compiler={__name__}.wrong_tanh").reason.startswith(("2 (", "3 ("))
 
 
+@slow
+@pytest.mark.parametrize(("optimizer", "parallel"), [("muon", "fsdp"), ("adafactor", "tp"), ("two_groups", "ddp")])
+def test_with_a_custom_optimizer_and_its_checkpoint(optimizer, parallel):
+    job = (*MLP, *RANKS, "optimizer=custom", f"optimizer.factory=tests.plugins.optimizers.{optimizer}")
+    first = matches(*job, f"mode.parallel={parallel}", "mode.steps=2")
+    resumed = matches(*job, f"mode.parallel={parallel}", f"mode.resume={first.folder}")
+    assert resumed.checks["update"].passed
+    alone = run_job(*job, "mode.replicas=1", "mode.global_batch_size=4")
+    assert resumed.losses == pytest.approx(alone.losses, rel=1e-3)
+
+
+@slow
+def test_a_missing_reduction_under_a_custom_optimizer_is_named():
+    job = (*MLP, *RANKS, "optimizer=custom", "optimizer.factory=torch.optim.Adam")
+    check = failure("sharding", *job, "mode.parallel=tests.plugins.plans.only_the_first_rank_gets_the_mean")
+    assert check.reason.startswith("the change of ")
+
+
+@slow
+def test_with_a_compiled_update():
+    job = (*MLP, *RANKS, "device=torch", "device.compiler=aot_eager", "device.compile_update=true", "optimizer=adamw")
+    result = matches(*job, "mode.parallel=fsdp")
+    assert (result.provenance["update"], result.checks["update"].passed) == ("compiled", True)
+
+
 def wrong_when_symbolic(graph, inputs):
     return wrong_tanh(graph, inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else graph.forward
 

@@ -10,6 +10,7 @@ from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, Judge, Observed, Subject, compare, conclude, worst_first
 from runner.checks.repeatable import take_step
 from runner.devices.parallel.executable import ShardedExecutable
+from runner.devices.pytorch.optimizer_state import comparable
 from runner.devices.pytorch.places import HOST
 from runner.errors import listing
 from runner.protocol.result import Check
@@ -57,9 +58,9 @@ def _conclude(given: Given, program: ShardedExecutable, comparisons: list[Compar
 
 
 def _fingerprints(program: ShardedExecutable) -> Iterator[tuple[Copy, str]]:
+    keys = [(copy, key) for key, copies in program.copies().items() for copy in copies]
     for rank, answer in enumerate(program.ask("fingerprints")):
-        for key, copies in program.copies.items():
-            yield from ((Copy(rank, copy, key), answer.fields[copy]) for copy in copies)
+        yield from ((Copy(rank, copy, key), answer.fields.get(copy, "")) for copy, key in keys)
 
 
 def _compare_copies(given: Given, program: ShardedExecutable, before: State, when: str) -> list[Comparison]:
@@ -70,14 +71,20 @@ def _compare_copies(given: Given, program: ShardedExecutable, before: State, whe
     differing = [each for each in differing if each.of not in of_a_share or program.layout.shares[each.rank] == 0]
     if not differing:
         return []
-    own = {key: copies[0] for key, copies in program.copies.items()}
+    own = {key: copies[0] for key, copies in program.copies().items()}
     first, comparisons = program.state_of(0, own), []
-    view = StepView(given.step, before, first, HOST)
-    for (rank, label), copies in _by_holder(program, differing).items():
+    is_custom = given.step.optimizer and given.step.optimizer.is_custom  # for which a view has only gradients
+    view = StepView(dataclasses.replace(given.step, optimizer=None) if is_custom else given.step, before, first, HOST)
+
+    def observe(state: State) -> Observed:
+        slots = comparable(state.slots, first.slots) if is_custom else {}
+        return {**view.observe({}, state), **{Subject("slot", key): x.detach for key, x in slots.items()}}
+
+    for (rank, label), copies in _by_holder(differing, own).items():
         other = program.state_of(rank, {**own, **copies})
         judge = Judge(
-            view.observe({}, other),
-            view.observe({}, first),
+            observe(other),
+            observe(first),
             dataclasses.replace(given.rules, has_kinks=False),  # no copy has seen other inputs
             slack=view.resolution,
             knows_noise=False,
@@ -88,12 +95,12 @@ def _compare_copies(given: Given, program: ShardedExecutable, before: State, whe
     return comparisons
 
 
-def _by_holder(program: ShardedExecutable, copies: list[Copy]) -> dict[tuple[int, str], dict[str, str]]:
+def _by_holder(copies: list[Copy], firsts: dict[str, str]) -> dict[tuple[int, str], dict[str, str]]:
     """Groups them by their rank and by the words that say where they lie."""
     groups: dict[tuple[int, str], dict[str, str]] = {}
     for rank, key, of in copies:
         name = key.partition("/")[2].partition(":")[0]
-        where = f" on rank {rank} against rank 0" if key == program.copies[of][0] else f" in its tied copy {name}"
+        where = f" on rank {rank} against rank 0" if key == firsts[of] else f" in its tied copy {name}"
         groups.setdefault((rank, where), {})[of] = key
     return groups
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from runner.checks.choices import Choice
 from runner.checks.layers.hooks import BoundaryHooks, TapId
 from runner.checks.readings import in_shape_of
-from runner.devices.parallel import shards
 from runner.devices.parallel.rank_step import RankStep
+from runner.host import shards
 from runner.step import Step, Tensors
 
 VALUE, GRADIENT = "value", "gradient"

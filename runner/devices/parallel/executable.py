@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -36,13 +36,20 @@ class ShardedExecutable(Executable):
             self.ask("assign", part)
         answers = self.ask("compile", layout=dataclasses.asdict(layout), **instruments)
         self._note_compiling(answers)
-        tied = step.first_names()
-        # For each key of the state, those of its copies on a rank.
-        self.copies: dict[str, list[str]] = {}
-        for key in answers[0].fields["keys"]:
+        self.update_site = answers[0].fields["update_site"]
+        self._first_names, self._names = step.first_names(), set(step.weights())
+        self._is_custom = bool(step.optimizer and step.optimizer.is_custom)
+
+    def copies(self) -> dict[str, list[str]]:
+        """For each key of the state, those of its copies on a rank. A custom optimizer's slots come and go."""
+        copies: dict[str, list[str]] = {}
+        for key in self.ask("keys")[0].fields["keys"]:
             group, name, slot = _parts_of(key)
-            if tied.get(name, name) in step.weights():
-                self.copies.setdefault(f"{group}/{tied.get(name, name)}{slot}", []).append(key)
+            if group == "slots" and self._is_custom:
+                copies[key] = [key]
+            elif (first := self._first_names.get(name, name)) in self._names:
+                copies.setdefault(f"{group}/{first}{slot}", []).append(key)
+        return copies
 
     def ask(self, order: str, tensors: Mapping[str, Tensor] | None = None, **fields: Any) -> list[Message]:
         return self.ranks.ask(order, tensors, program=self._id, **fields)
@@ -52,12 +59,23 @@ class ShardedExecutable(Executable):
     ) -> Iterator[Outcome]:
         schedule = schedule or self.step.schedule
         for batch in static_batches(source, steps, None if self.step.takes_any_shape else self.step.sample):
-            number = self.step_number
-            answers = self.ask("call", batch, number=number, rate=schedule.rate(number), randomness=randomness)
+            order = {"number": self.step_number, "rate": schedule.rate(self.step_number), "randomness": randomness}
+            answers = self.ask("call", batch, shows_gradients=bool(self.gradient_hook), **order)
+            if self.gradient_hook:
+                answers = self._after_hook(self.gradient_hook, answers[0].tensors)
             self.step_number += 1
             self._note_compiling(answers)
             self.last_outputs = [answer.tensors for answer in answers]
             yield Outcome(self._merged(self.last_outputs), max(answer.fields["seconds"] for answer in answers))
+
+    def _after_hook(self, hook: Callable[[Tensors], None], gradients: Tensors) -> list[Message]:
+        """Only what the hook has written goes back. More would hide that the ranks' gradients differ."""
+        versions = {name: x._version for name, x in gradients.items()}
+        try:
+            hook(gradients)
+        finally:
+            answers = self.ask("go_on", {name: x for name, x in gradients.items() if x._version != versions[name]})
+        return answers
 
     def _note_compiling(self, answers: Sequence[Message]) -> None:
         self.fallbacks = list(dict.fromkeys(each for answer in answers for each in answer.fields["fallbacks"]))
@@ -82,7 +100,7 @@ class ShardedExecutable(Executable):
         return self.live_state().copy()
 
     def live_state(self) -> State:
-        return self.state_of(0, {key: copies[0] for key, copies in self.copies.items()})
+        return self.state_of(0, {key: copies[0] for key, copies in self.copies().items()})
 
     def state_of(self, rank: int, copies: Mapping[str, str]) -> State:
         """What one rank holds. `copies` says which copy to read for each key."""
@@ -101,10 +119,14 @@ class ShardedExecutable(Executable):
 
     def write_state(self, state: State) -> None:
         self.step_number = state.step
-        for group, tensors in {"weights": state.weights, "slots": state.slots}.items():
-            for part in _in_parts(tensors):
-                copies = {copy: x for name, x in part.items() for copy in self.copies[f"{group}/{name}"]}
-                self.ask("write", copies, number=state.step)
+        copies = self.copies()
+        for part in _in_parts(state.weights):
+            self.ask(
+                "write", {copy: x for name, x in part.items() for copy in copies[f"weights/{name}"]}, number=state.step
+            )
+        for part in [state.slots] if self._is_custom else _in_parts(state.slots):  # a custom one takes all at once
+            keys = {name: copies.get(f"slots/{name}", [f"slots/{name}"]) for name in part}
+            self.ask("write", {copy: x for name, x in part.items() for copy in keys[name]}, number=state.step)
 
     def profile(self, source: BatchSource, steps: int, folder: Path) -> list[Span]:
         answers = self.ask("profile", next(iter(source.open())), steps=steps, folder=str(folder))
@@ -118,11 +140,12 @@ class ShardedExecutable(Executable):
 def _description(step: Step) -> dict[str, Any]:
     """How a step may differ from the job's own."""
     assert step.optimizer
-    names = ("seed", "micro_batches", "replicas", "is_deterministic", "takes_any_shape")
+    names = ("seed", "micro_batches", "replicas", "is_deterministic", "takes_any_shape", "is_reading")
     fields = {name: getattr(step, name) for name in names}
     # A message loses a tensor's marks.
     fields["varied_axes"] = {key: [*marked_axes(x), *step.varied_axes.get(key, ())] for key, x in step.sample.items()}
-    return {**fields, "optimizer": dataclasses.asdict(step.optimizer), "schedule": dataclasses.asdict(step.schedule)}
+    optimizer = dataclasses.replace(step.optimizer, factory=None, args=None)  # each rank has the job's own
+    return {**fields, "optimizer": dataclasses.asdict(optimizer), "schedule": dataclasses.asdict(step.schedule)}
 
 
 def _parts_of(key: str) -> tuple[str, str, str]:

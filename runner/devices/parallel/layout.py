@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from runner.devices.parallel.shards import is_distributed
 from runner.devices.pytorch.executable import backward_nodes
 from runner.host.layouts import copy_together
+from runner.host.shards import is_distributed
 from runner.step import Step, Tensors
 
 

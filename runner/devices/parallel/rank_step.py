@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.devices.parallel import shards
 from runner.errors import InvalidInput, listing
-from runner.step import GRADIENT_NORM, State, Step, Tensors
+from runner.host import shards
+from runner.step import GRADIENT_NORM, Step, Tensors
 
 WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")  # what torch's wrappers add to the names of weights
 
@@ -45,10 +45,6 @@ class RankStep(Step):
 
     def trainable(self) -> Tensors:
         return {name: p for name, p in self.parameters.items() if p.requires_grad}
-
-    def initial_state(self) -> State:
-        weights = {name: x.detach().clone() for name, x in self.weights().items()}
-        return State(weights, {name: torch.zeros_like(p) for name, p in self.slot_names().items()})
 
     @contextmanager
     def micro_batch(self, number: int) -> Iterator[int]:

@@ -30,6 +30,11 @@ def laid_out_as(target: Any, value: Tensor) -> Tensor:
     return distribute(value, target.device_mesh, target.placements, src_data_rank=None)
 
 
+def parts_of(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """What this rank holds of `target`, and the same part of `value`, which is whole."""
+    return (local(target), local(laid_out_as(target, value))) if is_distributed(target) else (target, value)
+
+
 def is_partial(x: Any) -> bool:
     """Whether each rank holds one term of a sum."""
     return is_distributed(x) and any(each.is_partial() for each in x.placements)
