@@ -7,10 +7,13 @@ import statistics
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.nn import functional
 
+import runner
 from benchmarks import sweep
-from benchmarks.measuring import compare, job, python, seconds, show
+from benchmarks.measuring import ROOT, compare, job, python, seconds, show, step_ms
 
 FIVE_LINES = """
 import onnxruntime, timm, torch
@@ -39,6 +42,34 @@ def verdict() -> None:
             for side in sides.values():
                 side()  # makes the store and the bytecode
         compare(f"`{' '.join(['python -m runner', *keys])}`, cold cache", "s", sides, rounds=5)
+
+
+def failing() -> None:
+    """One layer's output is 50% too large."""
+    planted = ("--config-dir", str(ROOT / "tests" / "plugins"), "device=planted", "device.module=layer2.0.conv1")
+
+    def wall(mode: str, fault: str | None) -> float:
+        keys = (f"mode={mode}", f"device.fault={fault or 'null'}", "tracking=false", "cache_dir=null")
+        taken = seconds(lambda: python("-m", "runner", *planted, *keys, "hydra.run.dir=out", may_fail=bool(fault)))
+        if json.loads(Path("out/result.json").read_text())["verdict"] != ("failed" if fault else "passed"):
+            raise SystemExit("the planted fault did not decide the verdict")
+        return taken
+
+    for mode, rounds in (("infer", 3), ("train", 1)):
+        sides = {"it fails": functools.partial(wall, mode, "forward"), "it passes": functools.partial(wall, mode, None)}
+        compare(f"resnet18, `mode={mode}`, whole process", "s", sides, rounds)
+
+
+def kernel() -> None:
+    x = torch.randn(1000, 1000, requires_grad=True)
+
+    def check() -> None:
+        if not runner.check(lambda x: x * x.sigmoid(), x, reference=functional.silu):
+            raise SystemExit("the kernel does not match")
+
+    sides = {"`runner.check`": step_ms(check, 1)}
+    sides["the reference, forward and backward"] = step_ms(lambda: functional.silu(x).backward(x), 20)
+    compare("SiLU on 1 million elements, warm", "ms", sides, rounds=7)
 
 
 def large() -> None:
@@ -92,4 +123,4 @@ def many_images() -> None:
     show("a linear model on small images, whole process", "s", figures)
 
 
-ROWS = {row.__name__: row for row in (verdict, large, sweeps, steadiness, many_images)}
+ROWS = {row.__name__: row for row in (verdict, failing, kernel, large, sweeps, steadiness, many_images)}

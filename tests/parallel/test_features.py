@@ -102,7 +102,7 @@ def test_with_a_compiler(parallel):
 
 
 @slow
-@pytest.mark.parametrize(("optimizer", "parallel"), [("muon", "fsdp"), ("adafactor", "tp"), ("two_groups", "ddp")])
+@pytest.mark.parametrize(("optimizer", "parallel"), [("muon", "fsdp"), ("two_groups", "tp"), ("adafactor", "ddp")])
 def test_with_a_custom_optimizer_and_its_checkpoint(optimizer, parallel):
     job = (*MLP, *RANKS, "optimizer=custom", f"optimizer.factory=tests.plugins.optimizers.{optimizer}")
     first = matches(*job, f"mode.parallel={parallel}", "mode.steps=2")

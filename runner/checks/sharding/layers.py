@@ -53,7 +53,11 @@ def check(given: Given) -> Finding:
     nodes = cuts.around_blocks(step, find_taps(_references(given, first)[0], shared))
     taps = _shapes_on_a_rank(given, first, own.layout, nodes)
     found: list[Comparison] = []
-    with closing(ShardedExecutable(own.ranks, own.layout, step, taps=list(taps.items()))) as program:
+    # No mark passes the graph breaks of DDP or FSDP. So the program starts at the job's own shape, as the real one did.
+    start = dataclasses.replace(
+        step, sample=_one_turn(given.step, Point(own.step.sample), given).sample, varied_axes={}
+    )
+    with closing(ShardedExecutable(own.ranks, own.layout, start, taps=list(taps.items()))) as program:
         for point, when in ((first, AT_THE_FIRST), (given.second, AT_THE_SECOND)):
             if point and all(each.passed for each in found):
                 device = _run(program, _one_turn(given.step, point, given), nodes, list(taps))

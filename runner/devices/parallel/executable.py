@@ -124,7 +124,9 @@ class ShardedExecutable(Executable):
             self.ask(
                 "write", {copy: x for name, x in part.items() for copy in copies[f"weights/{name}"]}, number=state.step
             )
-        for part in [state.slots] if self._is_custom else _in_parts(state.slots):  # a custom one takes all at once
+        for part in (
+            [dict(state.slots)] if self._is_custom else _in_parts(state.slots)
+        ):  # a custom one takes all at once
             keys = {name: copies.get(f"slots/{name}", [f"slots/{name}"]) for name in part}
             self.ask("write", {copy: x for name, x in part.items() for copy in keys[name]}, number=state.step)
 

@@ -170,6 +170,11 @@ def graphs_run() -> int:
     return _Unshared.graphs_run
 
 
+def uncounted() -> ContextManager[Any]:
+    """The graphs that run within it do not show that the model's have."""
+    return mock.patch.object(_Unshared, "graphs_run", 0)
+
+
 def _dotted(options: dict[str, Any], known: list[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Hydra nests `triton.cudagraphs`, but some options take a dict."""
     for name, value in options.items():

@@ -23,13 +23,13 @@ PLANNED_BREAK = "graph_break()"  # torch's optimizers ask for these themselves, 
 
 
 def compile_update(
-    executable: EagerExecutable, name: str, backend: Any, options: dict[str, Any], watched: bool
+    executable: EagerExecutable, name: str, backend: Any, options: dict[str, Any], mode: str | None, watched: bool
 ) -> None:
     """torch.compile does its work in the first calls, so this takes a few steps, and then puts the state back."""
     step, optimizer = executable.step, executable.optimizer
     assert step.optimizer
     steps = {
-        id(member): _CompiledStep(member, _Graphs(name, backend, step, watched), backend, options)
+        id(member): _CompiledStep(member, _Graphs(name, backend, step, watched), backend, options, mode)
         for member in optimizer.members
     }
     optimizer.step_member = lambda member: steps[id(member)]()
@@ -50,14 +50,14 @@ def compile_update(
 
 class _CompiledStep:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, graphs: _Graphs, backend: Any, options: dict[str, Any]
+        self, optimizer: torch.optim.Optimizer, graphs: _Graphs, backend: Any, options: dict[str, Any], mode: str | None
     ) -> None:
         self.graphs, self._optimizer, self._name = graphs, optimizer, type(optimizer).__name__
         self._own_rates = [group.get("lr") for group in optimizer.param_groups]
         self._rates: dict[int, Tensor] = {}  # by the group's number
         self._breaks: set[str] = set()
         self._calls = self._compiles = 0
-        self._compile = lambda function: backends.compiled(function, backend, options, graphs)
+        self._compile = lambda function: backends.compiled(function, backend, options, graphs, mode=mode)
         self._step = self._compile(lambda: optimizer.step())
 
     def __call__(self) -> None:
@@ -66,7 +66,7 @@ class _CompiledStep:
         self._calls += 1
         graphs = self.graphs.count
         try:
-            with self._changed_rates_as_tensors(), self._counting_apart():
+            with self._changed_rates_as_tensors(), self._counting_apart(), backends.uncounted():
                 self._step()
         except (JobError, MemoryError):
             raise
