@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-slurm lint format
+.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-sharding test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -35,6 +35,9 @@ test-gpu:
 
 test-locate: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist=load tests/long/test_locate_trials.py
+
+test-sharding: $(INSTALLED)
+	TEST_ALL_PLANS=1 $(BIN)/python -m pytest tests/parallel/test_llama.py
 
 test-operators: $(INSTALLED)
 	$(BIN)/python -m benchmarks.operators

@@ -1,8 +1,11 @@
 """A Llama on two ranks: right plans match, and wrong ones fail with the name of a parameter."""
 
+import itertools
+import os
+
 import pytest
 
-from tests.models.hf.support import saved
+from tests.models.hf.support import SMALL, saved
 from tests.support import matches, run_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
@@ -33,7 +36,7 @@ FAULTS = {
 
 @pytest.fixture
 def llama(tmp_path, monkeypatch):
-    monkeypatch.setitem(saved.__globals__["SMALL"], "num_hidden_layers", 2)
+    monkeypatch.setitem(SMALL, "num_hidden_layers", 2)
     (tmp_path / "texts.txt").write_text(TEXTS)
     model = saved("AutoModelForCausalLM", "llama", tie_word_embeddings=True)
     data = "data=text", "data.path=texts.txt", "mode.repeat_batch=true"
@@ -63,8 +66,23 @@ def test_a_users_right_plan_matches(llama, plan, more):
     matches(*llama, f"mode.parallel=tests.plugins.plans.{plan}", *more.split())
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("fault", FAULTS)
+ONE_OF_EACH_KIND = [
+    "fsdp_sums_in_one_block",
+    "tp_forgets_to_sum_a_norms_gradient",
+    "fsdp_clips_by_the_local_norm",
+    "tp_unties_the_head",
+    "each_rank_takes_the_mean_of_its_tokens",
+    "one_shard_is_gathered_only_once",
+]
+# `make test-sharding` tries them all.
+TRIED = (
+    itertools.product(FAULTS, ["fp32", "bf16"])
+    if os.environ.get("TEST_ALL_PLANS")
+    else itertools.product(ONE_OF_EACH_KIND, ["bf16"])
+)
+
+
+@pytest.mark.parametrize(("fault", "precision"), list(TRIED))
 def test_a_wrong_plan_fails_and_a_parameter_is_named(llama, fault, precision):
     result = run_job(*llama, f"mode.parallel=tests.plugins.plans.{fault}", f"device.precision={precision}")
     assert (result.verdict, result.evidence) == ("failed", "ran"), result.message

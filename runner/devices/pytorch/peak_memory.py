@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
 from typing import Any, Callable
+from unittest import mock
 
 import torch
+
+SILENT = "6"  # or the profiler would report an error on a machine without a GPU
 
 
 def peak_bytes(place: torch.device, call: Callable[[], object]) -> int | None:
@@ -26,7 +30,7 @@ def _on_the_host(call: Callable[[], object]) -> int | None:
     if torch.autograd._profiler_enabled():  # the caller's, which a second one would end
         return None
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    with profiler:
+    with mock.patch.dict(os.environ, KINETO_LOG_LEVEL=os.environ.get("KINETO_LOG_LEVEL", SILENT)), profiler:
         call()
     changes = [event.nbytes() for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     return int(max(itertools.accumulate(changes), default=0))
