@@ -64,6 +64,10 @@ class CompileError(JobError):
     """A compiler fails. The message has its cause and, if known, the operator and where that comes from."""
 
 
+class EveryRankFails(JobError):
+    """All ranks have raised the same error in one program, so they can go on to another."""
+
+
 class RankFailed(JobError):
     """One of a job's ranks has died, hangs, or fails where the others do not. None of them can go on."""
 

@@ -15,7 +15,7 @@ from runner.checks.points import second_point
 from runner.devices.base import Executable
 from runner.devices.deterministic import without_randomness
 from runner.devices.parallel.executable import ShardedExecutable
-from runner.errors import JobError, describe, listing
+from runner.errors import EveryRankFails, JobError, describe, listing
 from runner.host.imports import resolve
 from runner.modes.auxiliary import Auxiliary, on_the_device
 from runner.modes.shapes import check_shapes
@@ -211,7 +211,7 @@ class Checker:
             if name == "layers" and isinstance(at_shapes := checks.findings.get("shapes"), shapes.AtShapes):
                 check = functools.partial(shapes.follow, check, at_shapes)
             finding: Finding = check(given)
-        except ProgramFails as error:
+        except (ProgramFails, EveryRankFails) as error:
             log.info("The check %s stopped", name, exc_info=True)
             finding = Finding.not_run(f"its program does not compile or run: {describe(error)}")
             log.warning(f"The check {name} was not run, because {finding.check.reason}")

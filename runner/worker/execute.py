@@ -26,6 +26,7 @@ from runner.modes.locating import locate_death
 from runner.modes.requirement import check_requirement
 from runner.modes.run import opened, run_job
 from runner.modes.saving import check_reloaded
+from runner.modes.training_loop import deferred_interruption
 from runner.protocol.events import Names, Reporter, Update
 from runner.protocol.job import Job, Plugin
 from runner.protocol.result import Placement, Provenance
@@ -104,8 +105,11 @@ def _prepare(job: Job, report: Reporter, device: Device) -> Workload:
 
 def _follow(job: Job, report: Reporter, checks: CheckLog) -> None:
     report.stage("run", "Training for the first node, which runs the checks")
-    with closing(LocalRanks(job)) as ranks:
+    # A scheduler signals every node, and the first needs these ranks for its checkpoint.
+    with closing(LocalRanks(job)) as ranks, deferred_interruption(report) as interrupted:
         ranks.wait()
+    if interrupted.is_set():
+        raise KeyboardInterrupt
     checks.reach("ran")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -22,12 +24,14 @@ class SourceWatch:
         if job.model:
             named += [job.model.target, job.model.options.get("factory", "")]
         self._named_packages = {dotted.replace(":", ".").partition(".")[0] for dotted in named}
-        self._report = report
+        self._report, self._plan = report, (job.mode.parallel or "").replace(":", ".").rpartition(".")[0]
 
     def start(self) -> None:
         for name, module in list(sys.modules.items()):
             self._note(name, getattr(module, "__dict__", {}).get("__file__"))
         sys.meta_path.insert(0, self)
+        with suppress(ImportError, ValueError):  # only the ranks import the plan, and they say if it is missing
+            importlib.util.find_spec(self._plan)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:

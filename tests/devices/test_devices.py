@@ -57,8 +57,7 @@ def test_inductor_trains_and_reports_its_graph_breaks():
 
 def test_every_compile_of_inductors_is_real(monkeypatch):
     """Dynamo would run a frame eagerly from its ninth shape on. A backend that negates shows which one ran."""
-    compile_with = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_with(function, backend=negating, dynamic=False))
+    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: negating)
     for size in range(1, 12):
         step = runner.compile(Lambda(lambda x: {"y": x + 1}), {"x": torch.ones(size)}, device="inductor", backend="cpu")
         assert step(x=torch.ones(size))["y"].tolist() == [-2] * size

@@ -126,6 +126,30 @@ def test_with_a_compiled_update():
     assert (result.provenance["update"], result.checks["update"].passed) == ("compiled", True)
 
 
+def fails_with_taps(graph, inputs):
+    if "zeros" in graph.code:
+        raise NotImplementedError("too many inputs")
+    return graph.forward
+
+
+@slow
+def test_no_job_passes_without_layers_on_its_ranks():
+    check = failure("require", *MLP, *RANKS, "device=torch", f"device.compiler={__name__}.fails_with_taps")
+    assert check.reason.startswith("layers was not run")
+
+
+@slow
+def test_with_a_transform():
+    job = (*MLP, *RANKS, "mode.parallel=fsdp")
+    assert matches(*job, f"model.transform={__name__}.tanh_by_hand").checks["replacement"].passed
+    result = run_job(*job, f"model.transform={__name__}.tanh_by_hand", "model.transform_args.factor=2.02")
+    assert (result.checks["layers"].passed, result.provenance["at_fault"]) == (False, "replacement")
+
+
+def tanh_by_hand(model, factor=2):
+    model[2][1].forward = lambda x: 2 * torch.sigmoid(factor * x) - 1
+
+
 def wrong_when_symbolic(graph, inputs):
     return wrong_tanh(graph, inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else graph.forward
 

@@ -7,8 +7,10 @@ import sys
 import psutil
 import pytest
 
+from runner.protocol.events import Reporter, SourceLoaded
+from runner.worker.sources import SourceWatch
 from tests.processes import wait_for
-from tests.support import ROOT
+from tests.support import ROOT, plan
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +42,14 @@ def test_a_scripts_own_module_and_plan_and_no_rank_outlives_the_script(tmp_path)
             script.kill()
     assert len(ranks) == 2
     wait_for(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in ranks))
+
+
+def test_a_resumed_sweep_knows_of_the_plans_file_though_only_the_ranks_import_it(tmp_path, monkeypatch):
+    (file := tmp_path / "my_plan.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    events = []
+    SourceWatch(
+        plan("mode=train", "mode.replicas=2", "mode.parallel=my_plan.divide").job, Reporter(events.append)
+    ).start()
+    assert SourceLoaded(str(file)) in events

@@ -30,7 +30,7 @@ from runner.storage.files import scratch_folder
 GRACE_S = 5.0  # after one rank's error, for the others to report theirs
 STACK_S = 1.0  # for a rank to write where it is
 SHIPPED = "step.pickle"  # in the ranks' folder, if they cannot build the step from the config
-_KINDS = {kind.__name__: kind for kind in (errors.InvalidInput, errors.DeviceUnavailable, errors.CompileError)}
+_KINDS = {kind.__name__: kind for kind in (errors.InvalidInput, errors.DeviceUnavailable)}
 
 
 class LocalRanks:
@@ -185,5 +185,5 @@ def _error(answer: Message, rank: int | None = None) -> JobError:
     """Without `rank`, all have given this answer."""
     kind, text = _KINDS.get(answer.fields["kind"]), answer.fields["error"]
     if rank is None:
-        return kind(text) if kind else JobError(f"every rank fails: {text}")
+        return kind(text) if kind else errors.EveryRankFails(f"every rank fails: {text}")
     return (kind if kind is errors.DeviceUnavailable else RankFailed)(f"rank {rank} fails: {text}")
