@@ -57,7 +57,7 @@ def test_inductor_trains_and_reports_its_graph_breaks():
 
 def test_every_compile_of_inductors_is_real(monkeypatch):
     """Dynamo would run a frame eagerly from its ninth shape on. A backend that negates shows which one ran."""
-    monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", lambda *_: negating)
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", staticmethod(negating))
     for size in range(1, 12):
         step = runner.compile(Lambda(lambda x: {"y": x + 1}), {"x": torch.ones(size)}, device="inductor", backend="cpu")
         assert step(x=torch.ones(size))["y"].tolist() == [-2] * size

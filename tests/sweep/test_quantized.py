@@ -104,7 +104,7 @@ def test_results_from_before_quantization_are_reported_as_before():
     path.write_text(json.dumps(fields))
     assert commands.report(["out"]) == 0
     assert "| job | verdict | top-1 | top-5 | evaluation loss |\n" in Path("out/report.md").read_text()
-    assert list(csv_rows()[0])[-1] == "tags"
+    assert list(csv_rows()[0])[-1] == "same_place_speed_up"
     assert "Cost of" not in Path("out/job 0#/report.html").read_text()
 
 

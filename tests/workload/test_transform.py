@@ -243,6 +243,7 @@ def test_a_scale_that_moves_to_the_next_module_is_no_fault(precision):
 @pytest.mark.parametrize(
     ("rate", "complaint"), [(0.1, None), (0.0, "only the original draws"), (0.2, "keep rate of 0.8")]
 )
+@pytest.mark.slow
 def test_dropout_must_stay_as_it_is(rate, complaint):
     def change(model):
         replacements.norms(model)
@@ -252,6 +253,7 @@ def test_dropout_must_stay_as_it_is(rate, complaint):
     assert complaint in result.message if complaint else result
 
 
+@pytest.mark.slow
 def test_one_lost_dropout_is_found_and_a_mask_by_hand_is_not_accused():
     def losing(model):
         model.blocks[1].dropout = nn.Identity()
@@ -305,6 +307,7 @@ def test_a_new_backward_pass_alone_is_a_change():
     ],
     ids=["at import", "only once", "in the first call"],
 )
+@pytest.mark.slow
 def test_a_patch_is_there_in_each_check_and_never_outside(source, tmp_path, monkeypatch):
     head = "from torch.nn import functional\nfrom tests.plugins.replacements import norms\nwrong = functional.silu\n"
     (tmp_path / "patching.py").write_text(head + source)
