@@ -66,7 +66,7 @@ def test_a_value_that_breaks_a_declaration_is_refused(declared, override, messag
 
 
 def test_a_subclass_that_compiles_in_its_own_way_has_no_replicas(declared, monkeypatch):
-    monkeypatch.setattr("declared.Declared.compile", lambda self, step, folder: None)
+    monkeypatch.setattr("declared.Mine.compile", lambda self, step, folder: None)
     result = run_job("device=declared", *LINEAR, "mode=train", "mode.replicas=2")
     assert (result.verdict, result.message) == ("invalid", "device=declared does not support mode.replicas here")
 
