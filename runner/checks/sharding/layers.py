@@ -54,9 +54,8 @@ def check(given: Given) -> Finding:
     taps = _shapes_on_a_rank(given, first, own.layout, nodes)
     found: list[Comparison] = []
     # No mark passes the graph breaks of DDP or FSDP. So the program starts at the job's own shape, as the real one did.
-    start = dataclasses.replace(
-        step, sample=_one_turn(given.step, Point(own.step.sample), given).sample, varied_axes={}
-    )
+    own_turn = _one_turn(given.step, Point(own.step.sample), given)
+    start = dataclasses.replace(step, sample=own_turn.sample, varied_axes={})
     with closing(ShardedExecutable(own.ranks, own.layout, start, taps=list(taps.items()))) as program:
         for point, when in ((first, AT_THE_FIRST), (given.second, AT_THE_SECOND)):
             if point and all(each.passed for each in found):
@@ -66,12 +65,9 @@ def check(given: Given) -> Finding:
     merged = len(nodes) - len(kept)
     notes = [f"the plan divides {merged} tensors between blocks, so those were judged together"] if merged else []
     finding = name_wrong_layers(step, conclude(found, given.rules)).noting(notes)
-    wrong = [
-        source.key
-        for source, each in compared
-        if each.when == AT_THE_SECOND and not (each.passed or source.is_gradient)
-    ]
-    if stale := next((_stale_weight(given, first, kept, device, key) for key in wrong if isinstance(key, TapId)), None):
+    wrong = [source for source, each in compared if each.when == AT_THE_SECOND and not each.passed]
+    tap = next((each.key for each in wrong if not each.is_gradient), None)
+    if isinstance(tap, TapId) and (stale := _stale_weight(given, first, kept, device, tap)):
         return finding.adding(f"It computes as if {stale} had kept some of its earlier values, so a shard may be stale")
     return finding
 
