@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import shutil
 import statistics
 from pathlib import Path
@@ -99,8 +100,9 @@ def steadiness() -> None:
         slower.append((old, swept(f"slower{number}", "device._target_=benchmarks.slower.Slower")))
     metrics = [json.loads(path.read_text())["metrics"] for path in Path().glob("like*/*/result.json")]
     for name in ("step_ms_p50", "speed_up"):
-        median = statistics.median(each[name] for each in metrics)
-        show(f"`{name}` of {len(metrics)} like jobs", "", {"over its median": [x[name] / median for x in metrics]})
+        found = [each[name] for each in metrics if name in each]  # a job may withhold its speed-up
+        shares = [x / statistics.median(found) for x in found]
+        show(f"`{name}`, of {len(found)} among {len(metrics)} like jobs", "", {"over its median": shares or [math.nan]})
     print(f"| `diff` of {PAIRS} pairs of like sweeps | regressions | {_regressions(like)} | |")
     print(f"| the same, with one side 25% slower | regressions | {_regressions(slower)} | |", flush=True)
 
