@@ -105,6 +105,12 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one, other) or (one.shape == other.shape and bool(one.isclose(other, 0, 0, True).all()))
 
 
+def is_finite(x: Tensor) -> bool:
+    """Whether each element is. Its sum mostly shows that, far sooner than `torch.isfinite` does."""
+    wide = x.detach().float() if x.element_size() < 4 else x.detach()
+    return bool(wide.sum().isfinite() or wide.isfinite().all())
+
+
 def norm(x: Tensor) -> float:
     """The L2 norm of the finite elements."""
     return float(_flat(x).double().nan_to_num(0.0, 0.0, 0.0).norm())

@@ -7,6 +7,8 @@ from typing import Iterator
 import torch
 from torch import Tensor
 
+from runner.measuring import is_finite
+
 KEPT_SHARE = 0.25  # of each element, in a mixture with others
 
 
@@ -51,7 +53,7 @@ def _with_another_tail(x: Tensor) -> Tensor:
 
 
 def _is_continuous(x: Tensor) -> bool:
-    return x.is_complex() or (x.is_floating_point() and bool(x.isfinite().all() and x.frac().any()))
+    return x.is_complex() or (x.is_floating_point() and is_finite(x) and bool(x.frac().any()))
 
 
 def _is_mask(x: Tensor) -> bool:

@@ -20,7 +20,7 @@ from runner.checks.pair.judging import PairJudge
 from runner.checks.pair.original import Original
 from runner.checks.pair.probing import Pair, Probed, probe
 from runner.checks.pair.shapes import PairShapes
-from runner.checks.pair.sides import Run
+from runner.checks.pair.sides import Incoming, Run
 from runner.checks.pair.systematic import systematic_errors
 from runner.formats import FORMATS, HALF_TYPES, Format
 from runner.reference.rounding import WIDENED
@@ -34,15 +34,16 @@ def check(
     if not probed.finding.check.passed:
         return []
     original, rules = Original(probed.original, pair.sample), Rules(_format_of(pair, probed), tolerance)
+    drawn = Incoming(seed)
     with ExitStack() as stack:
         run: Run = probed.candidate.results
         compiled = None
         if not pair.is_eager:
-            compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair, seed)))
+            compiled = stack.enter_context(closing(CompiledCandidate(probed.candidate, pair, drawn)))
             compiled.compile(outputs := {key: original.first.outputs[key] for key in probed.returned}, rules, folder)
             run = compiled.runner(pair.arguments, outputs)
         fallbacks = compiled.fallbacks if compiled else []
-        judge = PairJudge(original, run, probed.keys, rules, seed)
+        judge = PairJudge(original, run, probed.keys, rules, drawn)
         checks.record("parity", parity := judge.on_sample(pair.sample).noting(_on_precision(original)))
         if pair.others and parity.check.passed is False:
             checks.record("shapes", Finding.not_due("the sample itself fails"))
@@ -59,7 +60,7 @@ def check(
                 pair.is_eager and pair.device.arithmetic in ("fp32", "tf32") and rules.format in HALF_TYPES.values()
             )
             if finding.check.passed and can_widen and tolerance is None:
-                errors = systematic_errors(probed.candidate, original, pair.sample, probed.keys, seed)
+                errors = systematic_errors(probed.candidate, original, pair.sample, probed.keys, drawn)
                 finding = conclude(errors, rules).noting(finding.check.notes) if errors else finding
         checks.record("hard_inputs", finding)
     return fallbacks

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from runner.checks.judging import Rules
 from runner.checks.pair.probing import Pair
-from runner.checks.pair.sides import Arguments, Caller, Case, Results, Run, Side, as_results, incoming_gradient
+from runner.checks.pair.sides import Arguments, Caller, Case, Incoming, Results, Run, Side, as_results
 from runner.checks.readings import Reading, in_shape_of, read_steps, with_plain_sgd
 from runner.devices.base import Executable
 from runner.devices.pytorch import places
@@ -52,10 +52,10 @@ class _AsStep(nn.Module):
 
 
 class CompiledCandidate:
-    def __init__(self, eager: Caller, pair: Pair, seed: int) -> None:
+    def __init__(self, eager: Caller, pair: Pair, drawn: Incoming) -> None:
         if eager.captured:
             raise InvalidInput(f"a device cannot find the gradient of {listing(eager.captured)}; make it an argument")
-        self._side, self._pair, self._seed = eager.side, pair, seed
+        self._side, self._pair, self._drawn = eager.side, pair, drawn
         self._programs: list[tuple[Step, Executable]] = []  # the first gives the outputs, and the last the gradients
         self._is_marked = any(map(marked_axes, pair.arguments.tensors.values()))
         self.takes_any_shape = pair.device.is_dynamic_for(pair.arguments.tensors, others_follow=bool(pair.others))
@@ -77,7 +77,7 @@ class CompiledCandidate:
         samples = [pair.arguments, *(pair.others.values() if self.takes_any_shape else ())]
         module = places.move(_AsStep(side, samples, self._keys, self.takes_any_shape), places.HOST)
         batch = self._batch(pair.sample, incoming)
-        steps = [Step(module, batch, seed=self._seed, takes_any_shape=self.takes_any_shape)]
+        steps = [Step(module, batch, seed=self._drawn.seed, takes_any_shape=self.takes_any_shape)]
         if incoming:
             training = with_plain_sgd(dataclasses.replace(steps[0], optimizer=Optimizer("sgd", 1.0)), rules.format)
             steps = [*steps, training] if pair.device.trains_with_loss_alone else [training]
@@ -92,7 +92,7 @@ class CompiledCandidate:
     def runner(self, arguments: Arguments, outputs: Tensors) -> Run:
         """As `Caller.results`, for the cases of one sample. `outputs` are the original's for it."""
         incoming = self._incoming(outputs)
-        return lambda case, keys, seed: self._results(arguments, incoming, case)
+        return lambda case, keys, drawn: self._results(arguments, incoming, case)
 
     def _results(self, arguments: Arguments, incoming: Tensors, case: Case) -> Results:
         self._current[0] = arguments
@@ -116,7 +116,7 @@ class CompiledCandidate:
 
     def _incoming(self, outputs: Tensors) -> Tensors:
         return {
-            f"{INCOMING}{number}": incoming_gradient(key, y, self._seed).float().cpu()
+            f"{INCOMING}{number}": self._drawn.of(key, y).float().cpu()
             for number, (key, y) in enumerate(outputs.items())
             if y.requires_grad
         }

@@ -14,13 +14,14 @@ from torch import Tensor
 from runner.checks.other_inputs import other_values
 from runner.checks.pair.sides import Arguments, Case
 from runner.formats import Format
-from runner.measuring import norm
+from runner.measuring import is_finite, norm
 from runner.step import Tensors
 
 MOST_ACTIVATIONS = 3  # that are changed, each by itself
 LARGE, SMALL = 2.0**6, 2.0**-10  # the squares of the first leave float16's range, and those of the other meet an eps
 MEAN_BITS = 0.45  # of the mantissa, that a large mean takes. Its square then leaves hardly any for the variance
 CONFIDENCE = 7.0  # the logarithm of the odds of the right label
+ENOUGH_FOR_A_MEDIAN = 1 << 16  # elements
 GAP = 3  # elements between two rows
 
 
@@ -38,7 +39,7 @@ def _other_values(arguments: Arguments, weights: Mapping[str, Tensor], generator
         return x * factors if x.any() else (factors - 1) / 4
 
     def other(x: Tensor) -> Tensor:
-        is_one_value = bool((x == x.flatten()[0]).all())
+        is_one_value = bool(x.min() == x.max())
         return moved(x) if is_one_value else next(iter(other_values(x)), x)
 
     others = {name: _changed(tensors[name], other) for name in changeable}
@@ -62,7 +63,7 @@ def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_forma
     changes: dict[str, Callable[[Tensor], Tensor]] = {
         "large magnitudes": lambda x: x * LARGE,
         "small magnitudes": lambda x: x * SMALL,
-        "a large mean": lambda x: x + math.copysign(offset, float(x[x.isfinite()].sum())) * _typical(x),
+        "a large mean": lambda x: x + math.copysign(offset, float(_finite(x).sum())) * _typical(x),
     }
     most_axes = max((tensors[name].ndim for name in changeable), default=0)
     activations = [name for name in changeable if tensors[name].ndim >= min(most_axes, 2)][:MOST_ACTIVATIONS]
@@ -96,8 +97,13 @@ def _is_real(x: Tensor) -> bool:
     return x.is_floating_point() and x.element_size() > 1 and x.layout == torch.strided and x.numel() > 1
 
 
+def _finite(x: Tensor) -> Tensor:
+    return x.flatten() if is_finite(x) else x[x.isfinite()]
+
+
 def _typical(x: Tensor) -> float:
-    return float(x[x.isfinite()].abs().median()) * 1.5 or norm(x) / math.sqrt(x.numel()) or 1.0
+    some = _finite(x)[:: x.numel() // ENOUGH_FOR_A_MEDIAN | 1]  # an odd step meets each column of most tensors
+    return float(some.abs().median()) * 1.5 or norm(x) / math.sqrt(x.numel()) or 1.0
 
 
 def _changed(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -105,7 +111,7 @@ def _changed(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if _are_probabilities(wide):
         values = change(wide.log()).softmax(-1)
-    elif x.shape[-1] > 1 and _is_one(wide.exp().sum(-1)):
+    elif x.shape[-1] > 1 and bool(wide.max() < 1) and _is_one(wide.exp().sum(-1)):
         values = change(wide).log_softmax(-1)
     else:
         values = change(wide)
@@ -113,7 +119,7 @@ def _changed(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def _are_probabilities(x: Tensor) -> bool:
-    return x.shape[-1] > 1 and bool((x >= 0).all()) and _is_one(x.float().sum(-1))
+    return x.shape[-1] > 1 and bool(x.min() >= 0) and _is_one(x.float().sum(-1))
 
 
 def _with_zeros(probabilities: Tensor) -> Tensor:

@@ -25,9 +25,9 @@ from runner.checks.judging import (
     conclude,
 )
 from runner.checks.pair.original import Original
-from runner.checks.pair.sides import Case, Results, Run
+from runner.checks.pair.sides import Case, Incoming, Results, Run
 from runner.errors import InvalidInput, describe, listing, raising
-from runner.measuring import Measurement, measure, norm
+from runner.measuring import Measurement, is_finite, measure, norm
 from runner.protocol.result import Check
 
 log = logging.getLogger(__name__)
@@ -46,19 +46,21 @@ class PairJudge:
     candidate: Run
     keys: Collection[str]  # of the outputs to compare
     rules: Rules
-    seed: int
+    drawn: Incoming
 
     def on_sample(self, sample: Case) -> Finding:
         with raising(InvalidInput, "the reference fails on the sample"):
-            self._ordinary = self.original.exact.results(sample, self.keys, self.seed)
+            self._ordinary = self.original.exact.results(sample, self.keys, self.drawn)
+        real = {subject: x for subject, x in self._ordinary.items() if x.is_floating_point() and x.numel()}
+        self._cancelled = {subject: _cancelled(x) for subject, x in real.items()}
         try:
-            actual = self.candidate(sample, self.keys, self.seed)
+            actual = self.candidate(sample, self.keys, self.drawn)
         except Exception as error:
             log.info("The candidate fails", exc_info=True)
             return Finding(Check(False, reason=f"the candidate raises {describe(error)}"))
         found = self._compare(sample, actual, self._ordinary)
         if any(map(_is_ill_conditioned, found)):
-            as_given = self.original.as_given.results(sample, self.keys, self.seed)
+            as_given = self.original.as_given.results(sample, self.keys, self.drawn)
             found = [_capped(each, measure(as_given[each.subject], self._ordinary[each.subject])) for each in found]
         return self._concluded(found)
 
@@ -93,19 +95,19 @@ class PairJudge:
 
     def _on_hard_input(self, case: Case) -> list[Comparison]:
         try:
-            expected = self.original.exact.results(case, self.keys, self.seed)
+            expected = self.original.exact.results(case, self.keys, self.drawn)
         except Exception as error:
             raise _Skipped(f"the reference raises {describe(error)}") from error
         self._require_finite(expected)
         try:
-            actual = self.candidate(case, self.keys, self.seed)
+            actual = self.candidate(case, self.keys, self.drawn)
         except Exception as error:
             if case.layout:  # to refuse it is no wrong result
                 raise _Skipped(f"the candidate refuses them with {describe(error)}") from error
             raise
         found = self._compare(case, actual, expected)
         if not all(each.passed for each in found):
-            self._require_finite(self.original.as_given.results(case, self.keys, self.seed))
+            self._require_finite(self.original.as_given.results(case, self.keys, self.drawn))
         return found
 
     def _require_finite(self, results: Results) -> None:
@@ -114,15 +116,11 @@ class PairJudge:
 
     def _compare(self, case: Case, actual: Results, expected: Results) -> list[Comparison]:
         def slack(subject: Subject) -> Slack:
-            ordinary = self._ordinary[subject]
-            if not (case.title and ordinary.is_floating_point() and ordinary.numel()):
-                return Slack()
-            size = CANCELLED * norm(ordinary)
-            return Slack(Resolution(size, 4 * size / math.sqrt(ordinary.numel())))
+            return self._cancelled.get(subject, Slack()) if case.title else Slack()
 
         sides = _observed({**dict.fromkeys(expected, MISSING), **actual}), _observed(expected)
         reruns = (
-            _observed(each.results(case, self.keys, self.seed)) for each in self.original.reruns(self.rules.format)
+            _observed(each.results(case, self.keys, self.drawn)) for each in self.original.reruns(self.rules.format)
         )
         always_rerun = self.rules.format.is_narrow and not case.title
         found = Judge(*sides, self.rules, slack=slack, when=case.when).settle(reruns, always_rerun=always_rerun)
@@ -134,7 +132,7 @@ class PairJudge:
         if not (measured.of_integers and measured.distance > 0):
             return comparison
         exact, reruns = expected[subject], list(self.original.reruns(self.rules.format))
-        flips = torch.stack([each.results(case, self.keys, self.seed)[subject] != exact for each in reruns]).sum(0)
+        flips = torch.stack([each.results(case, self.keys, self.drawn)[subject] != exact for each in reruns]).sum(0)
         unexplained = (actual[subject].to(exact.device) != exact) & (flips == 0)
         # As many as one rerun flips alone, a further one would flip anew.
         by_chance = NOISE_MULTIPLES.l2 * float((flips == 1).sum()) / len(reruns)
@@ -160,6 +158,11 @@ def _observed(results: Results) -> Observed:
     return {subject: x.detach for subject, x in results.items()}
 
 
+def _cancelled(ordinary: Tensor) -> Slack:
+    size = CANCELLED * norm(ordinary)
+    return Slack(Resolution(size, 4 * size / math.sqrt(ordinary.numel())))
+
+
 def _capped(comparison: Comparison, of_original: Measurement) -> Comparison:
     """If the original is accurate as it is, the reruns have rounded something that no kernel may round."""
     if not (_is_ill_conditioned(comparison) and NOISE_MULTIPLES.l2 * of_original.error < ILL_CONDITIONED):
@@ -169,7 +172,7 @@ def _capped(comparison: Comparison, of_original: Measurement) -> Comparison:
 
 def _is_as_finite(x: Tensor, ordinary: Tensor) -> bool:
     """An infinity that the sample gives too is a mask."""
-    if not x.is_floating_point() or x.double().isfinite().all():
+    if not x.is_floating_point() or is_finite(x):
         return True
     return not x.isnan().any() and x.isinf().equal(ordinary.isinf().to(x.device))
 

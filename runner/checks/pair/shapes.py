@@ -67,7 +67,7 @@ class PairShapes:
         for number, (title, arguments) in enumerate(self._pair.others.items()):
             original, outputs = self._original(title, arguments)
             pair = dataclasses.replace(self._pair, arguments=arguments, others={})
-            with closing(CompiledCandidate(self._probed.candidate, pair, own.seed)) as compiled:
+            with closing(CompiledCandidate(self._probed.candidate, pair, own.drawn)) as compiled:
                 with naming(title), raising(CompileError, "the candidate does not compile"):
                     compiled.compile(outputs, own.rules, folder / "shapes" / str(number))
                 self.fallbacks += compiled.fallbacks
@@ -94,7 +94,7 @@ def _taking(caller: Caller, arguments: Arguments) -> Caller:
 
 def _visit(sample: _Sample, *, is_repeated: bool) -> Visit:
     title, arguments, judge = sample
-    other = with_other_values(arguments, judge.seed) if is_repeated else None
+    other = with_other_values(arguments, judge.drawn.seed) if is_repeated else None
     with naming(title):
         finding = judge.on_hard_inputs([other]) if other else None
         if finding is None or finding.check.passed is None:  # the reference may take no other values

@@ -56,7 +56,26 @@ class Case:
         return self.layout(values) if self.layout else values
 
 
-Run = Callable[[Case, Collection[str], int], Results]  # as `Caller.results`
+class Incoming:
+    """The gradients that enter the backward pass: random, the same on both sides, and exact in every format."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self._drawn: Tensors = {}  # the last for each output, since drawing takes longer than many a kernel
+
+    def of(self, key: str, like: Tensor) -> Tensor:
+        if key not in self._drawn or self._drawn[key].shape != like.shape:
+            generator = torch.Generator().manual_seed(self.seed + zlib.crc32(key.encode()))
+            drawn = torch.randn(like.shape, generator=generator)
+            drawn = 1.5 + drawn.tanh() / 4 if like.numel() == 1 else drawn  # never near zero or one
+            self._drawn[key] = drawn.bfloat16().half()
+        exact = self._drawn[key]
+        if like.is_complex():
+            return torch.complex(exact.float(), exact.float().flatten().roll(1).view_as(exact)).to(like)
+        return exact.to(like, copy=True)  # a kernel may overwrite it
+
+
+Run = Callable[[Case, Collection[str], Incoming], Results]  # as `Caller.results`
 
 
 class Side(nn.Module):
@@ -120,13 +139,12 @@ class Caller:
         with arithmetic, torch.enable_grad(), places.autocast(place, self.autocast), mode or nullcontext():
             return Forward(side(arguments), arguments, {**leaves, **self.captured}, dict(side.module.named_buffers()))
 
-    def results(self, case: Case, keys: Collection[str], seed: int) -> Results:
+    def results(self, case: Case, keys: Collection[str], drawn: Incoming) -> Results:
         """`keys` are the outputs that both sides have."""
         forward = self.forward(case)
         outputs = {key: x for key, x in forward.outputs.items() if key in keys}
         values = {key: x.detach().clone() for key, x in outputs.items()}  # the backward pass may overwrite them
-        incoming = {key: incoming_gradient(key, y, seed) for key, y in outputs.items() if y.requires_grad}
-        incoming = {key: case.as_incoming(x) for key, x in incoming.items()}
+        incoming = {key: case.as_incoming(drawn.of(key, y)) for key, y in outputs.items() if y.requires_grad}
         with self.arithmetic(list(incoming.values())):
             gradients = _gradients([outputs[key] for key in incoming], list(incoming.values()), forward.leaves)
         return as_results(values, {name: forward.buffers[name] for name in self.side.changing_buffers}, gradients)
@@ -174,15 +192,6 @@ class _Given(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         return gradients[0].clone(), None  # a kernel may reuse its memory
-
-
-def incoming_gradient(key: str, like: Tensor, seed: int) -> Tensor:
-    """Random, the same on both sides, and exact in every format. A single number is never near zero or one."""
-    generator = torch.Generator().manual_seed(seed + zlib.crc32(key.encode()))
-    drawn = torch.randn(like.shape, generator=generator)
-    drawn = 1.5 + drawn.tanh() / 4 if like.numel() == 1 else drawn
-    exact = drawn.bfloat16().half().float()
-    return (torch.complex(exact, exact.flatten().roll(1).view_as(exact)) if like.is_complex() else exact).to(like)
 
 
 def as_results(outputs: Tensors, buffers: Tensors, gradients: Mapping[str, Tensor]) -> Results:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from runner.checks.judging import NOISE_MULTIPLES, Comparison
 from runner.checks.pair.original import Original
-from runner.checks.pair.sides import Caller, Case, Results
+from runner.checks.pair.sides import Caller, Case, Incoming, Results
 from runner.formats import HALF_TYPES
 from runner.measuring import dot, measure, norm, ratio
 
@@ -27,13 +27,13 @@ WHEN = " in float32, and as much in 16 bits,"
 
 
 def systematic_errors(
-    candidate: Caller, original: Original, sample: Case, keys: list[str], seed: int
+    candidate: Caller, original: Original, sample: Case, keys: list[str], drawn: Incoming
 ) -> list[Comparison]:
     """Those that fail. It finds none in a kernel that refuses float32."""
     wide = dataclasses.replace(candidate, dtype=torch.float32)
-    expected = original.exact.results(sample, keys, seed)
+    expected = original.exact.results(sample, keys, drawn)
     try:
-        found = wide.results(sample, keys, seed)
+        found = wide.results(sample, keys, drawn)
         errors = _errors(found, expected)
     except Exception:
         log.info("The candidate does not run in float32", exc_info=True)
@@ -42,9 +42,9 @@ def systematic_errors(
     if not suspects:
         return []
     moved = _jittered(sample)
-    again = _errors(wide.results(moved, keys, seed), original.exact.results(moved, keys, seed))
-    in_16_bits = _errors(candidate.results(sample, keys, seed), expected)
-    of_original = _errors(original.as_given.results(sample, keys, seed), expected)
+    again = _errors(wide.results(moved, keys, drawn), original.exact.results(moved, keys, drawn))
+    in_16_bits = _errors(candidate.results(sample, keys, drawn), expected)
+    of_original = _errors(original.as_given.results(sample, keys, drawn), expected)
     comparisons = []
     for subject in suspects:
         error = errors[subject]
