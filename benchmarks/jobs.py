@@ -1,10 +1,13 @@
 """The rows of `benchmarks.peers` about whole commands: the time to a verdict, memory, and how steady timings are."""
 
 import functools
+import io
 import json
 import math
 import shutil
 import statistics
+import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -28,21 +31,35 @@ LARGE = {
     "distilgpt2": ("model=hf", "model.name=distilbert/distilgpt2", "batch_size=2", "model.sequence_length=16"),
     "bert_large": ("model=bert_large", "batch_size=1", "mode.steps=1"),
 }
+LAST_RELEASE = "2496531"
 PAIRS, JOBS_IN_EACH = 5, 2
 
 
 def verdict() -> None:
-    def wall(*arguments: str) -> float:
-        shutil.rmtree("cache", ignore_errors=True)
-        return seconds(lambda: python(*arguments, as_a_user=True))
+    sides = {"`runner`": lambda: _cold("-m", "runner", "hydra.run.dir=out")}
+    sides["a five-line script"] = lambda: _cold("-c", FIVE_LINES)
+    for side in sides.values():
+        side()  # makes the store and the bytecode
+    compare("`python -m runner`, cold cache", "s", sides, rounds=5)
 
-    for keys in ([], ["device=mncore2", "mode=train"]):
-        sides = {"`runner`": functools.partial(wall, "-m", "runner", *keys, "hydra.run.dir=out")}
-        if not keys:
-            sides["a five-line script"] = functools.partial(wall, "-c", FIVE_LINES)
-            for side in sides.values():
-                side()  # makes the store and the bytecode
-        compare(f"`{' '.join(['python -m runner', *keys])}`, cold cache", "s", sides, rounds=5)
+
+def release() -> None:
+    """Against the code of the last release, from git's history."""
+    archive = subprocess.run(["git", "archive", LAST_RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(released := Path("released").absolute(), filter="data")
+    keys, roots = ("device=mncore2", "mode=train"), {"`runner`": ROOT, f"release {LAST_RELEASE}": released}
+    sides = {}
+    for number, (name, root) in enumerate(roots.items()):
+        command = functools.partial(_cold, "-m", "runner", *keys, root=root)
+        command("model=linear", f"hydra.run.dir=first{number}")  # makes the store and the bytecode
+        sides[name] = functools.partial(command, f"hydra.run.dir=out{number}")
+    compare(f"`{' '.join(keys)}`, cold cache", "s", sides, rounds=2)
+
+
+def _cold(*arguments: str, root: Path = ROOT) -> float:
+    shutil.rmtree("cache", ignore_errors=True)
+    return seconds(lambda: python(*arguments, as_a_user=True, root=root))
 
 
 def failing() -> None:
@@ -125,4 +142,4 @@ def many_images() -> None:
     show("a linear model on small images, whole process", "s", figures)
 
 
-ROWS = {row.__name__: row for row in (verdict, failing, kernel, large, sweeps, steadiness, many_images)}
+ROWS = {row.__name__: row for row in (verdict, release, failing, kernel, large, sweeps, steadiness, many_images)}

@@ -56,14 +56,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def python(*arguments: str, as_a_user: bool = False, may_fail: bool = False) -> str:
+def python(*arguments: str, as_a_user: bool = False, may_fail: bool = False, root: Path = ROOT) -> str:
     """In a new process, in the working directory, with a store and a cache of that folder's own.
 
-    `as_a_user` leaves out the benchmark's own allocator settings. `may_fail` accepts exit code 1.
+    `as_a_user` leaves out the benchmark's own allocator settings. `may_fail` accepts exit code 1. `root` has
+    the code to run.
     """
     left_out = ("MLFLOW_TRACKING", *(STEADY_MALLOC if as_a_user else ()))
     env = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
-    env |= {"PYTHONPATH": str(ROOT), "RUNNER_CACHE_DIR": "cache"}
+    env |= {"PYTHONPATH": str(root), "RUNNER_CACHE_DIR": "cache"}
     done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
     accepted = (0, 1) if may_fail else (0,)
     if done.returncode not in accepted:
