@@ -68,6 +68,7 @@ UNJUDGED_LIMIT = 0.9  # a tensor that is zero or doubled has an error of 1, so a
 UNJUDGED_MULTIPLE = 3  # such a tensor is mostly noise, whose size varies. It fails only far beyond its limit
 NEGLIGIBLE = 1e-3  # of the typical gradient in the model
 DOUBTFUL_SEVERITY = 0.1  # an error over its limit
+HOPELESS = 1e4  # a severity, to the power of the number of reruns. No further rerun would explain such an error
 NAN_IN_EAGER = "holds a NaN in eager PyTorch itself, so look at the model and its input, not at the device"
 
 _PHRASES: dict[Kind, str] = {
@@ -207,6 +208,17 @@ class Rules:
     tolerance: float | None = None  # mode.tolerance
     has_kinks: bool = True  # the model may have, as far as is known
     shares_kernels: bool = True  # Device.runs_torch_kernels
+    has_jumps: Callable[[], bool] = lambda: True  # to find out takes a pass, which only a failure needs
+    has_failed: bool = False  # an earlier check has, so this one only says where
+
+    def has_steady_noise(self, subject: Subject) -> bool:
+        """Whether all reruns move this tensor about as far. Otherwise a late one may be the first to flip something."""
+        if subject.kind in ("output", "contrast", "buffer") or subject.phase == "forward":
+            is_continuous = True
+        else:
+            is_gradient = subject.kind in ("gradient", "slot", "layer")
+            is_continuous = is_gradient and (self.has_failed or not self.has_kinks)
+        return is_continuous and not self.format.is_narrow and not self.has_jumps()
 
     def may_flip(self, kind: Kind) -> bool:
         return self.has_kinks and kind in KINKED_FLOORS
@@ -255,17 +267,21 @@ class Judge:
         self._negligible = {kind: NEGLIGIBLE * _median_size(self._measured, kind) for kind in kinds}
         self.pending: list[Subject] = []  # those that the next rerun is needed for
 
-    def settle(self, reruns: Iterable[Observed], *, always_rerun: bool = False) -> list[Comparison]:
+    def settle(
+        self, reruns: Iterable[Observed], *, always_rerun: bool = False, locating: bool = False
+    ) -> list[Comparison]:
         """`reruns` yields the reference's tensors in the device's arithmetic.
 
         A limit grows with the largest error of any rerun, and never depends on the device's tensors. So drawing reruns
         only while some tensor is beyond its limit gives the verdict of drawing them all. `always_rerun` draws the
-        first for every tensor, to learn each one's limit.
+        first for every tensor, to learn each one's limit. They also stop once a tensor is beyond hope. If the check is
+        `locating`, each tensor that still fails must be.
         """
         comparisons = {subject: self._limited(subject, None) for subject in self._measured}
         finite = [subject for subject, each in self._measured.items() if not math.isnan(each.distance)]
         self.pending = [subject for subject in finite if always_rerun or not comparisons[subject].passed]
         noises, draws = dict.fromkeys(self.pending, Errors(0, 0, 0)), iter(reruns)
+        count = 0
         while self.pending and (rerun := next(draws, None)) is not None:
             for subject in filter(rerun.__contains__, self.pending):
                 noise = measure(rerun[subject](), self._expected[subject]())
@@ -275,6 +291,10 @@ class Judge:
                     comparisons[subject] = self._limited(subject, noises[subject])
             self.pending = [subject for subject in self.pending if not comparisons[subject].passed]
             del rerun  # before the next is made
+            count += 1
+            hopeless = [subject for subject in self.pending if _is_hopeless(comparisons[subject], count)]
+            if (hopeless == self.pending or not locating) and any(map(self._rules.has_steady_noise, hopeless)):
+                break
         return list(comparisons.values())
 
     def _limited(self, subject: Subject, drawn: Errors | None) -> Comparison:
@@ -342,6 +362,12 @@ def conclude(comparisons: Sequence[Comparison], rules: Rules) -> Finding:
 
 def worst_first(failures: Sequence[Comparison]) -> list[Comparison]:
     return sorted(failures, key=lambda each: (each.judged, each.severities.l2 > 1, max(each.severities)), reverse=True)
+
+
+def _is_hopeless(comparison: Comparison, reruns: int) -> bool:
+    """The chance that each of these reruns drew a noise that much too small is about one in `HOPELESS`."""
+    is_real = comparison.judged and not comparison.measured.of_integers
+    return is_real and max(comparison.severities) > HOPELESS ** (1 / reruns)
 
 
 def _with_extremes(check: Check, judged: Sequence[Comparison]) -> Check:

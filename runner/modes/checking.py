@@ -93,7 +93,8 @@ class Checker:
             return
         given, feed = self.given, self._trial.work.feed
         next_batch = feed.batch(1) if len(feed.dataset) > feed.batch_size else None
-        rules = dataclasses.replace(given.rules, has_kinks=given.step.training and given.reference.has_kinks)
+        has_kinks = given.step.training and given.reference.has_kinks
+        rules = dataclasses.replace(given.rules, has_kinks=has_kinks, has_jumps=lambda: given.reference.has_jumps)
         self.given = dataclasses.replace(given, second=second_point(given.reference, next_batch), rules=rules)
         if self._reasons and given.can_reset:
             self._first_outputs = end_of_run.first_outputs(given)
@@ -201,8 +202,9 @@ class Checker:
         checks, step = self._trial.checks, self.given.step
         if checks.failed_step and checks.failed_step.module is step.module:
             step = checks.failed_step  # whose sample shows the fault
+        rules = dataclasses.replace(self.given.rules, has_failed=checks.failure() is not None)
         given = dataclasses.replace(
-            self.given, failed_batch=step.sample, agrees=checks.agrees, in_doubt=checks.in_doubt
+            self.given, rules=rules, failed_batch=step.sample, agrees=checks.agrees, in_doubt=checks.in_doubt
         )
         self._trial.report.send(Update(stage="check"))
         self._fallbacks.clear()

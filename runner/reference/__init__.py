@@ -22,7 +22,7 @@ from runner.errors import DeviceUnavailable, InvalidInput, JobError, describe, r
 from runner.host.layouts import WITHOUT_ADDRESSES, copy_together
 from runner.measuring import measure
 from runner.reference.arithmetic import RoundedExecutable, computing
-from runner.reference.kinks import KinkFinder
+from runner.reference.kinks import JumpFinder, KinkFinder
 from runner.reference.rounding import Rounding
 from runner.reference.update import state_after
 from runner.step import OnDemand, State, Step, Tensors, assign, merged, snapshot
@@ -138,9 +138,11 @@ class Reference:
 
     @functools.cached_property
     def has_kinks(self) -> bool:
-        own = without_randomness(self.for_modes._placed) if self.is_random else self.for_modes.copy()
-        self.for_modes.call(own, own.split(own.sample)[0], finder := KinkFinder())
-        return finder.found
+        return self._finds(KinkFinder())
+
+    @functools.cached_property
+    def has_jumps(self) -> bool:
+        return self._finds(JumpFinder())
 
     @property
     def for_modes(self) -> Reference:
@@ -166,6 +168,11 @@ class Reference:
         step = self.step.shared()
         places.move(step.module, self.place)
         return step
+
+    def _finds(self, finder: KinkFinder | JumpFinder) -> bool:
+        own = without_randomness(self.for_modes._placed) if self.is_random else self.for_modes.copy()
+        self.for_modes.call(own, own.split(own.sample)[0], finder)
+        return finder.found
 
     def _outputs_and_draws(self, own: Step) -> tuple[Tensors, bool]:
         before = generator_states(self.place)

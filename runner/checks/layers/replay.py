@@ -7,6 +7,7 @@ from one tap to the next.
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, Callable, Collection, ContextManager, Hashable
 
 import torch
@@ -24,6 +25,10 @@ from runner.step import assign
 SAMPLED = 1024  # elements
 
 
+class _Reached(BaseException):
+    """Ends a pass early. It is no Exception, since a model may catch those."""
+
+
 class Replay(BoundaryHooks):
     def __init__(self, reference: Reference, device: Tapped, taps: Collection[TapId]) -> None:
         self._reference, self._step, self._device = reference, reference.copy(), device
@@ -31,8 +36,17 @@ class Replay(BoundaryHooks):
         self.chosen_scores: dict[TapId | str, Tensor] = {}  # the reference's scores of what the device chose
         self._replacements = _Replacements()
         self._found = Tapped({}, {})
+        self._awaited: set[TapId] = set()
 
-    def run(self, arithmetic: ContextManager[Any]) -> Tapped:
+    def run(self, arithmetic: ContextManager[Any], until: Collection[TapId] = ()) -> Tapped:
+        """Given `until`, it stops as soon as it has the values of those taps."""
+        self._awaited = set(until)
+        with suppress(_Reached):
+            self._run(arithmetic)
+        found, self._found = self._found, Tapped({}, {})
+        return found
+
+    def _run(self, arithmetic: ContextManager[Any]) -> None:
         step, found = self._step, self._found
         assign(step.weights(), self._reference.step.buffers())
         self._replacements = _Replacements()
@@ -43,8 +57,6 @@ class Replay(BoundaryHooks):
         found.values.update({name: x.clone() for name, x in step.buffers().items()})
         found.gradients.update({name: p.grad for name, p in step.trainable().items() if p.grad is not None})
         step.module.zero_grad(set_to_none=True)
-        self._found = Tapped({}, {})
-        return found
 
     def cross(self, tap: TapId, x: Tensor) -> Tensor:
         site = tap._replace(call=0)
@@ -55,6 +67,9 @@ class Replay(BoundaryHooks):
         self._replacements.note(site, x, value)
         if value is not None:
             self._found.values[tap] = x.detach().clone()
+            if self._awaited == {tap}:
+                raise _Reached
+            self._awaited.discard(tap)
             if type(x.grad_fn).__name__ == "ReluBackward0":
                 x.data.copy_(value)  # which its backward pass reads, so that no gradient flips against the device's
 

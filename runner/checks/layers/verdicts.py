@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from contextlib import nullcontext
-from typing import Any, ContextManager, Iterable, NamedTuple, Protocol
+from typing import Any, Collection, ContextManager, Iterable, NamedTuple, Protocol
 
 from torch import Tensor
 
 from runner.checks.changes import magnitude
 from runner.checks.judging import Comparison, Judge, Observed, Resolution, Rules, Slack, Subject, aligned_share
 from runner.checks.layers.branches import Branches, GrownBranches, branch_of
+from runner.checks.layers.hooks import TapId
 from runner.checks.layers.naming import Source
 from runner.checks.layers.program import Tapped
 from runner.checks.layers.taps import Key
@@ -33,7 +34,7 @@ class Replayed(Protocol):
     @property
     def chosen_scores(self) -> dict[Key, Tensor]: ...
 
-    def run(self, arithmetic: ContextManager[Any]) -> Tapped: ...
+    def run(self, arithmetic: ContextManager[Any], until: Collection[TapId] = ()) -> Tapped: ...
 
 
 class PartJudge:
@@ -46,7 +47,7 @@ class PartJudge:
     def compare(self, replay: Replayed, device: Tapped, when: str, *, in_float32: bool) -> list[Compared]:
         """`when` labels a program that may fuse. `in_float32`: the device is so coarse that it needs no float64."""
         rules = self._rules
-        if not (rules.format.is_narrow or rules.shares_kernels):
+        if not (rules.format.is_narrow or rules.shares_kernels or rules.has_failed):
             # float64 takes four times as long. It is needed to accuse a device, and to see a fault that torch has too.
             found = self._compare(replay, device, when, nullcontext(), reruns=1)
             if all(each.comparison.passed for each in found):
@@ -63,7 +64,7 @@ class PartJudge:
         reruns: int = RERUNS,
         in_float32: bool = False,
     ) -> list[Compared]:
-        expected = self._observe(replay.run(arithmetic))
+        expected = self._replayed(replay, arithmetic, (source.subject for source in self._tapped))
         actual = self._observe(Tapped({**device.values, **replay.chosen_scores}, device.gradients))
         branches = Branches(expected, self._rules.floors("layer").l2)
         if when and in_float32:
@@ -74,9 +75,15 @@ class PartJudge:
         imitated = dataclasses.replace(self._rules.format, bits=min(self._rules.format.bits, FINEST_BITS))
         # Rerun 0 is skipped: the device's tensors are already rounded to its grid, so it would measure no noise.
         chosen = itertools.islice(roundings(imitated, first=1), reruns)
-        noisy = (branches.added_to(self._observe(replay.run(each))) for each in chosen)
-        comparisons = judge.settle(noisy, always_rerun=self._rules.format.is_narrow)
+        noisy = (branches.added_to(self._replayed(replay, each, judge.pending)) for each in chosen)
+        comparisons = judge.settle(noisy, always_rerun=self._rules.format.is_narrow, locating=True)
         return [Compared(self._sources[each.subject], each) for each in comparisons if _counts(each, expected)]
+
+    def _replayed(self, replay: Replayed, arithmetic: ContextManager[Any], wanted: Iterable[Subject]) -> Observed:
+        """Only as far as the last of those tensors, unless one is a gradient or a buffer."""
+        sources = [self._sources[subject] for subject in wanted]
+        taps = [each.key for each in sources if isinstance(each.key, TapId) and not each.is_gradient]
+        return self._observe(replay.run(arithmetic, until=taps if len(taps) == len(sources) else ()))
 
     def _observe(self, side: Tapped) -> Observed:
         observed: Observed = {}

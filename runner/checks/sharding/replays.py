@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager, Sequence
+from typing import Any, Collection, ContextManager, Sequence
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ class Replays:
     def chosen_scores(self) -> dict[Key, Tensor]:
         return stacked([Tapped(each.chosen_scores, {}) for each in self._replays]).values
 
-    def run(self, arithmetic: ContextManager[Any]) -> Tapped:
-        sides = [each.run(arithmetic) for each in self._replays]
+    def run(self, arithmetic: ContextManager[Any], until: Collection[TapId] = ()) -> Tapped:
+        sides = [each.run(arithmetic, until) for each in self._replays]
         found = stacked(sides)
         for name in {key for each in sides for key in each.gradients if isinstance(key, str)}:
             reached = [each.gradients[name] for each in sides if name in each.gradients]
