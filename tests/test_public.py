@@ -105,7 +105,8 @@ def test_the_manuals_replacements_work(monkeypatch):
     page, names = (ROOT / "docs/replacements.md").read_text(), {}
     for code in re.findall(r"```python\n(.*?)```", page + (ROOT / "README.md").read_text(), re.DOTALL):
         exec(code, names)
-    names["test_swiglu"](), names["test_my_kernel"]()
+    for name in ("swiglu", "my_device", "my_kernel", "my_quantized_model"):
+        names[f"test_{name}"]()
     Path("mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "mine", raising=False)

@@ -1,4 +1,4 @@
-"""How far a device's tensors may lie from the reference's. docs/checks.md gives the reasons for these numbers."""
+"""How far a device's tensors may lie from the reference's. docs/limits.md gives the reasons for these numbers."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Rounding(TorchDispatchMode):
         super().__init__()
         self._format, self._rerun = number_format, rerun
         self._stretch = 2 ** -(rerun * 0.618034 % 1)
-        # A device may also split an operator, and round between the pieces. docs/checks.md has the rule.
+        # A device may also split an operator, and round between the pieces. docs/limits.md has the rule.
         self._keeps_running_sums = number_format.is_narrow and rerun % 4 == 3
         self._decomposes_softmax = number_format.is_narrow and rerun % 4 == 2
         self._has_blocks_of_pixels = rerun % 2 == 1
