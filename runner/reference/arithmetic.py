@@ -36,17 +36,18 @@ def computing(step: Step, place: torch.device, arithmetic: ContextManager[Any] |
 @contextmanager
 def _without_fused_kernels(module: nn.Module) -> Iterator[None]:
     """Another arithmetic would not reach the products within a kernel for attention or for a recurrent layer."""
-    libraries: list[Any] = [torch.backends.cudnn]
+    # Not through torch.backends, which refuses in any process that has imported torch's own test helpers.
+    switches = [(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled)]
     if any(isinstance(each, nn.RNNBase) for each in module.modules()):
-        libraries.append(torch.backends.mkldnn)
+        switches.append((torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled))
     with ExitStack() as stack:
         for kernel, is_allowed in _ATTENTION_KERNELS.items():
             if enable := getattr(torch.backends.cuda, f"enable_{kernel}_sdp", None):
                 stack.callback(enable, getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")())
                 enable(is_allowed)
-        for library in libraries:
-            stack.callback(setattr, library, "enabled", library.enabled)
-            library.enabled = False
+        for is_enabled, set_enabled in switches:
+            stack.callback(set_enabled, is_enabled())
+            set_enabled(False)
         yield
 
 

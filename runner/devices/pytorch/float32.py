@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Callable, Iterator, Sequence, Tuple
@@ -53,11 +52,7 @@ PRODUCTS = Switch(
     torch.set_float32_matmul_precision,
     ["cuda.matmul", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"],
 )
-CUDNN = Switch(
-    lambda: torch.backends.cudnn.allow_tf32,
-    functools.partial(setattr, torch.backends.cudnn, "allow_tf32"),
-    ["cudnn.conv", "cudnn.rnn"],
-)
+CUDNN = Switch(torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32, ["cudnn.conv", "cudnn.rnn"])
 
 
 @contextmanager
