@@ -33,7 +33,7 @@ def _candidates(x: Tensor) -> Iterator[Tensor]:
 def _mixed(x: Tensor, axes: list[int]) -> Tensor:
     """A weighted mean keeps the range, and probabilities still add up to one."""
     mixed = KEPT_SHARE * x + (1 - KEPT_SHARE) * x.roll([x.shape[axis] // 2 for axis in axes], axes)
-    is_sorted = x.ndim == 1 and not x.is_complex() and x.equal(x.sort().values)  # such as the edges of bins
+    is_sorted = not x.is_complex() and bool((x.diff() >= 0).all())  # such as the edges of bins
     return mixed.sort().values if is_sorted else mixed
 
 

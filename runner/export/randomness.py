@@ -31,6 +31,7 @@ class Randomness:
     def __init__(self, seed: Value, step: Value, enabled: Value) -> None:
         self.seed, self.step, self.enabled = seed, step, enabled
         self.draw: Draw | None = None  # that is being written. Without one, the numbers are always new
+        self.has_dropped = False  # a dropout has made its mask here
         self._taken: Counter[Draw | None] = Counter()
         self._sites: dict[tuple[int | None, int], int] = {}
 

@@ -8,7 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 import runner
+from runner.checks.pair.original import Original
+from runner.devices.pytorch import float32
 from runner.errors import InvalidInput
+from runner.reference.arithmetic import _without_fused_kernels
 from tests.plugins.replacements import CrossEntropy, FusedNorm, RmsNorm, net, plain_rms_norm
 
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -411,3 +414,39 @@ def test_the_precision_sets_the_limits():
 def test_bad_input_is_refused(keys, message):
     with pytest.raises(InvalidInput, match=message):
         runner.check(torch.tanh, drawn(2, 3), **keys)
+
+
+def test_it_runs_beside_torchs_own_test_helpers(monkeypatch):
+    """Importing those freezes the flags of torch.backends."""
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", False)
+    assert runner.check(lambda x: x * x.sigmoid(), drawn(8, 64, dtype=torch.bfloat16), reference=functional.silu)
+    with _without_fused_kernels(nn.LSTM(8, 8)), float32.declared("cuda"):
+        assert not torch.backends.mkldnn.enabled
+        assert not torch.backends.cudnn.allow_tf32
+
+
+def test_an_error_in_a_rerun_is_not_blamed_on_the_candidate(monkeypatch):
+    def fails(*arguments):
+        raise RuntimeError("ours")
+
+    monkeypatch.setattr(Original, "reruns", lambda *arguments: map(fails, [0]))
+    checked = runner.check(lambda x: x.clamp(max=20), drawn(8, 64), reference=torch.clone)
+    assert checked.checks["parity"].passed
+    assert not checked
+    assert checked.message == "RuntimeError: ours"
+
+
+def test_a_function_of_the_strides_does_not_accuse_a_device_that_copies():
+    def windows(x):
+        return x.as_strided((3, 4), (2, 1)) * 2
+
+    checked = runner.check(windows, drawn(4, 6), reference=windows, device="onnxruntime")
+    assert checked
+    assert any(note.endswith("depend on the strides") for note in checked.skipped)
+
+
+def test_a_mask_that_the_model_brings_keeps_its_scale():
+    def masked(x, mask):
+        return torch.ops.aten.native_dropout_backward(x, mask, 2.0)
+
+    assert runner.check(masked, (drawn(4, 6), drawn(4, 6) > 0), reference=masked, device="onnxruntime")

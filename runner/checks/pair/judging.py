@@ -33,11 +33,16 @@ from runner.protocol.result import Check
 log = logging.getLogger(__name__)
 
 ILL_CONDITIONED = 0.25  # a limit
+SAME = 0.05  # the most by which another order of its sums moves the reference, even in 16 bits
 CANCELLED = 2.0**-19  # of a tensor on the sample. A kernel may find a small result as the difference of such terms
 
 
 class _Skipped(Exception):
     """Why an input shows nothing."""
+
+
+class _CandidateRaises(Exception):
+    """Any other error is not the candidate's."""
 
 
 @dataclass
@@ -74,9 +79,9 @@ class PairJudge:
             except _Skipped as reason:
                 notes.append(f"skipped {case.title}: {reason}")
                 continue
-            except Exception as error:
+            except _CandidateRaises as error:
                 log.info("The candidate fails", exc_info=True)
-                raised = raised or f"the candidate raises{case.when}: {describe(error)}"
+                raised = raised or f"the candidate raises{case.when}: {error}"
                 failed.append(case.title)
                 continue
             if noisy := [each.subject for each in found if _is_ill_conditioned(each)]:
@@ -104,10 +109,12 @@ class PairJudge:
         except Exception as error:
             if case.layout:  # to refuse it is no wrong result
                 raise _Skipped(f"the candidate refuses them with {describe(error)}") from error
-            raise
+            raise _CandidateRaises(describe(error)) from error
         found = self._compare(case, actual, expected)
         if not all(each.passed for each in found):
             self._require_finite(self.original.as_given.results(case, self.keys, self.drawn))
+            if case.layout and any(measure(expected[each], x).error > SAME for each, x in self._ordinary.items()):
+                raise _Skipped("the reference's own results depend on the strides")
         return found
 
     def _require_finite(self, results: Results) -> None:

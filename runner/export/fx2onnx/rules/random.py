@@ -40,9 +40,12 @@ def bernoulli_of_each(site: Site, probability: Value, generator: Any) -> Value:
 def dropout(site: Site, x: Value, probability: float, training: bool | None) -> list[Value]:
     keep = 1 if training is False else 1 - probability
     drawn = site.promote(site.randomness.bernoulli(x.shape, keep))
+    site.randomness.has_dropped = True
     return [x * (drawn / (keep or 1)), drawn > 0]
 
 
 @lowers(aten.native_dropout_backward)
 def dropout_backward(site: Site, dy: Value, kept: Value, scale: float) -> Value:
-    return dy * site.promote(kept) * site.randomness.enabled.where(site.promote(scale), 1)
+    """A dropout that is switched off has no scale. A mask that the model brings itself always has."""
+    randomness, factor = site.randomness, site.promote(scale)
+    return dy * site.promote(kept) * (randomness.enabled.where(factor, 1) if randomness.has_dropped else factor)
