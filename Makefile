@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-sharding test-slurm lint format
+.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-sharding test-slurm hunt lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -67,6 +67,11 @@ bench-kernels: $(INSTALLED)
 bench-quantization: $(INSTALLED)
 	$(BIN)/python -m benchmarks.quantization
 	$(BIN)/python -m benchmarks.int8
+
+# Takes from half an hour to many hours. OPTIONS='iree nn.*' chooses another device, and some operators or modules.
+hunt: OPTIONS ?= openvino
+hunt: $(INSTALLED)
+	$(BIN)/python -m benchmarks.hunt $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
