@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-sharding test-slurm lint format
+.PHONY: run bench bench-large bench-faults bench-kernels bench-quantization bench-replay test test-slow test-long test-kernels test-cerebras test-oldest test-lowest test-gpu test-locate test-operators test-sharding test-slurm lint format
 
 run: $(INSTALLED)
 	$(BIN)/python -m runner device=mncore2 mode=train
@@ -68,6 +68,13 @@ bench-quantization: $(INSTALLED)
 	$(BIN)/python -m benchmarks.quantization
 	$(BIN)/python -m benchmarks.int8
 
+# The releases that have the faults, or their fixes. torch's takes 7 GB.
+REPLAYED := torch-2.10.0 onnxruntime-1.24.1 timm-1.0.28 torch_optimizer-0.0.1a9 \
+	$(addprefix liger-,0.5.2 0.5.3 0.5.8 0.6.4 0.8.1 0.8.7)
+
+bench-replay: $(INSTALLED) $(addprefix .venvs/,$(REPLAYED))
+	$(BIN)/python -m benchmarks.replay $(OPTIONS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -86,6 +93,12 @@ format: $(INSTALLED)
 
 .venvs/liger-%: | $(INSTALLED)
 	$(BIN)/python -m pip install --no-deps --target $@ liger-kernel==$* || { rm -rf $@; exit 1; }
+
+.venvs/onnxruntime-1.24.1 .venvs/timm-1.0.28 .venvs/torch_optimizer-0.0.1a9: | $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --target $@ $(subst -,==,$(@F)) || { rm -rf $@; exit 1; }
+
+.venvs/torch-2.10.0: | $(INSTALLED)
+	$(BIN)/python -m pip install --target $@ torch==2.10.0 torchvision==0.25.0 || { rm -rf $@; exit 1; }
 
 .venvs/lowest: pyproject.toml
 	$(PYTHON) -m venv --clear $@
