@@ -27,11 +27,11 @@ class Side:
         if rule == OURS:
             return self.checked["verdict"] == "failed"
         eager, exact, actual = (self.plain[key] for key in ("eager", "float64", "actual"))
-        if any(x.shape != eager[name].shape for name, x in actual.items()):
+        if any(actual[name].shape != x.shape for name, x in eager.items()):
             return True
         narrow = {name: x.float() for name, x in eager.items()}
         references = References(narrow, exact, narrow)
-        return not all(RULES[rule](x.float(), name, references) for name, x in actual.items())
+        return not all(RULES[rule](actual[name].float(), name, references) for name in eager)
 
 
 def admitted(cases: Sequence[Case], folder: Path) -> list[Case]:
