@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from typing import Iterator, Mapping, NamedTuple
 
 import torch
@@ -18,13 +19,17 @@ from runner.checks.given import Given
 from runner.checks.judging import Comparison, Finding, Judge, Observed, Resolution, Rules, Slack, Subject, conclude
 from runner.data import BatchSource
 from runner.devices.base import Executable
-from runner.devices.pytorch.optimizer_state import comparable
-from runner.devices.pytorch.optimizers import rate_unit
+from runner.devices.pytorch.optimizer_state import ROOT, comparable
+from runner.devices.pytorch.optimizers import on_plain_path, rate_unit
 from runner.errors import listing
 from runner.protocol.optimizer import Schedule
 from runner.reference.rounding import Widened, format_of, roundings
 from runner.reference.whole_update import seeded_gradients, updated
-from runner.step import State, Tensors, snapshot
+from runner.step import State, Step, Tensors, snapshot
+
+log = logging.getLogger(__name__)
+
+OWN_FAULT = " (against the optimizer without fused and foreach; the optimizer is at fault, not the device)"
 
 
 class Call(NamedTuple):
@@ -88,7 +93,24 @@ def compare_update(
     given: Given, before: State, after: State, gradients: Mapping[str, Tensor], rate: float, when: str
 ) -> list[Comparison]:
     """`after` is what the device has made of `before` and `gradients`."""
-    step, place, rules = given.step, given.reference.place, _rules(given)
+    found = _compare_with(given.step, given, before, after, gradients, rate, when)
+    if not all(each.passed for each in found) or not (plain := on_plain_path(given.step)):
+        return found
+    # The reference has run the same fused kernel, so it shares that kernel's faults. The plain loop does not.
+    try:
+        others = _compare_with(plain, given, before, after, gradients, rate, when + OWN_FAULT)
+    except Exception:  # it may have no such loop, or keep other state there
+        log.info("The optimizer's plain loop could not be compared", exc_info=True)
+        return found
+    # The optimizer's own attributes, unlike what it keeps for each parameter, may depend on the path.
+    shared = {update_subject(name) for name in [*after.weights, *after.slots] if not name.startswith(ROOT)}
+    return [each for each in others if each.subject in shared and not each.passed] or found
+
+
+def _compare_with(
+    step: Step, given: Given, before: State, after: State, gradients: Mapping[str, Tensor], rate: float, when: str
+) -> list[Comparison]:
+    place, rules = given.reference.place, _rules(given)
     expected = updated(step, place, before, gradients, rate)
 
     def change(name: str, state: State) -> Tensor:

@@ -74,7 +74,14 @@ def test_a_registered_compiler_that_swallows_the_update_is_found_out():
 
 @slow
 def test_a_step_that_is_compiled_again_and_again_ends_the_job():
-    assert "would now run it eagerly" in check("eager", optimizers.CountsInPython).message
+    assert "would now run it eagerly" in check("eager", optimizers.CountsInPython, dynamic=False).message
+
+
+@slow
+def test_by_default_a_count_in_python_becomes_symbolic_as_in_the_users_loop():
+    result = check("eager", optimizers.CountsInPython)
+    assert result, result
+    assert result.provenance.update == "compiled"
 
 
 def test_an_error_of_the_backend_names_the_optimizer():

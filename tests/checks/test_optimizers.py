@@ -204,3 +204,19 @@ def test_what_does_not_go_with_it_is_refused_before_compiling(override, message)
 def test_a_key_that_would_be_ignored_is_refused(key):
     with pytest.raises(InvalidInput, match=rf"optimizer\.args\.{key}"):
         plan(*TRAIN, *own("muon"), f"optimizer.{key}=0.1")
+
+
+def test_a_foreach_path_is_compared_with_the_optimizers_plain_loop():
+    result = check(lambda model: optimizers.DecaysTwiceAsAList(model.parameters(), lr=0.1, foreach=True))
+    assert result.checks["parity"].passed is False
+    assert "the optimizer is at fault, not the device" in result.message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_correct_fused_optimizer_passes(dtype):
+    """Its attributes differ from the loop's, and in float16 the loop underflows."""
+    torch.manual_seed(0)
+    model, x = nn.Linear(12, 4).to(dtype), torch.randn(8, 12).to(dtype)
+    keys = {"device": "torch", "compiler": "eager", "steps": 4, "layers": False}
+    result = runner.check(model, x, optimizer=torch.optim.Adagrad, args={"lr": 0.05, "fused": True}, **keys)
+    assert result, result

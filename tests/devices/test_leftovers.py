@@ -167,3 +167,18 @@ def test_flags_that_followed_the_general_one_still_do_afterwards():
     assert runner.check(nn.Linear(4, 2), torch.randn(2, 4), device="onnxruntime")
     torch.backends.fp32_precision = "ieee"
     assert flags()[:4] == ["ieee"] * 4
+
+
+@pytest.mark.slow
+def test_a_program_may_get_its_own_cached_graph_as_the_users_would():
+    """pytorch/pytorch#194976: the cache's key leaves out a number that is compiled in."""
+
+    def capped(x, bound):
+        return x.clamp(max=bound) * x
+
+    first, *others = ((torch.randn(4, 16), bound) for bound in (2.0, 1.5, 1.0, 0.5))
+    compiled = torch.compile(capped)
+    has_fault = not all(torch.allclose(compiled(*each), capped(*each)) for each in (first, *others))
+    keys = {"device": "inductor", "backend": "cpu", "hard_inputs": False}
+    checked = runner.check(capped, first, reference=capped, other_samples=others, **keys)
+    assert checked.checks["shapes"].passed is not has_fault

@@ -85,6 +85,17 @@ class CountsInPython(torch.optim.Optimizer):
                 p -= group["lr"] / self.state[p]["step"] * p.grad
 
 
+class DecaysTwiceAsAList(torch.optim.SGD):
+    """Its foreach path is wrong on every device, the reference included."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"] * (2 if group["foreach"] else 1):
+                p *= 0.999
+        super().step()
+
+
 def in_the_update(change, otherwise=lambda graph, inputs: graph):
     """A backend that is right for the model. `change(graph, inputs)` returns what runs for an update's graph."""
 

@@ -33,7 +33,8 @@ def loss_of_each_token() -> Kernel:
     from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 
     def fused(logits: Tensor, labels: Tensor) -> Tensor:
-        return LigerCrossEntropyFunction.apply(logits, labels, None, -100, 0.0, 0.0, "none")[0]
+        # The fixed release has another fault: it gives transposed logits a wrong gradient.
+        return LigerCrossEntropyFunction.apply(logits.contiguous(), labels, None, -100, 0.0, 0.0, "none")[0]
 
     def plain(logits: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(logits, labels, reduction="none")

@@ -79,7 +79,7 @@ class Torch(Device):
             self._is_watched = False  # it may find nothing to rewrite in a check's program
         if self.settings.compile_update and step.training and not step.is_reading:
             options = backends.backend_options(self.compiler, self.settings.options)
-            compile_update(executable, self.compiler, self._backend, options, self.mode, self._is_watched)
+            compile_update(executable, self.compiler, self._backend, options, self.dynamic, self.mode, self._is_watched)
         return executable
 
     def versions(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ import importlib
 import sys
 import uuid
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, ContextManager, Iterator
 from unittest import mock
 
@@ -21,6 +21,7 @@ from runner.recomputation import RecomputedMode, keeping_modes
 # The keys of these caches leave out the compiler's own code, such as a lowering that the user has registered.
 # The caches of kernels and of autotuning stay on, since their key is the generated source.
 GRAPH_CACHES = ("fx_graph_cache", "fx_graph_remote_cache")
+LOCAL_CACHES = {"torch._inductor.config": "fx_graph_cache", "torch._functorch.config": "enable_autograd_cache"}
 SETTINGS: dict[str, dict[str, Any]] = {
     "torch._inductor.config": dict.fromkeys(GRAPH_CACHES, False),
     "torch._functorch.config": {"enable_autograd_cache": False, "enable_remote_autograd_cache": False},
@@ -119,6 +120,31 @@ class SeenShapes:
 
     def in_force(self) -> ContextManager[Any]:
         return mock.patch.object(self._owner, "_CODE_STATE", self._by_code) if self._owner else nullcontext()
+
+
+class OwnGraphCache:
+    """torch's caches of whole graphs, as the user has set them, but with no entry of any other program.
+
+    A program that is compiled again may be handed its own earlier graph. If the key leaves something out, that graph is
+    wrong, and the user's program is wrong in the same way. Make it outside `compiling`, and use it within.
+    """
+
+    def __init__(self) -> None:
+        self._settings: list[tuple[Any, dict[str, Any]]] = []
+        with suppress(ImportError, AttributeError):  # an old torch has no tag, and its caches stay off
+            tagged = importlib.import_module("torch.compiler.config")
+            settings = [(tagged, {"cache_key_tag": tagged.cache_key_tag + uuid.uuid4().hex})]
+            for name, key in LOCAL_CACHES.items():
+                config = importlib.import_module(name)
+                settings.append((config, {key: getattr(config, key)}))
+            self._settings = settings
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for config, settings in self._settings:
+                stack.enter_context(config.patch(settings))
+            yield
 
 
 def never_giving_up() -> ContextManager[Any]:

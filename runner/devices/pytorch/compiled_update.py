@@ -23,13 +23,19 @@ PLANNED_BREAK = "graph_break()"  # torch's optimizers ask for these themselves, 
 
 
 def compile_update(
-    executable: EagerExecutable, name: str, backend: Any, options: dict[str, Any], mode: str | None, watched: bool
+    executable: EagerExecutable,
+    name: str,
+    backend: Any,
+    options: dict[str, Any],
+    dynamic: bool | None,
+    mode: str | None,
+    watched: bool,
 ) -> None:
     """torch.compile does its work in the first calls, so this takes a few steps, and then puts the state back."""
     step, optimizer = executable.step, executable.optimizer
     assert step.optimizer
     steps = {
-        id(member): _CompiledStep(member, _Graphs(name, backend, step, watched), backend, options, mode)
+        id(member): _CompiledStep(member, _Graphs(name, backend, step, watched), backend, options, dynamic, mode)
         for member in optimizer.members
     }
     optimizer.step_member = lambda member: steps[id(member)]()
@@ -50,14 +56,22 @@ def compile_update(
 
 class _CompiledStep:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, graphs: _Graphs, backend: Any, options: dict[str, Any], mode: str | None
+        self,
+        optimizer: torch.optim.Optimizer,
+        graphs: _Graphs,
+        backend: Any,
+        options: dict[str, Any],
+        dynamic: bool | None,
+        mode: str | None,
     ) -> None:
         self.graphs, self._optimizer, self._name = graphs, optimizer, type(optimizer).__name__
         self._own_rates = [group.get("lr") for group in optimizer.param_groups]
         self._rates: dict[int, Tensor] = {}  # by the group's number
         self._breaks: set[str] = set()
         self._calls = self._compiles = 0
-        self._compile = lambda function: backends.compiled(function, backend, options, graphs, mode=mode)
+        self._seen = backends.SeenShapes()
+        # By default torch makes a number symbolic once it has changed, as it does in the user's own loop.
+        self._compile = lambda step: backends.compiled(step, backend, options, graphs, dynamic=dynamic, mode=mode)
         self._step = self._compile(lambda: optimizer.step())
 
     def __call__(self) -> None:
@@ -66,7 +80,7 @@ class _CompiledStep:
         self._calls += 1
         graphs = self.graphs.count
         try:
-            with self._changed_rates_as_tensors(), self._counting_apart(), backends.uncounted():
+            with self._changed_rates_as_tensors(), self._counting_apart(), backends.uncounted(), self._seen.in_force():
                 self._step()
         except (JobError, MemoryError):
             raise
@@ -142,6 +156,7 @@ class _Graphs(Watch):
         self.name, self._is_watched = name, watched
         self._sources: set[str] = set()
         self._is_swallowed = False
+        self._cache = backends.OwnGraphCache()
 
     @property
     def count(self) -> int:
@@ -164,7 +179,8 @@ class _Graphs(Watch):
 
     def compile(self, backend: Callable[..., Any], graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._sources.add(graph.code)
-        return super().compile(backend, graph, inputs) if self._is_watched else backend(graph, inputs)
+        with self._cache.in_force():
+            return super().compile(backend, graph, inputs) if self._is_watched else backend(graph, inputs)
 
 
 class _NumbersStayTensors(TorchFunctionMode):

@@ -50,11 +50,12 @@ class CompiledExecutable(EagerExecutable):
         compiled = backends.compiled(self.step.module, backend, options, watch, dynamic=dynamic, mode=mode)
         self.forward = functools.partial(_call_marked, compiled, {} if dynamic is False else self.step.varied_axes)
         self._name, self._watch, self._seen = name, watch, backends.SeenShapes()
+        self._cache = None if dynamic is False else backends.OwnGraphCache()  # only symbols let two graphs share a key
         self._signatures = [signature(self.step.sample)]
         graphs, breaks = _graph_count(), _graph_breaks()
         initial = self.step.initial_state()
         try:
-            with backends.compiling(), self._seen.in_force():  # torch.compile does its work in the first call
+            with self._compiling():  # torch.compile does its work in the first call
                 self.call(self.step.sample, rate=0.0, randomness=True)
                 if watch:
                     with watch.observing():
@@ -91,7 +92,7 @@ class CompiledExecutable(EagerExecutable):
         while True:
             graphs, breaks, graphs_run = _graph_count(), _graph_breaks(), backends.graphs_run()
             try:
-                with backends.compiling(), self._seen.in_force():
+                with self._compiling():
                     outcome = next(outcomes, None)
             except torch._dynamo.exc.TorchDynamoException as error:
                 raise self._compile_error(error) from error
@@ -115,6 +116,12 @@ class CompiledExecutable(EagerExecutable):
         for parameter in self.step.module.parameters() if "step" in vars(self) else ():
             parameter.grad, parameter.data = None, parameter.new_empty(0)
         super().close()
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        cache = self._cache.in_force() if self._cache else contextlib.nullcontext()
+        with backends.compiling(), self._seen.in_force(), cache:
+            yield
 
     def _note_fallbacks(self, earlier_breaks: Counter[str]) -> None:
         found = [f"graph break: {reason.strip().splitlines()[0]}" for reason in _graph_breaks() - earlier_breaks]

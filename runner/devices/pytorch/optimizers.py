@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from typing import Any, Callable, Mapping
@@ -15,6 +16,8 @@ from runner.host.imports import resolve
 from runner.host.seeding import seeded
 from runner.protocol.optimizer import Optimizer
 from runner.step import LAYOUT, Step, Tensors, assign, slot_name
+
+FAST_PATHS = ("fused", "foreach")  # keys of a parameter group that must not change the result
 
 
 class TorchOptimizer(ABC):
@@ -133,6 +136,26 @@ def rate_unit(step: Step) -> float:
     return max(float(group.get("lr") or 0) for group in make_optimizer(step.shared()).groups) or 1.0
 
 
+def on_plain_path(step: Step) -> Step | None:
+    """The step with its optimizer's loop over single tensors. None unless a custom one has asked for another path."""
+    spec = step.optimizer
+    if not (spec and spec.is_custom):
+        return None
+    if any(p.dtype == torch.float16 for p in step.trainable().values()):
+        return None  # the loop's squares underflow there, and those of a fused kernel do not
+    if not any(group.get(key) is True for group in make_optimizer(step.shared()).groups for key in FAST_PATHS):
+        return None
+
+    def factory(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
+        members = _members(call_factory(spec, model))
+        for member in members:
+            for group in member.param_groups:
+                group.update(dict.fromkeys(group.keys() & FAST_PATHS, False))
+        return members
+
+    return dataclasses.replace(step, optimizer=dataclasses.replace(spec, factory=factory, args=None))
+
+
 def torch_optimizer(spec: Optimizer, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if spec.name == "sgd":
         return torch.optim.SGD(groups, lr=spec.lr, momentum=spec.momentum)
@@ -148,10 +171,13 @@ def call_factory(spec: Optimizer, model: torch.nn.Module) -> Any:
         return factory([p for p in model.parameters() if p.requires_grad] if is_class else model, **(spec.args or {}))
 
 
+def _members(made: Any) -> list[Any]:
+    return list(made) if isinstance(made, (list, tuple)) else [made]
+
+
 def _from_factory(step: Step, spec: Optimizer) -> list[torch.optim.Optimizer]:
     trainable = step.trainable().keys()
-    made = call_factory(spec, step.model)
-    members = list(made) if isinstance(made, (list, tuple)) else [made]
+    members = _members(call_factory(spec, step.model))
     if not (members and all(isinstance(each, torch.optim.Optimizer) for each in members)):
         found = ", ".join(type(each).__name__ for each in members) or "an empty list"
         raise InvalidInput(f"the optimizer's function must return a torch optimizer or a list of them, not {found}")
