@@ -78,7 +78,7 @@ def _reference(program: Program, wide: bool) -> Tensors:
 
 
 def _infer(model: nn.Module, samples: Sequence[Sample]) -> Tensors:
-    found = {}
+    found: Tensors = {}
     for call, sample in enumerate(samples):
         with torch.no_grad():
             found |= _named(f"output {call}", model(*_copied(sample)))
@@ -86,7 +86,7 @@ def _infer(model: nn.Module, samples: Sequence[Sample]) -> Tensors:
 
 
 def _differentiate(function: Callable[..., Any], samples: Sequence[Sample]) -> Tensors:
-    found = {}
+    found: Tensors = {}
     for call, sample in enumerate(samples):
         arguments = _copied(sample)
         leaves = [x for x in arguments if _is_real(x) and x.requires_grad]
@@ -118,7 +118,7 @@ def _run_file(program: File) -> Any:
     data = program.graph.SerializeToString()
     feed = {given.name: x.numpy() for given, x in zip(program.graph.graph.input, program.sample, strict=True)}
     if program.device == "openvino":
-        import openvino
+        import openvino  # type: ignore[import-untyped]
 
         core = openvino.Core()
         return core.compile_model(core.read_model(data), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(feed)[0]
