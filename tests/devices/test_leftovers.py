@@ -171,14 +171,17 @@ def test_flags_that_followed_the_general_one_still_do_afterwards():
 
 @pytest.mark.slow
 def test_a_program_may_get_its_own_cached_graph_as_the_users_would():
-    """pytorch/pytorch#194976: the cache's key leaves out a number that is compiled in."""
+    """pytorch/pytorch#194976: with torch's caches on, a later call gets an earlier call's bound."""
 
     def capped(x, bound):
-        return x.clamp(max=bound) * x
+        return torch.nn.functional.silu(x).clamp(max=bound) * x.clamp(-bound, bound)
 
-    first, *others = ((torch.randn(4, 16), bound) for bound in (2.0, 1.5, 1.0, 0.5))
-    compiled = torch.compile(capped)
-    has_fault = not all(torch.allclose(compiled(*each), capped(*each)) for each in (first, *others))
+    first, *others = ((torch.randn(4, 16, requires_grad=True), bound) for bound in (2.0, 1.5, 1.0, 0.5))
+    compiled, has_fault = torch.compile(capped), False
+    for sample in (first, *others):
+        y = compiled(*sample)
+        y.sum().backward()  # torch stores a graph once it has the backward pass
+        has_fault |= not torch.allclose(y, capped(*sample))
     keys = {"device": "inductor", "backend": "cpu", "hard_inputs": False}
     checked = runner.check(capped, first, reference=capped, other_samples=others, **keys)
     assert checked.checks["shapes"].passed is not has_fault
