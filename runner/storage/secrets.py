@@ -71,7 +71,7 @@ class Secrets:
 
     def scrub(self, text: str) -> str:
         text = self._without_values(text)
-        for name in self._names:
+        for name in sorted(self._names):  # a copy, since another thread may learn more
             text = re.sub(rf"(\b{re.escape(name)}['\"]?(=|: ))\S+", rf"\1'{MASK}'", text)
         return text
 

@@ -26,6 +26,7 @@ from runner.reports.progress import Progress
 from runner.storage.results import RESULT, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
 from runner.supervisor import inputs, ownership
+from runner.supervisor.backlog import Backlog
 from runner.supervisor.folder import remove_leftovers, reserved_space, save_result, scrub_hydras_files
 from runner.supervisor.locks import hold_lock, machine_lock
 from runner.supervisor.process import record_death, run_worker
@@ -98,6 +99,7 @@ class JobContext:
     threads: int | None = None
     parent_run: Callable[[], str | None] | None = None  # given in a sweep
     explain: Callable[[Result], str | None] = lambda result: None  # the reason, if it is a known failure
+    backlog: Backlog | None = None  # given where this process runs a sweep's jobs in turn
 
     def adapt(self, launch: Launch) -> Launch:
         limits = dict.fromkeys(THREAD_VARIABLES, str(self.threads)) if self.threads else {}
@@ -138,6 +140,8 @@ def _run_and_record(job: ComposedJob, context: JobContext) -> None:
         tracker = Tracker(result, folder, context.parent_run, enabled=recorded)
         if job.plan:
             _run(job.plan, result, tracker, context)
+        if context.backlog:
+            context.backlog.wait()  # Matplotlib cannot draw on two threads at once
         result.known_failure = context.explain(result)
         result.finished_at = _now()
         with suppress(CannotWrite, OSError):  # the last attempt says what is wrong
@@ -147,12 +151,20 @@ def _run_and_record(job: ComposedJob, context: JobContext) -> None:
 
                 pictures.draw_comparison(result, folder)
             job_page.write(result, folder)
+        if recorded and context.backlog:
+            save_result(result, folder)
+            context.backlog.add(folder, lambda: _finish_recording(tracker, job, context.progress))
+            return
         if recorded:
             context.progress.show("Recording in MLflow")
-        if failure := tracker.finish():
-            result.warnings.append(f"{UNRECORDED}: {failure}. {sync_advice(folder)}")
-            context.progress.warn(result.warnings[-1])
-        save_result(result, folder)
+        _finish_recording(tracker, job, context.progress)
+
+
+def _finish_recording(tracker: Tracker, job: ComposedJob, progress: Progress) -> None:
+    if failure := tracker.finish():
+        job.result.warnings.append(f"{UNRECORDED}: {failure}. {sync_advice(job.folder)}")
+        progress.warn(job.result.warnings[-1])
+    save_result(job.result, job.folder)
 
 
 def _now() -> str:

@@ -13,6 +13,7 @@ from runner.protocol.result import Provenance, Result, settings_of
 from runner.reports import wording
 from runner.reports.progress import Progress
 from runner.storage.results import NOT_RUN, PENDING, RESULT, read_entry, write_result
+from runner.supervisor.backlog import Backlog
 from runner.supervisor.folder import remove_leftovers, scrub_hydras_files
 from runner.supervisor.locks import hold_lock
 from runner.supervisor.signals import Interruption
@@ -41,12 +42,14 @@ class Sweep:
         return next((known.reason for known in self.known if known.applies_to(result)), None)
 
 
-def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> float | None:
+def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress, backlog: Backlog | None = None) -> float | None:
     """Returns the job's objective."""
     if sweep.sharing.kind in ("joblib", "submitit_local"):
         _exit_with_sweep(sweep.journal)
     job, number = ComposedJob.of(config), HydraConfig.get().job.num
     scrub_hydras_files(job.folder.parent)  # now, in case the sweep is killed
+    if backlog:
+        backlog.release(job.folder)
     # The folder's lock waits for a duplicate of this job, or for one that is left from a killed sweep.
     found = None
     with (
@@ -55,7 +58,8 @@ def run_sweep_job(sweep: Sweep, config: DictConfig, progress: Progress) -> float
         hold_lock(sweep.sharing.seats, interruption),
     ):
         if not (interruption.signal or sweep.journal.stopped_by()):
-            context = JobContext(interruption, progress, sweep.sharing.threads, sweep.parent_run, sweep.explain)
+            threads = sweep.sharing.threads
+            context = JobContext(interruption, progress, threads, sweep.parent_run, sweep.explain, backlog)
             sweep.journal.write(number, Note(job.folder, _run_or_reuse(sweep, job, number, context)))
             found = objective.value(read_entry(job.folder).result, sweep.objective) if sweep.objective else None
         # On a cluster, one job may be cancelled alone.

@@ -26,6 +26,7 @@ from runner.storage import results
 from runner.storage.files import remove_partial_files
 from runner.storage.results import PENDING, RESULT, Entry, read_entry, read_result, read_sweep, write_result
 from runner.storage.secrets import SECRETS, library_logs_to
+from runner.supervisor.backlog import Backlog
 from runner.supervisor.folder import scrub_hydras_files
 from runner.supervisor.locks import hold_lock
 from runner.supervisor.signals import Interruption
@@ -104,9 +105,10 @@ def run_sweep(spec: SweepSpec, run_hydra: RunHydra) -> int:
 
 def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: Progress) -> str | None:
     """Returns what went wrong with the launcher itself, if anything did."""
+    backlog = Backlog()
 
     def run_here(config: DictConfig) -> float | None:
-        objective = run_sweep_job(sweep, config, progress)
+        objective = run_sweep_job(sweep, config, progress, backlog)
         reader.catch_up()
         if sweep.journal.stopped_by():
             raise _Stop
@@ -118,7 +120,10 @@ def _launch(sweep: Sweep, run_hydra: RunHydra, reader: JournalReader, progress: 
     try:
         with _RelayedInterruption(sweep.journal), _validating_each_choice_once():
             if sweep.sharing.kind == "in_process":
-                run_hydra(run_here)
+                try:
+                    run_hydra(run_here)
+                finally:
+                    backlog.wait()
             else:
                 sweep.parent_run()  # before the jobs, which would race to create the store and the run
                 with reader.in_background():
