@@ -87,7 +87,7 @@ def test_a_full_disk_is_an_error(refuse):
 
 
 def test_an_error_on_the_host_is_an_error(monkeypatch):
-    monkeypatch.setattr(replay.Replay, "run", lambda *_: [][0])
+    monkeypatch.setattr(replay.Replay, "run", lambda *_, **__: [][0])
     result = run_job(*LINEAR, "mode.require=ran")
     assert (result.exit_code, result.evidence) == (4, "ran")
     assert "the check layers stopped: IndexError" in result.message
