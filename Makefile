@@ -13,7 +13,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 -m slow
 
-test-long: $(INSTALLED)
+test-long: $(INSTALLED) .venvs/liger-0.8.7
 	$(BIN)/python -m pytest -n 2 --dist=load $(addprefix tests/long/test_,compilers.py manual.py launchers.py server.py wheel.py)
 
 test-kernels: $(INSTALLED) .venvs/liger-0.8.0 .venvs/liger-0.8.7

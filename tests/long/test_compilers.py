@@ -1,5 +1,6 @@
 """The real compilers through the conformance suite, and a compiler that hangs."""
 
+import os
 import re
 import subprocess
 import sys
@@ -29,7 +30,9 @@ def test_a_compiler_that_hangs_is_located():
 
 @pytest.mark.parametrize("script", sorted((ROOT / "docs/faults").glob("*.py")), ids=lambda script: script.stem)
 def test_the_listed_faults_are_still_there(script):
-    lines = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout.splitlines()
+    environment = os.environ | {"PYTHONPATH": str(ROOT / ".venvs" / "liger-0.8.7")}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, check=True)
+    lines = done.stdout.splitlines()
     listed = re.findall(r"^\| `(\w+)`", script.with_name("README.md").read_text(), re.MULTILINE)
     assert lines
     assert [line for line in lines if "FAILS" not in line or line.partition(":")[0] not in listed] == []
