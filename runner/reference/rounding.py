@@ -20,6 +20,7 @@ FLOAT32_MANTISSA = 23
 SLICE = 1 << 21  # elements of a matrix that are in float64 at one time
 MOST_PARTS = 32  # into which a device may cut a sum, and round after each
 CODE_BITS = 15  # before a value becomes a code. So the reruns flip every code that a device may flip
+LARGEST_LOGIT = 64  # beyond it, a row's top logit is taken for a mask
 RERUNS = 12  # a rerun has less than an even chance to flip the same ReLU as the device did
 WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a cast to 8 bits is part of what the code computes
 
@@ -69,6 +70,8 @@ class Rounding(TorchDispatchMode):
             return self._in_parts_of_the_batch(func, *operands)
         if func is torch.ops.aten._softmax_backward_data.default and self._decomposes_softmax:
             return self._softmax_backward_in_steps(*operands[:3])
+        if func is torch.ops.aten._log_softmax.default and _is_float(args[0]):
+            return self._with_error_of_the_sum(func(*operands), *operands[:2])
         return func(*operands, **(kwargs or {}))
 
     def _top_k(self, top_k: Any, scores: Tensor, k: int, dim: int = -1, *options: Any) -> tuple[Tensor, Tensor]:
@@ -78,6 +81,17 @@ class Rounding(TorchDispatchMode):
         jitter = 1 + (2 * torch.rand(scores.shape, generator=generator).double() - 1) * 2.0 ** (1 - self._format.bits)
         indices = order[top_k((scores * jitter.to(scores.device)).index_select(dim, order), k, dim, *options)[1]]
         return scores.gather(dim, indices), indices
+
+    def _with_error_of_the_sum(self, log_probabilities: Tensor, logits: Tensor, axis: int) -> Tensor:
+        """A row's sum in float32 may lose its smallest terms, and its logarithm has the precision of the top logit.
+
+        That error is most of a loss next to zero, and rounding the logits does not show it.
+        """
+        epsilon = torch.finfo(torch.float32).eps
+        terms = log_probabilities.float().exp()
+        lost = terms.masked_fill_(terms > epsilon / 2, 0).sum(axis, keepdim=True)
+        top = logits.amax(axis, keepdim=True).float().abs().clamp(1, LARGEST_LOGIT)
+        return (log_probabilities + (-1) ** self._rerun * (lost + top * epsilon)).to(log_probabilities.dtype)
 
     def _softmax_backward_in_steps(self, gradient: Tensor, y: Tensor, axis: int) -> Tensor:
         """A graph has no such operator, so a compiler rounds each row's sum. That error is the same along the row."""

@@ -81,10 +81,10 @@ def test_it_works_in_a_thread(mlp):
 
 @pytest.mark.slow
 def test_the_readmes_test_prints_the_wrong_layer_and_loads_no_hydra_or_mlflow():
-    of_a_kernel, example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    wrong = re.sub(r'device="\w+"', 'device="torch", compiler="tests.plugins.backends.wrong_tanh"', example)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    wrong = 'runner.check(block, x, device="torch", compiler="tests.plugins.backends.wrong_tanh")'
     alone = "import sys\ndef test_alone(): assert not {'hydra', 'mlflow'} & sys.modules.keys()\n"
-    Path("test_mine.py").write_text(example + of_a_kernel + wrong.replace("def test_", "def test_wrong_") + alone)
+    Path("test_mine.py").write_text(f"{example}def test_wrong(): assert {wrong}\n{alone}")
     pytest_command = [
         sys.executable,
         "-m",
@@ -96,7 +96,7 @@ def test_the_readmes_test_prints_the_wrong_layer_and_loads_no_hydra_or_mlflow():
         "test_mine.py",
     ]
     printed = subprocess.run(pytest_command, capture_output=True, text=True, check=False).stdout
-    assert ("1 failed, 3 passed" in printed, "assert <failed: 1 forward is off by" in printed) == (True, True), printed
+    assert ("1 failed, 4 passed" in printed, "assert <failed: 1 forward is off by" in printed) == (True, True), printed
 
 
 def test_a_plain_module_compiles_and_is_called_like_itself(mlp):

@@ -1,16 +1,17 @@
-"""A gross error needs few reruns, unless a late one may be the first to explain it."""
+"""A gross error needs few reruns, unless a late one may be the first to explain it. Reruns show a loss's noise."""
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from runner.checks.judging import Judge, Rules, Subject
+from runner.checks.judging import Judge, Rules, Subject, compare
 from runner.checks.layers.replay import Replay
 from runner.formats import FORMATS
 from runner.reference.kinks import JumpFinder
-from runner.reference.rounding import RERUNS, Rounding
+from runner.reference.rounding import RERUNS, Rounding, roundings
 from tests.checks.support import blamed, planted
 from tests.support import TINY_RESNET, run_job
 
@@ -117,3 +118,30 @@ def test_a_job_reruns_only_as_far_as_its_wrong_layer(monkeypatch):
     assert 0 < len(roundings) < 2 * RERUNS
     assert any("layer4" in path for path in replayed[0])
     assert not any("layer4" in path for paths in replayed[1:] for path in paths)
+
+
+def summed_one_by_one(logits):
+    terms = (logits - logits[:, :1]).exp().numpy()
+    return torch.from_numpy(np.cumsum(terms, 1, dtype=np.float32)[:, -1]).log().mean()
+
+
+@pytest.mark.parametrize(
+    ("classes", "lead", "loss", "passes"),
+    [
+        (3, 10, lambda logits: (logits.logsumexp(1) - logits[:, 0]).mean(), True),
+        (30000, 15.5, summed_one_by_one, True),
+        (3, 6, lambda logits: 1.002 * summed_one_by_one(logits), False),
+        (30000, 8, lambda logits: 1.0002 * summed_one_by_one(logits), False),
+    ],
+)
+def test_a_loss_next_to_zero_may_have_the_error_of_its_sum_and_no_more(classes, lead, loss, passes):
+    logits = torch.randn(4, classes, generator=torch.Generator().manual_seed(0)) / 2
+    logits[:, 0] += lead
+
+    def observed(arithmetic):
+        with arithmetic:
+            return {OUTPUT: functional.cross_entropy(logits, torch.zeros(4, dtype=torch.long)).clone}
+
+    actual, expected = {OUTPUT: loss(logits).clone}, observed(torch.no_grad())
+    [found] = compare(actual, expected, map(observed, roundings(SMOOTH.format)), SMOOTH)
+    assert (found.errors.l2 > 1e-4, found.judged, found.passed) == (True, True, passes)
