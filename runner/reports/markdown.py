@@ -30,7 +30,8 @@ def summary(result: Result) -> str:
 
 
 def _check_line(name: str, check: Check) -> str:
-    figures = "" if check.value is None else f", {wording.number(check.value)} against {wording.number(check.limit)}"
+    has_both = check.value is not None and check.limit is not None
+    figures = f", {wording.number(check.value)} against {wording.number(check.limit)}" if has_both else ""
     return wording.with_remark(f"{name} {check.status}{figures}", check.reason)
 
 

@@ -141,3 +141,11 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     with pytest.raises(OSError, match="full"):
         write_half()
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_value_is_set_against_a_limit_only_if_there_is_one():
+    result = awkward_result()
+    result.checks["repeatable"] = Check(True, 0.0, reason="the same")
+    lines = markdown.summary(result).splitlines()
+    assert "- repeatable passed (the same)" in lines
+    assert any(line.startswith("- parity failed, 0.1 against 0.03 (") for line in lines)
