@@ -28,7 +28,8 @@ from runner.errors import InvalidInput, describe
 
 LOOKED_AT = 200  # samples of one operator, of which a few are chosen
 LONGEST_S = 180  # for those few
-Outcome = Literal["matched", "wrong", "refused", "not comparable", "crashed"]
+DTYPES = ("float32", "bfloat16", "float16", "int64", "int32", "int8", "uint8", "bool")
+Outcome = Literal["matched", "wrong", "refused", "not exported", "not comparable", "crashed"]
 
 
 class Sample(NamedTuple):
@@ -48,26 +49,28 @@ class Call(nn.Module):
         return self.function(*arguments, **keywords)
 
 
-def sources() -> dict[str, Callable[[], Iterator[Sample]]]:
+def sources(dtype: torch.dtype) -> dict[str, Callable[[], Iterator[Sample]]]:
     operators = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
     modules = importlib.import_module("torch.testing._internal.common_modules").module_db
     found = {
-        info.full_name: functools.partial(_of_operator, info)
+        info.full_name: functools.partial(_of_operator, info, dtype)
         for info in operators
-        if torch.float32 in info.supported_dtypes("cpu") and "empty" not in info.name  # whose values are arbitrary
+        if dtype in info.supported_dtypes("cpu") and "empty" not in info.name  # whose values are arbitrary
     }
-    return found | {info.name: functools.partial(_of_module, info) for info in modules}
+    if dtype.is_floating_point:
+        found |= {info.name: functools.partial(_of_module, info, dtype) for info in modules}
+    return found
 
 
-def _of_operator(info: Any) -> Iterator[Sample]:
-    has_gradient = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
-    for each in info.sample_inputs("cpu", torch.float32, requires_grad=has_gradient):
+def _of_operator(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
+    has_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    for each in info.sample_inputs("cpu", dtype, requires_grad=has_gradient and dtype.is_floating_point):
         yield Sample(info.op, (each.input, *each.args), each.kwargs)
 
 
-def _of_module(info: Any) -> Iterator[Sample]:
-    for each in info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=True):
-        module = info.module_cls(*each.constructor_input.args, **each.constructor_input.kwargs)
+def _of_module(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
+    for each in info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=True, training=True):
+        module = info.module_cls(*each.constructor_input.args, **each.constructor_input.kwargs).to(dtype)
         yield Sample(module, each.forward_input.args, each.forward_input.kwargs)
 
 
@@ -94,6 +97,8 @@ def try_sample(sample: Sample, device: str) -> tuple[Outcome, str]:
         return "matched", ""
     if "was not run" in (message := str(checked.message)) or NAN_IN_EAGER in message:
         return "not comparable", message
+    if "cannot export" in message:
+        return "not exported", message
     return "wrong" if any(row["result"] == "failed" for row in checked.tensors) else "refused", message
 
 
@@ -126,13 +131,14 @@ def main() -> None:
     parser.add_argument("device")
     parser.add_argument("names", nargs="*", default=["*"], help="patterns, such as 'nn.*'; by default all")
     parser.add_argument("--samples", type=int, default=3, help="of each operator or module")
+    parser.add_argument("--dtype", default="float32", choices=DTYPES, help="of the samples")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     for module in ("runner.api.checking", "runner.export.fx2onnx", "torch._inductor.compile_fx"):
         importlib.import_module(module)
     counts: collections.Counter[Outcome] = collections.Counter()
-    for name, source in sources().items():
+    for name, source in sources(getattr(torch, options.dtype)).items():
         if any(fnmatch.fnmatch(name, pattern) for pattern in options.names):
             for number, outcome, detail in hunt(source, options.device, options.samples):
                 counts[outcome] += 1

@@ -230,6 +230,17 @@ def test_probabilities_and_tables_stay_valid():
     assert runner.check(kernel, sample, reference=lambda log_p, table: log_p.exp() * table)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_indices_that_sort_an_argument_still_sort_it(dtype):
+    def kernel(x, order):
+        return x.gather(-1, order)
+
+    x = drawn(4, 6, dtype=dtype, grad=False)
+    assert runner.check(kernel, (x, x.argsort()), reference=lambda x, order: x.sort().values)
+    kept = runner.check(lambda y, _: kernel(y, x.argsort()), (x, x.argsort()), reference=kernel)
+    assert "on other values" in kept.message
+
+
 class TestArguments:
     def test_numbers_none_lists_and_nests(self):
         def plain(terms, scale, bias, extra):

@@ -498,6 +498,7 @@ table(
     ],
     masked_scatter=lambda x: x.masked_scatter(x > 0, x.flatten().flip(0) * 2),
     take_and_put=lambda x: x.put(torch.tensor([0, -1, 0]), x.take(torch.tensor([1, 0, 1])), accumulate=True),
+    sign_of_a_number=lambda x: [x.copysign(2), x.copysign(-0.0)],
     single_numbers=lambda x: [*x.sum().max(0), x.sum().cumsum(0), x.sum().index_select(0, torch.tensor([0]))],
     complex_numbers=lambda x: torch.view_as_real(torch.polar(x.abs(), x).conj() * torch.complex(x, -x) * 2j + x) / 9,
 )

@@ -5,6 +5,7 @@ Tables, masks and lengths keep their values, since they may have a structure tha
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Callable, Iterator, Mapping
 
@@ -27,7 +28,31 @@ GAP = 3  # elements between two rows
 
 def with_other_values(arguments: Arguments, seed: int) -> Case | None:
     """None if no argument can be changed."""
-    return _other_values(arguments, {}, torch.Generator().manual_seed(seed))
+    case = _other_values(arguments, {}, torch.Generator().manual_seed(seed))
+    return case and _still_sorted(case, arguments.tensors)
+
+
+def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
+    """`weights` are those that both sides can be given."""
+    return (_still_sorted(case, arguments.tensors) for case in _cases(arguments, weights, number_format, seed))
+
+
+def _still_sorted(case: Case, sample: Tensors) -> Case:
+    """Indices that sort another argument of the sample, as `searchsorted` takes them, sort its new values."""
+    orders = {
+        name: torch.empty_like(indices).copy_(case.tensors[other].argsort())
+        for name, indices in sample.items()
+        for other, x in sample.items()
+        if case.tensors[other] is not x and _sorts(indices, x)
+    }
+    return dataclasses.replace(case, tensors={**case.tensors, **orders})
+
+
+def _sorts(indices: Tensor, x: Tensor) -> bool:
+    if not (indices.dtype in (torch.int32, torch.int64) and _is_real(x) and indices.shape == x.shape):
+        return False
+    is_permutation = (indices.sort().values == torch.arange(x.shape[-1], device=indices.device)).all()
+    return bool(is_permutation and (x.gather(-1, indices.to(x.device, torch.int64)).diff() >= 0).all())
 
 
 def _other_values(arguments: Arguments, weights: Mapping[str, Tensor], generator: torch.Generator) -> Case | None:
@@ -53,8 +78,7 @@ def _other_values(arguments: Arguments, weights: Mapping[str, Tensor], generator
     return Case("other values", {**tensors, **others}, {name: moved(x.detach()) for name, x in weights.items()})
 
 
-def hard_cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
-    """`weights` are those that both sides can be given."""
+def _cases(arguments: Arguments, weights: Mapping[str, Tensor], number_format: Format, seed: int) -> Iterator[Case]:
     tensors, changeable = arguments.tensors, _changeable(arguments)
     if case := _other_values(arguments, weights, torch.Generator().manual_seed(seed)):
         yield case

@@ -46,6 +46,11 @@ def copy_sign(x: Tensor, sign: Tensor) -> Tensor:
     return torch.where(sign_bit(sign), -x.abs(), x.abs())
 
 
+@defines(aten.copysign.Scalar)
+def copy_sign_of_number(x: Tensor, sign: float) -> Tensor:
+    return x.abs() * math.copysign(1, sign)
+
+
 @defines(aten.atan2.default)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     angle = torch.where(y == 0, 0.0, y / x).atan()
