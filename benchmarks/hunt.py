@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 import runner
 from benchmarks.operators import Draws
 from runner.checks.judging import NAN_IN_EAGER
+from runner.checks.pair.judging import LEFT_OPEN
 from runner.errors import InvalidInput, describe
 
 LOOKED_AT = 200  # samples of one operator, of which a few are chosen
@@ -95,7 +96,7 @@ def try_sample(sample: Sample, device: str) -> tuple[Outcome, str]:
         return "not comparable", describe(error)
     if checked:
         return "matched", ""
-    if "was not run" in (message := str(checked.message)) or NAN_IN_EAGER in message:
+    if "was not run" in (message := str(checked.message)) or NAN_IN_EAGER in message or LEFT_OPEN in message:
         return "not comparable", message
     if "cannot export" in message:
         return "not exported", message
@@ -132,7 +133,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=["*"], help="patterns, such as 'nn.*'; by default all")
     parser.add_argument("--samples", type=int, default=3, help="of each operator or module")
     parser.add_argument("--dtype", default="float32", choices=DTYPES, help="of the samples")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
     for module in ("runner.api.checking", "runner.export.fx2onnx", "torch._inductor.compile_fx"):

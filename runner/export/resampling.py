@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.export import arrays
-from runner.export.graph import Array, Shape, Value
+from runner.export.graph import Array, Shape, Unsupported, Value
 
 
 def measure(operator: Callable[[Array], Array], space: Shape) -> list[Array]:
@@ -28,6 +28,8 @@ def measure(operator: Callable[[Array], Array], space: Shape) -> list[Array]:
 
 
 def forward(x: Value, matrices: Sequence[Array]) -> Value:
+    if x.dtype.kind != "f":
+        raise Unsupported("it averages integers")
     for axis, matrix in enumerate(matrices, start=x.rank - len(matrices)):
         product = arrays.swap(x, axis, -1).apply("MatMul", np.ascontiguousarray(matrix, x.dtype))
         x = arrays.swap(product, axis, -1)

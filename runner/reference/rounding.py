@@ -27,6 +27,7 @@ WIDENED = {torch.float16, torch.bfloat16, torch.float32}  # a cast to 8 bits is 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # with the position of the left operand
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 _CHOICES = ("max", "min", "amax", "amin", "adaptive_max")
+_RESIZES = ("upsample_bi", "_upsample_bi")
 _MOVES = ("clone", "copy", "cat", "stack", "_to_copy", "_unsafe_view", "_local_scalar", "empty", "zero", "ones", "new_")
 
 
@@ -57,6 +58,8 @@ class Rounding(TorchDispatchMode):
             return NotImplemented
         if func is torch.ops.aten.topk.default and _is_float(args[0]) and args[0].ndim:
             return self._top_k(func, *args, **(kwargs or {}))
+        if func.__name__.startswith(_RESIZES) and args[0].dtype == torch.uint8:
+            return self._resized_exactly(func, *args, **(kwargs or {}))
         # A wide format stores a tensor as it was computed, so choosing among its elements adds no noise.
         if not self._format.is_narrow and func.__name__.startswith(_CHOICES):
             return func(*args, **(kwargs or {}))
@@ -81,6 +84,11 @@ class Rounding(TorchDispatchMode):
         jitter = 1 + (2 * torch.rand(scores.shape, generator=generator).double() - 1) * 2.0 ** (1 - self._format.bits)
         indices = order[top_k((scores * jitter.to(scores.device)).index_select(dim, order), k, dim, *options)[1]]
         return scores.gather(dim, indices), indices
+
+    def _resized_exactly(self, resize: Any, image: Tensor, *options: Any, **keywords: Any) -> Tensor:
+        """torch resizes bytes in fixed point, and is off by one here and there. A device may round only once."""
+        exact = resize(image.float(), *options, **keywords) + (-1) ** self._rerun * 2.0**-10  # a half goes either way
+        return exact.round().clamp(0, 255).to(image.dtype)
 
     def _with_error_of_the_sum(self, log_probabilities: Tensor, logits: Tensor, axis: int) -> Tensor:
         """A row's sum in float32 may lose its smallest terms, and its logarithm has the precision of the top logit.

@@ -241,6 +241,50 @@ def test_indices_that_sort_an_argument_still_sort_it(dtype):
     assert "on other values" in kept.message
 
 
+@pytest.mark.parametrize("rounded", [torch.round, torch.floor])
+def test_bytes_may_be_resized_more_exactly_than_torch_does(rounded):
+    def resize(x):
+        return functional.interpolate(x, (9, 9), mode="bilinear")
+
+    image = torch.randint(256, (1, 3, 14, 14), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    result = runner.check(lambda x: rounded(resize(x.double())).byte(), image, reference=resize)
+    assert bool(result) == (rounded is torch.round)
+
+
+class TestResultsThatAreLeftOpen:
+    def test_a_cast_may_saturate_where_the_reference_wraps(self):
+        def codes(x):
+            return x.clamp(-128, 127).to(torch.int8)
+
+        result = runner.check(codes, 9 * drawn(4, 6, grad=False), reference=lambda x: x.to(torch.int8))
+        assert result
+        assert any("large magnitudes" in note and "does not fit" in note for note in result.skipped)
+
+    def test_a_kernel_must_clamp_if_the_reference_does(self):
+        def codes(x):
+            return x.clamp(-128, 127).to(torch.int8)
+
+        result = runner.check(lambda x: x.to(torch.int8), 9 * drawn(4, 6, grad=False), reference=codes)
+        assert "on large magnitudes" in result.message
+
+    @pytest.mark.parametrize("stable", [False, True])
+    def test_another_order_of_ties_never_passes_and_is_named(self, stable):
+        def last_first(x):
+            return x.shape[-1] - 1 - x.flip(-1).argsort(stable=True)
+
+        result = runner.check(last_first, torch.arange(12) % 3, reference=lambda x: x.argsort(stable=stable))
+        assert not result
+        assert ("equal values" in result.message) != stable
+
+    def test_ties_excuse_nothing_that_does_not_depend_on_them(self):
+        def by_expert(function):
+            return lambda x, experts: function(x[(order := experts.argsort())])[order.argsort()]
+
+        sample = drawn(12, 6), torch.arange(12) % 3
+        overflowing = by_expert(lambda x: x.exp() / x.exp().sum(-1, keepdim=True))
+        assert "on large magnitudes" in runner.check(overflowing, sample, reference=by_expert(softmax)).message
+
+
 class TestArguments:
     def test_numbers_none_lists_and_nests(self):
         def plain(terms, scale, bias, extra):

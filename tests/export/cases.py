@@ -58,6 +58,10 @@ def table(build, legacy=True, **functions):
         case(name, legacy)(lambda d, function=function: build(d, function))
 
 
+def products_of_integers(row):
+    return row.addmm(row, row.T * row, alpha=2, beta=3) + row.addbmm(row[None], (row.T * row)[None], alpha=2.5)
+
+
 def unary(d, function):
     return function, [d.tensor() * 3]
 
@@ -498,6 +502,9 @@ table(
     ],
     masked_scatter=lambda x: x.masked_scatter(x > 0, x.flatten().flip(0) * 2),
     take_and_put=lambda x: x.put(torch.tensor([0, -1, 0]), x.take(torch.tensor([1, 0, 1])), accumulate=True),
+    powers_of_integers=lambda x: x + x.long().clamp(-3, 3) ** (-x).long().clamp(-3, 3).roll(1) + 0 ** x.long(),
+    products_of_integers=lambda x: x.sum() + products_of_integers(x.long().view(1, -1)),
+    any_of_bytes=lambda x: x * x.abs().byte().any(),
     sign_of_a_number=lambda x: [x.copysign(2), x.copysign(-0.0)],
     single_numbers=lambda x: [*x.sum().max(0), x.sum().cumsum(0), x.sum().index_select(0, torch.tensor([0]))],
     complex_numbers=lambda x: torch.view_as_real(torch.polar(x.abs(), x).conj() * torch.complex(x, -x) * 2j + x) / 9,

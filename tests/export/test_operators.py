@@ -67,6 +67,12 @@ def test_every_missing_operator_is_listed_at_once():
         compiled(step_of(Applied(module, [torch.rand(3)]), {}), "fx2onnx")
 
 
+def test_an_average_of_integers_is_refused():
+    pool = networks.Lambda(lambda x: x * nn.AvgPool2d(2, ceil_mode=True)(x.long()).sum())
+    with pytest.raises(ExportError, match="it averages integers"):
+        compiled(step_of(Applied(pool, [torch.rand(1, 1, 3, 3)]), {}), "fx2onnx")
+
+
 def test_the_model_is_told_that_it_is_traced():
     told = networks.Lambda(lambda x: x + torch.compiler.is_exporting() + 2 * torch.compiler.is_compiling())
     [outputs] = run(compiled(step_of(Applied(told, [torch.zeros(1)]), {}, None), "fx2onnx"))

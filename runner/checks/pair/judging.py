@@ -29,9 +29,11 @@ from runner.checks.pair.sides import Case, Incoming, Results, Run
 from runner.errors import InvalidInput, describe, listing, raising
 from runner.measuring import Measurement, is_finite, measure, norm
 from runner.protocol.result import Check
+from runner.reference.unspecified import OtherChoices
 
 log = logging.getLogger(__name__)
 
+LEFT_OPEN = "PyTorch leaves open"
 ILL_CONDITIONED = 0.25  # a limit
 SAME = 0.05  # the most by which another order of its sums moves the reference, even in 16 bits
 CANCELLED = 2.0**-19  # of a tensor on the sample. A kernel may find a small result as the difference of such terms
@@ -67,7 +69,11 @@ class PairJudge:
         if any(map(_is_ill_conditioned, found)):
             as_given = self.original.as_given.results(sample, self.keys, self.drawn)
             found = [_capped(each, measure(as_given[each.subject], self._ordinary[each.subject])) for each in found]
-        return self._concluded(found)
+        finding = self._concluded(found)
+        if cause := self._left_open(sample, found, self._ordinary):
+            reason = f"{finding.check.reason}. That may be no fault, since {cause}. Use a sample without that"
+            return Finding(dataclasses.replace(finding.check, reason=reason), found)
+        return finding
 
     def on_hard_inputs(self, cases: Iterable[Case]) -> Finding:
         """After `on_sample`."""
@@ -115,7 +121,21 @@ class PairJudge:
             self._require_finite(self.original.as_given.results(case, self.keys, self.drawn))
             if case.layout and any(measure(expected[each], x).error > SAME for each, x in self._ordinary.items()):
                 raise _Skipped("the reference's own results depend on the strides")
+            if cause := self._left_open(case, found, expected):
+                raise _Skipped(cause)
         return found
+
+    def _left_open(self, case: Case, found: list[Comparison], expected: Results) -> str | None:
+        """Says why, if another correct reference would fail on each tensor on which the candidate does."""
+        if not (failures := [each for each in found if not each.passed]):
+            return None
+        try:
+            other = self.original.choosing(choices := OtherChoices()).results(case, self.keys, self.drawn)
+        except Exception:
+            log.info("The reference fails with other choices", exc_info=True)
+            return None
+        moved = (measure(other[each.subject], expected[each.subject]).distance > each.allowed for each in failures)
+        return f"{LEFT_OPEN} {' and '.join(sorted(choices.made))}" if choices.made and all(moved) else None
 
     def _require_finite(self, results: Results) -> None:
         if not all(_is_as_finite(results.get(subject, x), x) for subject, x in self._ordinary.items()):

@@ -20,6 +20,7 @@ from runner.measuring import measure
 from runner.reference.arithmetic import computing
 from runner.reference.kinks import KinkFinder
 from runner.reference.rounding import RERUNS, WIDENED, Rounding, Widened
+from runner.reference.unspecified import OtherChoices
 from runner.step import Step
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,14 @@ class Original:
             number_format = dataclasses.replace(number_format, bits=min(number_format.bits, FINEST_BITS))
         for rounding in (_RoundingActivations(number_format, rerun) for rerun in range(RERUNS)):
             yield self._in(torch.float32 if self.dtype else None, rounding)  # or each tensor would be rounded twice
+
+    def choosing(self, choices: OtherChoices) -> Caller:
+        @contextmanager
+        def arithmetic(coarsest: list[Tensor]) -> Iterator[None]:
+            with self.exact.arithmetic(coarsest), choices:
+                yield
+
+        return dataclasses.replace(self.exact, arithmetic=arithmetic)
 
     def _takes(self, dtype: torch.dtype, sample: Case) -> bool:
         """The original may be a kernel itself."""

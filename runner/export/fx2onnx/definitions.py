@@ -225,7 +225,9 @@ def embedding_bag(
 
 @defines(aten.addbmm.default)
 def add_products(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    total = alpha * left.bmm(right).sum(0)
+    if not x.is_floating_point():
+        alpha, beta = int(alpha), int(beta)  # as torch does
+    total = alpha * left.bmm(right).sum(0, dtype=x.dtype)
     return total + beta * x if beta else total
 
 

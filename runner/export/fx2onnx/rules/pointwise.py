@@ -111,7 +111,10 @@ def power(site: Site, x: Number, exponent: Number) -> Value:
     x = site.promote(x)
     if exponent in (1, 2):
         return x * x if exponent == 2 else x
-    return x.apply("Pow", site.promote(exponent))
+    result = x.apply("Pow", site.promote(exponent))
+    if x.dtype.kind == "i" and isinstance(exponent, Value):  # torch gives zero for a negative power of zero
+        return x.apply("Equal", 0).where(exponent.apply("Equal", 0).cast(x.dtype), result)
+    return result
 
 
 @lowers(aten.rsqrt)

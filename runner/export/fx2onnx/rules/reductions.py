@@ -33,12 +33,17 @@ def _with_position(value: Rule, position: Rule) -> Rule:
     return lambda *call: (value(*call), position(*call))
 
 
-RULES |= dict.fromkeys([aten.amax, aten.max.default, aten.any], partial(_reduction, "ReduceMax"))
+RULES |= dict.fromkeys([aten.amax, aten.max.default], partial(_reduction, "ReduceMax"))
 RULES |= dict.fromkeys([aten.amin, aten.min.default], partial(_reduction, "ReduceMin"))
 RULES[prims.prod] = partial(_reduction, "ReduceProd")
 RULES |= {aten.argmax: partial(_position, "ArgMax"), aten.argmin: partial(_position, "ArgMin")}
 RULES[aten.max.dim] = _with_position(RULES[aten.amax], RULES[aten.argmax])
 RULES[aten.min.dim] = _with_position(RULES[aten.amin], RULES[aten.argmin])
+
+
+@lowers(aten.any)
+def any_of(site: Site, x: Value, axes: Axes = None, *_: Any) -> Value:
+    return _reduction("ReduceMax", site, x.cast(bool), axes)  # for bytes, torch returns bytes
 
 
 @lowers(aten.sum.dim_IntList)
@@ -108,6 +113,8 @@ def matrix_product(site: Site, x: Value, y: Value) -> Value:
 
 @lowers(aten.addmm.default)
 def add_product(site: Site, bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+    if x.dtype.kind != "f":  # for which runtimes lack Gemm
+        return x.apply("MatMul", y) * int(alpha) + bias * int(beta)
     return _gemm(x, y, bias if beta else None, alpha=float(alpha), beta=float(beta))
 
 
