@@ -22,6 +22,10 @@ DO_NOT_COMPILE = {
         y = ScatterElements <axis = 3> (x, at, column) }""",
     "unsigned": """(int64[2] x) => (uint32[2] y) {
         y = Cast <to = 12> (x) }""",
+    "constant_power": """(int32[2] x) => (int32[2] y) <int32 three = {3}> {
+        y = Pow (x, three) }""",
+    "scattered_maximum": """(float[3] x, int64[2] at, float[2] new) => (float[3] y) {
+        y = ScatterElements <reduction = "max"> (x, at, new) }""",
 }
 
 
@@ -41,9 +45,41 @@ for name, graph in DO_NOT_COMPILE.items():
     except iree.compiler.CompilerToolError as error:
         print(f"{name}: FAILS: {str(error).partition('error: ')[2].splitlines()[0][:120]}")
 
-x = np.arange(10_000, dtype=np.float32)
-binary = compile_graph("(float[10000] x) => (float[10000] y) { y = Sin (x) }")
-y = iree.runtime.load_vm_flatbuffer(binary, driver="local-task").main(x).to_host()
-error = np.abs(y - np.sin(x.astype(np.float64))).max()
-print(f"sine: {'FAILS' if error > 1e-5 else 'no fault'}: off by {error:.2g}, NumPy's float32 by", end=" ")
-print(f"{np.abs(np.sin(x) - np.sin(x.astype(np.float64))).max():.2g}")
+
+def run(graph, x):
+    return iree.runtime.load_vm_flatbuffer(compile_graph(graph), driver="local-task").main(x).to_host()
+
+
+def check(name, graph, x, expected):
+    actual = run(graph, x)
+    tolerance = 1e-5 if actual.dtype.kind == "f" else 0
+    outcome = "no fault" if np.allclose(actual, expected, rtol=tolerance, atol=0) else "FAILS"
+    print(f"{name}: {outcome}: {actual.tolist()}, expected {np.asarray(expected).tolist()}")
+
+
+try:
+    run("(float[2] x) => (double[2] y) { y = Cast <to = 11> (x) }", np.ones(2, np.float32))
+    print("float64_output: no fault")
+except IndexError as error:
+    print(f"float64_output: FAILS: {str(error).split('; ')[1]}")
+
+x = np.float32([9000, -1e-8])
+check("sine", "(float[2] x) => (float[2] y) { y = Sin (x) }", x, np.sin(x.astype(np.float64)))
+
+x = np.float32([-500, -1e4])
+check("inverse_sinh", "(float[2] x) => (float[2] y) { y = Asinh (x) }", x, np.arcsinh(x.astype(np.float64)))
+
+x = np.int32([9])
+check("integer_power", "(int32[1] x) => (int32[1] y) { y = Pow (x, x) }", x, x**x)
+
+x = np.float32([1, np.nan])
+check("equal_to_itself", "(float[2] x) => (bool[2] y) { y = Equal (x, x) }", x, [True, False])
+
+# Each element is its own position in the flattened tensor, so the right positions are the maxima themselves.
+POOL = """(float[1,{channels},1,{width}] x) => (int64[1,{channels},1,2] at) {{
+    y, at = MaxPool <kernel_shape = [1, 3], strides = [1, 2], pads = {pads}> (x) }}"""
+x = np.arange(10, dtype=np.float32).reshape(1, 2, 1, 5)
+check("position_in_channel", POOL.format(channels=2, width=5, pads=[0, 0, 0, 0]), x, [[[[2, 4]], [[7, 9]]]])
+
+x = np.arange(4, dtype=np.float32).reshape(1, 1, 1, 4)
+check("position_after_padding", POOL.format(channels=1, width=4, pads=[0, 1, 0, 0]), x, [[[[1, 3]]]])

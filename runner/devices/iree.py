@@ -42,7 +42,8 @@ def run(path, inputs):
     function = iree.runtime.load_vm_flatbuffer(binary, driver={driver!r})[model.graph.name]
     results = function(*(inputs[each.name] for each in model.graph.input))
     results = results if isinstance(results, tuple) else [results]
-    return {{each.name: value.to_host() for each, value in zip(model.graph.output, results)}}
+    types = [onnx.helper.tensor_dtype_to_np_dtype(each.type.tensor_type.elem_type) for each in model.graph.output]
+    return {{each.name: x.to_host().astype(dtype) for each, x, dtype in zip(model.graph.output, results, types)}}
 """
 
 
@@ -133,6 +134,8 @@ class IreeSession(Session):
         """`config` opens the device, which happens only when a step runs."""
         self._runtime, self._config, self._binary, self._name = runtime, config, binary.read_bytes(), graph.name
         self._inputs, self._outputs = [each.name for each in graph.input], [each.name for each in graph.output]
+        types = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in graph.output}
+        self._unsigned = {name: dtype for name, dtype in types.items() if dtype.kind == "u"}
 
     @functools.cached_property
     def _function(self) -> Any:
@@ -141,7 +144,9 @@ class IreeSession(Session):
 
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         results = self._function(*(inputs[name] for name in self._inputs))
-        return dict(zip(self._outputs, results if isinstance(results, tuple) else [results], strict=True))
+        outputs = dict(zip(self._outputs, results if isinstance(results, tuple) else [results], strict=True))
+        # IREE's integers have no sign, and its Python bindings read them all as signed.
+        return outputs | {name: self.to_host(outputs[name]).view(dtype) for name, dtype in self._unsigned.items()}
 
     def to_device(self, array: Array) -> Any:
         return self._runtime.asdevicearray(self._config().device, array, implicit_host_transfer=False)

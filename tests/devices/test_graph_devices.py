@@ -19,6 +19,7 @@ from runner.devices.onnxruntime import providers
 from runner.errors import DeviceUnavailable, normalized_message
 from runner.executables import archive
 from tests.devices.test_torch_device import standalone
+from tests.plugins.networks import Lambda
 from tests.plugins.tiny import classifier
 from tests.support import TINY_RESNET, custom, matches, passes, run_job
 
@@ -40,6 +41,10 @@ def test_iree_compiles_once_for_a_file_and_for_all_weights(monkeypatch):
     monkeypatch.setattr("iree.compiler.compile_str", None)
     matches(f"executable={file}", "model=linear")
     assert matches(*LINEAR, "device=iree", "seed=1", "mode.layers=false").cache_hit
+
+
+def test_irees_bytes_come_back_without_a_sign():
+    assert runner.check(Lambda(torch.Tensor.byte), torch.tensor([1.0, 200.0, 255.0]), device="iree", layers=False)
 
 
 def test_a_flag_with_dashes_reaches_irees_compiler():
