@@ -102,7 +102,10 @@ def test_the_manuals_python_runs():
 
 @pytest.mark.slow
 def test_the_manuals_replacements_work(monkeypatch):
-    page, names = (ROOT / "docs/replacements.md").read_text(), {}
+    names = {}
+    page = "".join(
+        (ROOT / f"docs/{name}.md").read_text() for name in ("replacements", "patched-models", "own-operators")
+    )
     for code in re.findall(r"```python\n(.*?)```", page + (ROOT / "README.md").read_text(), re.DOTALL):
         exec(code, names)
     for name in ("swiglu", "my_device", "my_kernel", "my_quantized_model"):

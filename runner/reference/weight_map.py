@@ -16,7 +16,7 @@ from runner.measuring import same_bits
 from runner.step import OnDemand, Tensors
 
 HOOK = "original_weights"
-ADVICE = f"If a weight is renamed or merged, give its new module a method {HOOK}; see docs/replacements.md"
+ADVICE = f"If a weight is renamed or merged, give its new module a method {HOOK}; see docs/patched-models.md"
 ROUNDINGS = 4  # that a weight may go through on its way there and back
 
 

@@ -1,4 +1,4 @@
-"""What changed from one sweep to another. docs/sweeps.md gives the reasons for these numbers."""
+"""What changed from one sweep to another. docs/diff.md gives the reasons for these numbers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
