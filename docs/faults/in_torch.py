@@ -38,6 +38,15 @@ def copy_after_update():
     report("copy_after_update", before, torch.ones(8, 8, dtype=torch.float64))
 
 
+def transposed_pool():
+    def pool(x):
+        return functional.max_pool3d(x, 3).sum()  # with padding, the backward pass can write outside the gradient
+
+    x = torch.randn(2, 2, 3, 6, 6).mT.requires_grad_()
+    [actual], [expected] = (torch.autograd.grad(y, x) for y in (torch.compile(pool)(x), pool(x.double())))
+    report("transposed_pool", actual, expected)
+
+
 def optimizer_attribute_lost():
     class Harmonic(torch.optim.Optimizer):
         calls = 0
@@ -77,6 +86,7 @@ for fault in (
     layer_norm_in_bfloat16,
     mask_drawn_again,
     copy_after_update,
+    transposed_pool,
     optimizer_attribute_lost,
     lazy_statistics_twice,
     lazy_scaled_loss,
