@@ -53,7 +53,7 @@ class Call(nn.Module):
 def sources(dtype: torch.dtype) -> dict[str, Callable[[], Iterator[Sample]]]:
     operators = importlib.import_module("torch.testing._internal.common_methods_invocations").op_db
     modules = importlib.import_module("torch.testing._internal.common_modules").module_db
-    found = {
+    found: dict[str, Callable[[], Iterator[Sample]]] = {
         info.full_name: functools.partial(_of_operator, info, dtype)
         for info in operators
         if dtype in info.supported_dtypes("cpu") and "empty" not in info.name  # whose values are arbitrary

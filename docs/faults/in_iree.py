@@ -52,6 +52,7 @@ def run(graph, x):
 
 def check(name, graph, x, expected):
     actual = run(graph, x)
+    actual = actual.view(np.uint8) if actual.dtype == np.int8 else actual  # IREE's integers have no sign
     tolerance = 1e-5 if actual.dtype.kind == "f" else 0
     outcome = "no fault" if np.allclose(actual, expected, rtol=tolerance, atol=0) else "FAILS"
     print(f"{name}: {outcome}: {actual.tolist()}, expected {np.asarray(expected).tolist()}")
@@ -71,6 +72,9 @@ check("inverse_sinh", "(float[2] x) => (float[2] y) { y = Asinh (x) }", x, np.ar
 
 x = np.int32([9])
 check("integer_power", "(int32[1] x) => (int32[1] y) { y = Pow (x, x) }", x, x**x)
+
+x = np.linspace(0, 255, 16, dtype=np.float32)
+check("cast_to_bytes", "(float[16] x) => (uint8[16] y) { y = Cast <to = 2> (x) }", x, x.astype(np.uint8))
 
 x = np.float32([1, np.nan])
 check("equal_to_itself", "(float[2] x) => (bool[2] y) { y = Equal (x, x) }", x, [True, False])
