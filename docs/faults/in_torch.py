@@ -47,6 +47,17 @@ def transposed_pool():
     report("transposed_pool", actual, expected)
 
 
+def symbolic_strides():
+    stem = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.Conv2d(8, 16, 3, 2, 1))
+    norm, last = torch.nn.LayerNorm(16), torch.nn.Conv2d(16, 16, 3, 1, 1)
+    compiled = torch.compile(lambda x: last(norm(stem(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)), dynamic=True)
+    try:
+        compiled(torch.randn(2, 3, 24, 40))
+        print("symbolic_strides: no fault")
+    except RuntimeError as error:
+        print(f"symbolic_strides: FAILS: {str(error).splitlines()[0]}")
+
+
 def optimizer_attribute_lost():
     class Harmonic(torch.optim.Optimizer):
         calls = 0
@@ -87,6 +98,7 @@ for fault in (
     mask_drawn_again,
     copy_after_update,
     transposed_pool,
+    symbolic_strides,
     optimizer_attribute_lost,
     lazy_statistics_twice,
     lazy_scaled_loss,
