@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks.quantization import edits, quantizers
 from benchmarks.quantization.device import with_fault
 from benchmarks.quantization.edits import DEQUANTIZE, QUANTIZE
+from runner.host.machine import lacks_vnni
 
 SCALE, SHARED, ZERO_POINT = "a scale 2% off", "a shared scale", "a zero point off by one"
 AXIS, ROUNDING, NIBBLES = "the wrong axis", "the wrong rounding mode", "swapped nibbles"
@@ -89,6 +90,8 @@ def faulty() -> Iterator[Case]:
 def correct(seeds: int) -> Iterator[Case]:
     for seed in range(seeds):
         for recipe, device in itertools.product(RECIPES, DEVICES):
+            if (recipe, device) == ("cnn", "openvino") and lacks_vnni():
+                continue  # its sums really saturate there, and it has no option against that
             yield Case(f"correct, {recipe} on {device} #{seed}", recipe, device, seed=seed)
         for recipe in ("int8_weights", "int4_weights", "fp8"):
             yield Case(

@@ -206,6 +206,10 @@ class Device(ABC):
         """The values that are compiled into a program, as JSON, for the cache's key. The default assumes all are."""
         return [fingerprint({name: x.detach() for name, x in step.weights().items()}), step.seed, vars(step.schedule)]
 
+    def int8_caveat(self) -> str | None:
+        """A known reason why products of 8 bits may be wrong on this machine. It is shown after a failure."""
+        return None
+
     def plain_twins(self) -> dict[str, Device]:
         """Devices that run what runner exports for this one, without optimizing it, each under a name for people.
 

@@ -14,6 +14,7 @@ from runner.devices.graph import GraphDevice, Session
 from runner.devices.graph.executable import empty, named
 from runner.devices.pytorch.places import HOST
 from runner.errors import DeviceUnavailable, InvalidInput
+from runner.host import machine
 from runner.host.imports import import_sdk
 from runner.protocol.job import DeviceSettings
 
@@ -72,6 +73,11 @@ class OpenVino(GraphDevice):
         """Its message starts with one line for each source file that passed the exception on."""
         lines = [line for line in str(error).splitlines() if not re.match(r"Exception from |Check '.*' failed", line)]
         return " ".join(" ".join(lines).split())[:400]
+
+    def int8_caveat(self) -> str | None:
+        if self._target != "CPU" or not machine.lacks_vnni():
+            return None
+        return "This CPU lacks VNNI, so OpenVINO's 8-bit sums can saturate. Try a CPU that has it."
 
     def script(self, options: dict[str, Any]) -> str:
         return SCRIPT.format(target=self._target, config=self._config(options))

@@ -40,6 +40,12 @@ def processor_features() -> str:
     return _read_proc("cpuinfo", "flags") or _read_proc("cpuinfo", "Features") or platform.processor()
 
 
+def lacks_vnni() -> bool:
+    """Whether this is an x86 CPU whose fast products of bytes add up in 16 bits."""
+    features = processor_features()
+    return "sse2" in features and "vnni" not in features
+
+
 def peak_rss_mb() -> float:
     """The peak memory of the whole worker, including the reference."""
     unit = 1 if sys.platform == "darwin" else 1024

@@ -22,6 +22,7 @@ from runner.modes.trial import Trial
 from runner.protocol.events import Event, Locating, Reporter, Update
 from runner.protocol.job import DeviceSettings, Job
 from runner.protocol.result import COMPARISONS, LOCATABLE, Culprit, Provenance
+from runner.quantization.layers import quantized_layers
 from runner.reference.rounding import format_of
 from runner.storage.files import scratch_folder
 
@@ -58,8 +59,15 @@ def name_culprit(trial: Trial, run_mode: RunMode) -> None:
     if answer is None or (answer.culprit == "device" and twins):
         culprit, reason = _ask(trial, run_mode, name, twins)
         answer = _Answer(culprit, _accusation(trial.job, culprit), reason)
+    if answer.culprit == "device" and _multiplies_integers(trial) and (caveat := trial.device.int8_caveat()):
+        log.warning(caveat)
     checks.culprit, checks.cause = answer.culprit, answer.accusation
     trial.report.provenance(Provenance(at_fault=answer.culprit, at_fault_reason=f"{checks.cause}: {answer.reason}"))
+
+
+def _multiplies_integers(trial: Trial) -> bool:
+    layers = quantized_layers(trial.work.step.module)
+    return any(layer.input_format and not layer.weight_codes.is_floating_point() for _, layer in layers)
 
 
 def _ask_eager(trial: Trial, run_mode: RunMode, name: str) -> _Answer:

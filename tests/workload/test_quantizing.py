@@ -75,6 +75,13 @@ def test_openvino_has_integer_kernels_for_them_too():
     assert types == ["u8", "u8"]
 
 
+@pytest.mark.skipif(HAS_VNNI, reason="with VNNI no sum saturates")
+@pytest.mark.parametrize("device", ["onnxruntime", "openvino"])
+def test_a_failure_without_vnni_names_that(device, caplog):
+    assert not runner.check(cnn(), torch.randn(IMAGES), quantize="int8", device=device)
+    assert "This CPU lacks VNNI" in caplog.text
+
+
 def test_the_bias_of_a_dead_channel_fits_into_the_sum():
     model = cnn()
     model[0].weight.data[0], model[0].bias.data[0] = 1e-12, 3.0

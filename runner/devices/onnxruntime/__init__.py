@@ -12,6 +12,7 @@ from runner.devices.onnxruntime import providers as execution_providers
 from runner.devices.onnxruntime.executable import OnnxExecutable
 from runner.devices.onnxruntime.sessions import CPU, OPTIMIZED, BoundSession
 from runner.errors import DeviceUnavailable, InvalidInput, listing
+from runner.host import machine
 from runner.protocol.job import DeviceSettings
 from runner.protocol.result import flattened
 from runner.storage.secrets import SECRETS
@@ -19,6 +20,7 @@ from runner.storage.secrets import SECRETS
 ERRORS_ONLY = 3
 # By default it rounds the input of a quantized weight to 8 bits too, which is another format than the model's.
 EXACT_INPUTS = {"session.qdq_matmulnbits_accuracy_level": 1}
+EXACT_SUMS = "session.x64quantprecision"
 SCRIPT = """
 import os
 
@@ -101,6 +103,12 @@ class OnnxRuntime(GraphDevice):
         if dropped := set(self._providers) - set(session.get_providers()):
             raise DeviceUnavailable(f"{listing(dropped)} did not start; the worker's log says why")
         return BoundSession(session, path, index)
+
+    def int8_caveat(self) -> str | None:
+        is_exact = _as_text(self.settings.options).get(EXACT_SUMS) == "1"
+        if is_exact or list(self._providers) != [CPU] or not machine.lacks_vnni():
+            return None
+        return f"This CPU lacks VNNI, so ONNX Runtime's 8-bit sums can saturate. Try device.options.{EXACT_SUMS}=1."
 
     def script(self, options: dict[str, Any]) -> str | None:
         if self._libraries:
