@@ -54,7 +54,7 @@ class Rounding(TorchDispatchMode):
         self._has_blocks_of_pixels = rerun % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _has_nested(args):
+        if has_nested(args):
             return NotImplemented
         if func is torch.ops.aten.topk.default and _is_float(args[0]) and args[0].ndim:
             return self._top_k(func, *args, **(kwargs or {}))
@@ -194,7 +194,7 @@ class Widened(TorchDispatchMode):
         self._narrower = WIDENED - {dtype}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _has_nested(args):
+        if has_nested(args):
             return NotImplemented
         # Autograd casts the gradient of a tensor that the code has captured, and insists on that type.
         casts_back = func is torch.ops.aten._to_copy.default and torch._C._current_autograd_node()
@@ -209,7 +209,7 @@ class Widened(TorchDispatchMode):
         return self._dtype if isinstance(x, torch.dtype) and x in self._narrower else x
 
 
-def _has_nested(args: Any) -> bool:
+def has_nested(args: Any) -> bool:
     """A nested tensor first turns the operator into some on its values."""
     return any(isinstance(x, Tensor) and x.is_nested for x in args)
 

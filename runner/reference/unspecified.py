@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from runner.reference.rounding import has_nested
+
 aten = torch.ops.aten
 
 TIES = "which of several equal values is chosen"
@@ -34,7 +36,7 @@ class OtherChoices(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(isinstance(x, Tensor) and x.is_nested for x in args):
+        if has_nested(args):
             return NotImplemented
         result = func(*args, **kwargs)
         if func in _ORDERINGS and args[0].ndim and not kwargs.get("stable"):

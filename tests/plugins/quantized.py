@@ -1,13 +1,13 @@
 """Small networks to quantize, and the ways in which users do that."""
 
-from pathlib import Path
-
 import torch
 from torch import nn
 
+from runner.host.machine import lacks_vnni
+
 # Without VNNI, the runtimes' products of 8 bits really saturate. This option gives ONNX Runtime exact ones.
 EXACT = {"session.x64quantprecision": 1}
-HAS_VNNI = "vnni" in Path("/proc/cpuinfo").read_text()
+HAS_VNNI = not lacks_vnni()
 
 
 def mlp():
